@@ -1,0 +1,105 @@
+"""Wasserstein Q-Learning in JAX.
+
+The names in `__all__` are the public interface. Each loads on first use, so that importing the
+package is instant and leaves JAX untouched.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from wqljax import mdps, schedules, testing
+    from wqljax.core.barycenters import barycenter, v_posterior, wtd_target, wtd_update
+    from wqljax.core.distance import wasserstein, wasserstein_squared
+    from wqljax.core.gaussian import Gaussian
+    from wqljax.core.particles import Particles
+    from wqljax.core.policies import (
+        mean_policy,
+        optimistic_policy,
+        posterior_policy,
+        random_argmax,
+    )
+    from wqljax.experiments.devices import use_cpu_devices
+    from wqljax.experiments.plots import plot_curves
+    from wqljax.experiments.statistics import score, summarize
+    from wqljax.experiments.storage import load_results, save_results
+    from wqljax.mdps.model import FiniteMDP
+    from wqljax.mdps.solver import Solution, evaluate_policy, solve
+    from wqljax.mdps.spec import TaskSpec
+    from wqljax.pytrees import frozen, static
+    from wqljax.tabular.protocol import Agent, Transition
+    from wqljax.tabular.sweep import sweep
+    from wqljax.tabular.wql import WQL
+
+_SUBMODULES = ("mdps", "schedules", "testing")
+_HOMES = {
+    "core.barycenters": ("barycenter", "v_posterior", "wtd_target", "wtd_update"),
+    "core.distance": ("wasserstein", "wasserstein_squared"),
+    "core.gaussian": ("Gaussian",),
+    "core.particles": ("Particles",),
+    "core.policies": ("mean_policy", "optimistic_policy", "posterior_policy", "random_argmax"),
+    "experiments.devices": ("use_cpu_devices",),
+    "experiments.plots": ("plot_curves",),
+    "experiments.statistics": ("score", "summarize"),
+    "experiments.storage": ("load_results", "save_results"),
+    "mdps.model": ("FiniteMDP",),
+    "mdps.solver": ("Solution", "evaluate_policy", "solve"),
+    "mdps.spec": ("TaskSpec",),
+    "pytrees": ("frozen", "static"),
+    "tabular.protocol": ("Agent", "Transition"),
+    "tabular.sweep": ("sweep",),
+    "tabular.wql": ("WQL",),
+}
+
+__all__ = [
+    "WQL",
+    "Agent",
+    "FiniteMDP",
+    "Gaussian",
+    "Particles",
+    "Solution",
+    "TaskSpec",
+    "Transition",
+    "barycenter",
+    "evaluate_policy",
+    "frozen",
+    "load_results",
+    "mdps",
+    "mean_policy",
+    "optimistic_policy",
+    "plot_curves",
+    "posterior_policy",
+    "random_argmax",
+    "save_results",
+    "schedules",
+    "score",
+    "solve",
+    "static",
+    "summarize",
+    "sweep",
+    "testing",
+    "use_cpu_devices",
+    "v_posterior",
+    "wasserstein",
+    "wasserstein_squared",
+    "wtd_target",
+    "wtd_update",
+]
+
+# Hidden from type checkers, which would otherwise accept any misspelt name.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _SUBMODULES:
+            return importlib.import_module(f"wqljax.{name}")
+        for home, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"wqljax.{home}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'wqljax' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,97 @@
+"""Checks of user input, shared by every layer.
+
+Values that JAX is tracing cannot be inspected, so they pass; their shapes are still checked.
+"""
+
+import difflib
+import math
+import numbers
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+# Wide enough for thousands of probabilities that were normalised in float32.
+SUM_TOLERANCE = 1e-5
+
+
+def is_traced(*values: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
+    """The message for a mistyped name: the nearest known one, then all of them."""
+    known = list(known)
+    nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
+    hint = f"; did you mean {nearest[0]!r}?" if nearest else "."
+    return f"unknown {kind} {name!r}{hint} Choose from: {', '.join(known) or 'nothing'}"
+
+
+def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(unknown_name(name, value, choices))
+
+
+def check_count(name: str, value: Any, minimum: int = 1, maximum: int = 2**31 - 1) -> int:
+    """`value` as an int. Whole floats pass, since people write 1e5 steps."""
+    whole = isinstance(value, numbers.Real) and float(value).is_integer()
+    if isinstance(value, bool) or not (whole or hasattr(value, "__index__")):
+        raise ValueError(f"{name} must be a whole number, got {value!r}")
+    count = int(value) if whole else operator.index(value)
+    if count < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {count}")
+    if count > maximum:
+        raise ValueError(f"{name} must be at most {maximum:,}, got {count:,}")
+    return count
+
+
+def check_number(
+    name: str, value: Any, low: float = -math.inf, high: float = math.inf, ends: str = "[]"
+) -> None:
+    """`value` must be one finite number in the interval whose brackets are `ends`."""
+    if is_traced(value):
+        return
+    number = np.asarray(value)
+    if number.ndim or number.dtype.kind not in "iuf" or not np.isfinite(number):
+        raise ValueError(f"{name} must be one finite number, got {value!r}")
+    above = number >= low if ends[0] == "[" else number > low
+    below = number <= high if ends[1] == "]" else number < high
+    if not (above and below):
+        raise ValueError(f"{name} must lie in {ends[0]}{low:g}, {high:g}{ends[1]}, got {value}")
+
+
+def check_discount(discount: Any) -> None:
+    check_number("discount", discount, 0, 1, "[)")
+
+
+def check_delta(delta: Any) -> None:
+    check_number("delta", delta, 0, 1, "()")
+
+
+def check_value_range(q_min: Any, q_max: Any) -> None:
+    if not is_traced(q_min, q_max) and np.any(np.asarray(q_min) > np.asarray(q_max)):
+        raise ValueError(f"q_min ({q_min}) is above q_max ({q_max})")
+
+
+def check_weights(name: str, weights: Any, axis: int) -> None:
+    """`weights` must be non-negative and sum to 1 along `axis`."""
+    if is_traced(weights):
+        return
+    weights = np.asarray(weights, dtype=np.float64)
+    if not np.all(weights >= 0):
+        raise ValueError(f"{name} must not be negative or NaN, got {weights.min()}")
+    sums = np.ravel(weights.sum(axis))
+    wrong = np.abs(sums - 1) > SUM_TOLERANCE
+    if wrong.any():
+        raise ValueError(f"{name} must sum to 1, got a sum of {sums[wrong][0]:.7g}")
+
+
+def check_index(name: str, value: Any, size: int) -> None:
+    """JAX clamps an index that is out of range, which would hide the mistake."""
+    if is_traced(value):
+        return
+    index = np.asarray(value)
+    if index.ndim or index.dtype.kind not in "iu" or not 0 <= index < size:
+        raise ValueError(f"{name} must be one integer from 0 to {size - 1}, got {value!r}")

@@ -1,0 +1,1 @@
+"""Posteriors, barycenters, the WTD update and the three policies, as pure functions."""

@@ -1,0 +1,114 @@
+"""Wasserstein barycenters, and the V-posterior and WTD update that are made of them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from wqljax.checks import SUM_TOLERANCE, check_weights, is_traced
+from wqljax.core.gaussian import Gaussian
+from wqljax.core.numerics import ordered_sum
+from wqljax.core.particles import Particles
+from wqljax.core.posterior import AnyPosterior, check_one_state, check_same_family
+from wqljax.pytrees import assemble
+
+
+def barycenter(q: AnyPosterior, weights: Any) -> AnyPosterior:
+    """The posterior that minimises Σᵢ weightsᵢ·W2²(·, q[i]), over the leading axis of `q`.
+
+    Means and stds, or particles rank by rank, are averaged. Particles must share their weights:
+    if they do not, the call raises, or under `jit` returns NaN.
+
+    >>> centre = barycenter(Gaussian([0.0, 4.0], [1.0, 3.0]), [0.75, 0.25])
+    >>> float(centre.mean), float(centre.std)
+    (1.0, 1.5)
+    """
+    shares = jnp.asarray(weights, _dtype(q))
+    if not q.shape or shares.shape != q.shape[:1]:
+        raise ValueError(
+            f"expected one weight per posterior along the leading axis of {list(q.shape)}, "
+            f"got weights of shape {list(shares.shape)}"
+        )
+    check_weights("barycenter weights", shares, axis=0)
+
+    def average(x: Array) -> Array:
+        return ordered_sum(shares.reshape(-1, *[1] * (x.ndim - 1)) * x)
+
+    if isinstance(q, Particles):
+        first = None if q._weights is None else q._weights[0]
+        return _with_shared_weights(average(q.values), first, q)
+    return jax.tree.map(average, q)
+
+
+def v_posterior(q: AnyPosterior, policy: Any) -> AnyPosterior:
+    """The barycenter of one state's Q-posteriors, weighted by the policy's probabilities."""
+    check_one_state(q)
+    return barycenter(q, policy)
+
+
+def wtd_target(v_next: AnyPosterior, reward: ArrayLike, discount: ArrayLike) -> AnyPosterior:
+    """reward + discount·V(s′). Pass a discount of 0 when s′ is terminal. Stops no gradient."""
+    reward, discount = (jnp.asarray(x, _dtype(v_next)) for x in (reward, discount))
+    if isinstance(v_next, Particles):
+        values = reward[..., None] + discount[..., None] * v_next.values
+        return _with_weights(values, v_next._weights)
+    return _gaussian(reward + discount * v_next.mean, discount * v_next.std)
+
+
+def wtd_update(
+    q: AnyPosterior,
+    v_next: AnyPosterior,
+    reward: ArrayLike,
+    discount: ArrayLike,
+    step_size: ArrayLike,
+) -> AnyPosterior:
+    """The barycenter of `q`, weight 1 - step_size, and `wtd_target(...)`, weight step_size.
+
+    >>> new = wtd_update(Gaussian(0.0, 4.0), Gaussian(2.0, 4.0), 1.0, 0.5, step_size=0.25)
+    >>> float(new.mean), float(new.std)
+    (0.5, 3.5)
+    """
+    check_same_family(q, v_next)
+    target = wtd_target(v_next, reward, discount)
+    step = jnp.asarray(step_size, _dtype(q))
+    if isinstance(q, Gaussian):
+        return _gaussian(_mix(q.mean, target.mean, step), _mix(q.std, target.std, step))
+    assert isinstance(q, Particles)
+    assert isinstance(target, Particles)
+    if q.num_particles != target.num_particles:
+        raise ValueError(
+            f"q has {q.num_particles} particles and v_next has {target.num_particles}; "
+            "a barycenter needs the same number"
+        )
+    return _with_shared_weights(_mix(q.values, target.values, step[..., None]), q._weights, target)
+
+
+def _mix(old: Array, target: Array, step: Array) -> Array:
+    # Unlike old + step·(target - old), this form keeps order and sign under rounding.
+    return (1 - step) * old + step * target
+
+
+def _dtype(q: Any) -> Any:
+    return jax.tree.leaves(q)[0].dtype
+
+
+def _gaussian(mean: Array, std: Array) -> Any:
+    mean, std = jnp.broadcast_arrays(mean, std)
+    return assemble(Gaussian, mean=mean, std=std)
+
+
+def _with_weights(values: Array, weights: Array | None) -> Any:
+    weights = None if weights is None else jnp.broadcast_to(weights, values.shape)
+    return assemble(Particles, values=values, _weights=weights)
+
+
+def _with_shared_weights(values: Array, weights: Array | None, others: Particles) -> Any:
+    if weights is None and others._weights is None:
+        return _with_weights(values, None)
+    own = 1 / others.num_particles if weights is None else weights
+    shared = jnp.all(jnp.abs(others.weights - own) <= SUM_TOLERANCE)
+    if not is_traced(shared) and not shared:
+        raise ValueError("the particles of a barycenter must share their weights")
+    return _with_weights(jnp.where(shared, values, jnp.nan), weights)

@@ -1,0 +1,50 @@
+"""Arithmetic that gives the same bits at any batch width, and no NaN in its gradient."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def as_floats(*values: Any) -> list[Array]:
+    """The values as arrays of one floating type."""
+    arrays = [jnp.asarray(value) for value in values]
+    dtype = jnp.result_type(float, *arrays)
+    return [array.astype(dtype) for array in arrays]
+
+
+def ordered_reduce(combine: Callable[[Array, Array], Array], x: Array, axis: int = 0) -> Array:
+    """Reduce by halves, in an order that the length of the axis alone decides.
+
+    XLA reorders its own reductions with the batch width, and one flipped bit can fork a run.
+    """
+    length = x.shape[axis]
+    if length == 1:
+        return jnp.squeeze(x, axis)
+    half = length // 2
+    first, second = (lax.slice_in_dim(x, at, at + half, axis=axis % x.ndim) for at in (0, half))
+    total = ordered_reduce(combine, combine(first, second), axis)
+    if length % 2:
+        return combine(total, lax.index_in_dim(x, length - 1, axis % x.ndim, keepdims=False))
+    return total
+
+
+def ordered_sum(x: Array, axis: int = 0) -> Array:
+    return ordered_reduce(lax.add, x, axis)
+
+
+def ordered_cumsum(x: Array) -> Array:
+    """Running sums along the last axis."""
+    return lax.associative_scan(lax.add, x, axis=x.ndim - 1)
+
+
+def safe_sqrt(x: Array) -> Array:
+    """The square root, with gradient 0 at 0."""
+    return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+def index_leading_axes(x: Array, index: Any) -> Array:
+    """`x[index]`, with the last axis out of the index's reach."""
+    return jax.vmap(lambda column: column[index], in_axes=-1, out_axes=-1)(x)

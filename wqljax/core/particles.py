@@ -1,0 +1,149 @@
+"""The particle posterior."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from wqljax.checks import check_count, check_value_range, check_weights, is_traced
+from wqljax.core.numerics import (
+    as_floats,
+    index_leading_axes,
+    ordered_cumsum,
+    ordered_sum,
+    safe_sqrt,
+)
+from wqljax.pytrees import assemble, register_fields
+
+
+@dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
+class Particles:
+    """Beliefs held as weighted points, sorted along the last axis of `values`.
+
+    `weights` broadcast to the shape of `values`, and are equal unless given.
+
+    >>> q = Particles([0.0, 1.0, 4.0], weights=[0.5, 0.25, 0.25])
+    >>> float(q.mean), float(q.quantile(0.75))
+    (1.25, 1.0)
+    """
+
+    values: Array
+    # None when equal: there is then nothing to store, differentiate or compare.
+    _weights: Array | None
+
+    def __init__(self, values: Any, weights: Any = None) -> None:
+        values, weights = _checked_arrays(values, weights)
+        if not is_traced(values) and np.any(np.diff(np.asarray(values)) < 0):
+            raise ValueError("particles must be sorted: use Particles.from_unsorted")
+        self.__dict__.update(values=values, _weights=weights)
+
+    @classmethod
+    def from_unsorted(cls, values: Any, weights: Any = None) -> "Particles":
+        """Sort `values`, each keeping its weight."""
+        values, weights = _checked_arrays(values, weights)
+        order = jnp.argsort(values, axis=-1)
+        unsorted = assemble(cls, values=values, _weights=weights)
+        return jax.tree.map(lambda leaf: jnp.take_along_axis(leaf, order, axis=-1), unsorted)
+
+    @classmethod
+    def prior(cls, q_min: ArrayLike, q_max: ArrayLike, n: int) -> "Particles":
+        """`n` evenly spaced points from q_min to q_max; a single one lies midway."""
+        check_value_range(q_min, q_max)
+        n = check_count("the number of particles", n)
+        low, high = (end[..., None] for end in as_floats(q_min, q_max))
+        fractions = jnp.asarray(np.linspace(0, 1, n) if n > 1 else [0.5], low.dtype)
+        points = jnp.minimum(low + (high - low) * fractions, high)
+        return assemble(cls, values=jnp.where(fractions == 1, high, points), _weights=None)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape[:-1]
+
+    @property
+    def num_particles(self) -> int:
+        return self.values.shape[-1]
+
+    @property
+    def weights(self) -> Array:
+        if self._weights is None:
+            return jnp.full_like(self.values, 1 / self.num_particles)
+        return self._weights
+
+    @property
+    def mean(self) -> Array:
+        # Measured from the lowest particle, so that a point mass has exactly its own mean.
+        lowest = self.values[..., :1]
+        return lowest[..., 0] + ordered_sum(self.weights * (self.values - lowest), -1)
+
+    @property
+    def std(self) -> Array:
+        return safe_sqrt(ordered_sum(self.weights * (self.values - self.mean[..., None]) ** 2, -1))
+
+    def __getitem__(self, index: Any) -> "Particles":
+        return jax.tree.map(lambda leaf: index_leading_axes(leaf, index), self)
+
+    def __len__(self) -> int:
+        return len(self.values[..., 0])
+
+    def __iter__(self) -> Any:
+        # JAX clamps indices, so iterating through __getitem__ would never end.
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"Particles(values={self.values!r}, weights={self._weights!r})"
+
+    def quantile(self, p: ArrayLike) -> Array:
+        """The first particle whose cumulative weight reaches `p`."""
+        dtype = self.values.dtype
+        # Without the slack, rounding could move the 0.9-quantile of 20 from the 18th to the 19th.
+        level = jnp.asarray(p, dtype) * (1 - 8 * float(jnp.finfo(dtype).eps))
+        if self._weights is None:
+            return self._at_rank(jnp.ceil(level * self.num_particles).astype(jnp.int32) - 1)
+        reached = ordered_cumsum(self._weights)
+        return self._at_rank(jnp.sum(reached < level[..., None] * reached[..., -1:], axis=-1))
+
+    def upper_bound(self, delta: ArrayLike) -> Array:
+        """The (1 - delta)-quantile."""
+        dtype = self.values.dtype
+        return self.quantile(1 - jnp.asarray(delta, dtype) - float(jnp.finfo(dtype).eps))
+
+    def sample(self, key: Array) -> Array:
+        """One independent draw from each posterior."""
+        uniform = jax.random.uniform(key, self.shape, self.values.dtype)
+        if self._weights is None:
+            return self._at_rank((uniform * self.num_particles).astype(jnp.int32))
+        reached = ordered_cumsum(self._weights)
+        return self._at_rank(jnp.sum(reached <= uniform[..., None] * reached[..., -1:], axis=-1))
+
+    def _at_rank(self, rank: Array) -> Array:
+        rank = jnp.clip(rank, 0, self.num_particles - 1)
+        if rank.ndim == 0:
+            return jax.lax.dynamic_index_in_dim(self.values, rank, len(self.shape), keepdims=False)
+        shape = jnp.broadcast_shapes(rank.shape, self.shape)
+        values = jnp.broadcast_to(self.values, (*shape, self.num_particles))
+        ranks = jnp.broadcast_to(rank, shape)[..., None]
+        return jnp.take_along_axis(values, ranks, axis=-1, mode="promise_in_bounds")[..., 0]
+
+
+def _checked_arrays(values: Any, weights: Any) -> tuple[Array, Array | None]:
+    (values,) = as_floats(values)
+    if values.ndim == 0 or values.shape[-1] == 0:
+        raise ValueError(f"values need a last axis of particles, got shape {values.shape}")
+    if weights is None:
+        return values, None
+    weights = jnp.asarray(weights, values.dtype)
+    try:
+        weights = jnp.broadcast_to(weights, values.shape)
+    except ValueError:
+        raise ValueError(
+            f"weights of shape {weights.shape} do not fit values of shape {values.shape}"
+        ) from None
+    check_weights("particle weights", weights, axis=-1)
+    return values, weights
+
+
+register_fields(Particles, ["values", "_weights"])

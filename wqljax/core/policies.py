@@ -1,0 +1,88 @@
+"""The three policies: one state's posteriors in, a probability for each action out.
+
+`mask` marks the actions on offer. A mask that offers none, as in a terminal state, is ignored.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from wqljax.checks import check_delta
+from wqljax.core.gaussian import Gaussian
+from wqljax.core.numerics import as_floats, ordered_reduce, ordered_sum
+from wqljax.core.posterior import Posterior, check_one_state
+from wqljax.core.win_probability import gaussian_wins, particle_wins
+
+
+def mean_policy(q: Posterior, mask: Any = None) -> Array:
+    """Pick the highest posterior mean, ties shared evenly.
+
+    >>> mean_policy(Gaussian([1.0, 3.0, 3.0], [9.0, 0.0, 1.0])).tolist()
+    [0.0, 0.5, 0.5]
+    """
+    check_one_state(q)
+    return _greedy(q.mean, mask)
+
+
+def optimistic_policy(q: Posterior, delta: ArrayLike, mask: Any = None) -> Array:
+    """Pick the highest (1 - delta)-quantile, ties shared evenly.
+
+    >>> optimistic_policy(Gaussian([1.0, 3.0, 3.0], [9.0, 0.0, 1.0]), delta=0.1).tolist()
+    [1.0, 0.0, 0.0]
+    """
+    check_one_state(q)
+    check_delta(delta)
+    return _greedy(q.upper_bound(delta), mask)
+
+
+def posterior_policy(q: Posterior, mask: Any = None) -> Array:
+    """Pick each action with the probability that its independent draw is the highest.
+
+    Exact for particles, ties included, and within 5e-3 for Gaussians of any stds. To act by this
+    policy, `random_argmax` of `q.sample(key)` is much cheaper.
+    """
+    check_one_state(q)
+    offered = _offered(mask, q.shape)
+    wins = gaussian_wins(q, offered) if isinstance(q, Gaussian) else particle_wins(q, offered)
+    return wins / ordered_sum(wins)
+
+
+def random_argmax(key: Array, scores: Any, mask: Any = None) -> Array:
+    """The index of the highest of `scores` [actions], a tie broken uniformly at random."""
+    (scores,) = as_floats(scores)
+    if scores.ndim != 1:
+        raise ValueError(f"expected scores of shape [actions], got shape {list(scores.shape)}")
+    best = _is_best(scores, mask).astype(jnp.int32)
+    ties = ordered_sum(best)
+
+    def break_tie() -> Array:
+        pick = jnp.minimum((jax.random.uniform(key) * ties).astype(jnp.int32), ties - 1)
+        return jnp.sum(jnp.cumsum(best) <= pick, dtype=jnp.int32)
+
+    # Ties are rare once learning is under way, and the draw costs more than the rest of a step.
+    only = ordered_sum(best * jnp.arange(len(best), dtype=jnp.int32))
+    return lax.cond(ties > 1, break_tie, lambda: only)
+
+
+def _greedy(scores: Array, mask: Any) -> Array:
+    best = _is_best(scores, mask).astype(scores.dtype)
+    return best / ordered_sum(best)
+
+
+def _is_best(scores: Array, mask: Any) -> Array:
+    if mask is None:
+        return scores >= ordered_reduce(lax.max, scores)
+    offered = _offered(mask, scores.shape)
+    return offered & (scores >= ordered_reduce(lax.max, jnp.where(offered, scores, -jnp.inf)))
+
+
+def _offered(mask: Any, shape: tuple[int, ...]) -> Array:
+    if mask is None:
+        return jnp.ones(shape, bool)
+    mask = jnp.asarray(mask, bool)
+    if mask.shape != shape:
+        raise ValueError(f"expected a mask of shape {list(shape)}, got {list(mask.shape)}")
+    return mask | ~mask.any()

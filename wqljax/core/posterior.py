@@ -1,0 +1,27 @@
+"""What the two families of posterior have in common."""
+
+from typing import TypeVar
+
+from wqljax.core.gaussian import Gaussian
+from wqljax.core.particles import Particles
+
+Posterior = Gaussian | Particles
+AnyPosterior = TypeVar("AnyPosterior", bound=Posterior)
+
+
+def check_same_family(p: Posterior, q: Posterior) -> None:
+    if type(p) is not type(q) or not isinstance(p, Posterior):
+        raise TypeError(
+            "expected two Gaussian or two Particles posteriors, "
+            f"got {type(p).__name__} and {type(q).__name__}"
+        )
+
+
+def check_one_state(q: Posterior) -> None:
+    if not isinstance(q, Posterior):
+        raise TypeError(f"expected Gaussian or Particles posteriors, got {type(q).__name__}")
+    if len(q.shape) != 1:
+        raise ValueError(
+            f"expected one state's posteriors, of shape [actions], got shape {list(q.shape)}; "
+            "use jax.vmap for several states"
+        )

@@ -1,0 +1,1 @@
+"""Any pure run over settings and seeds: batching, devices, results, statistics and plots."""

@@ -1,0 +1,184 @@
+"""The settings and seeds that an experiment covers."""
+
+import dataclasses
+import inspect
+import itertools
+import numbers
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from wqljax.checks import check_count, unknown_name
+
+# Results use these names themselves.
+RESERVED_NAMES = frozenset(
+    {"agent", "task", "setting", "seed", "epoch", "step", "state", "action", "particle"}
+    | {"episodes", "regret", "q_mean", "q_std", "q_particles", "q_weights"}
+    | {f"{kind}_return" for kind in ("online", "greedy", "uniform", "best")}
+)
+MOST_RUNS = 10_000_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """Points to try, in the row-major order of the dims that label them."""
+
+    points: list[dict[str, Any]]
+    dims: dict[str, np.ndarray]
+    # For a list of settings: each one's values, along the `setting` dim.
+    columns: dict[str, np.ndarray]
+    # The argument, as it would be given again.
+    given: dict[str, Any]
+
+
+def make_grid(
+    grid: Mapping[str, Iterable[Any]] | None, settings: Iterable[Mapping[str, Any]] | None
+) -> Grid:
+    if settings is None:
+        return _product({} if grid is None else grid)
+    if grid is not None:
+        raise ValueError("give either grid or settings, not both")
+    return _listed(settings)
+
+
+def make_seeds(seeds: int | Iterable[int]) -> np.ndarray:
+    """A count means 0, 1, ...; anything else lists the seeds."""
+    if np.ndim(seeds) == 0 and not _is_collection(seeds):  # type: ignore[arg-type]
+        return np.arange(check_count("seeds", seeds, 1, MOST_RUNS))
+    listed = [check_count("a seed", seed, 0, 2**32 - 1) for seed in _plain_list(seeds)]
+    if not listed:
+        raise ValueError("seeds is empty")
+    _check_distinct("seeds", listed)
+    return np.array(listed, np.int64)
+
+
+def with_settings(subject: Any, changes: Mapping[str, Any]) -> Any:
+    """A copy of `subject`, rebuilt by its constructor. "a.b" names setting b of its setting a."""
+    if not changes:
+        return subject
+    current = settings_of(subject)
+    direct, nested = {}, defaultdict[str, dict[str, Any]](dict)
+    for path, value in changes.items():
+        name, _, rest = path.partition(".")
+        if name not in current:
+            raise ValueError(unknown_name(f"{type(subject).__name__} setting", name, current))
+        if rest:
+            nested[name][rest] = value
+        else:
+            direct[name] = value
+    rebuilt = current | direct
+    for name, inner in nested.items():
+        if not settings_of(rebuilt[name]):
+            raise ValueError(f"cannot set {name}.{next(iter(inner))}: {name} is {rebuilt[name]!r}")
+        rebuilt[name] = with_settings(rebuilt[name], inner)
+    unknown = [name for name in _constructor_arguments(subject) if name not in rebuilt]
+    if unknown:
+        raise ValueError(
+            f"cannot change the settings of a {type(subject).__name__}: it does not keep its "
+            f"argument {unknown[0]!r} as an attribute of that name"
+        )
+    return type(subject)(**rebuilt)
+
+
+def settings_of(subject: Any) -> dict[str, Any]:
+    """The constructor arguments that `subject` keeps as attributes."""
+    names = _constructor_arguments(subject)
+    return {name: getattr(subject, name) for name in names if hasattr(subject, name)}
+
+
+def _constructor_arguments(subject: Any) -> list[str]:
+    if type(subject).__module__ == "builtins":
+        return []
+    if dataclasses.is_dataclass(subject) and isinstance(subject, Mapping):
+        # chex's dataclasses hide their signature.
+        return [field.name for field in dataclasses.fields(subject) if field.init]
+    parameters = inspect.signature(type(subject)).parameters.values()
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+
+
+def _product(grid: Mapping[str, Iterable[Any]]) -> Grid:
+    if not isinstance(grid, Mapping):
+        raise TypeError("grid must be a dict of lists; for a list of dicts use settings=")
+    axes = {}
+    for name, values in grid.items():
+        _check_name(name)
+        if not _is_collection(values):
+            raise ValueError(f"grid axis {name!r} must be a list of values, got {values!r}")
+        axes[name] = _plain_list(values)
+        if not axes[name]:
+            raise ValueError(f"grid axis {name!r} is empty")
+    dims = {name: _labels(values) for name, values in axes.items()}
+    for name, labels in dims.items():
+        _check_distinct(f"grid axis {name!r}", labels.tolist())
+    size = np.prod([len(values) for values in axes.values()], dtype=float)
+    if size > MOST_RUNS:
+        raise ValueError(f"the grid has {size:,.0f} points; the limit is {MOST_RUNS:,} runs")
+    points = [dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())]
+    return Grid(points, dims, {}, {"grid": axes})
+
+
+def _listed(settings: Iterable[Mapping[str, Any]]) -> Grid:
+    listed = list(settings)
+    if not all(isinstance(point, Mapping) for point in listed):
+        raise TypeError("settings must be a list of dicts; for a dict of lists use grid=")
+    if not listed:
+        raise ValueError("settings is empty")
+    points = [{name: _plain(value) for name, value in point.items()} for point in listed]
+    columns = {}
+    for name in dict.fromkeys(name for point in points for name in point):
+        _check_name(name)
+        are_numbers = all(_is_number(point[name]) for point in points if name in point)
+        unset = np.nan if are_numbers else "unchanged"
+        columns[name] = _labels([point.get(name, unset) for point in points])
+    return Grid(points, {"setting": np.arange(len(points))}, columns, {"settings": points})
+
+
+def _labels(values: Sequence[Any]) -> np.ndarray:
+    """Coordinates that netCDF can store: all numbers, all booleans, or else text."""
+    if all(map(_is_number, values)) or all(isinstance(value, bool) for value in values):
+        return np.array(values)
+    return np.array([value if isinstance(value, str) else _text(value) for value in values])
+
+
+def _text(value: Any) -> str:
+    with np.printoptions(threshold=10_000):
+        return " ".join(repr(value).split())
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _is_collection(values: Any) -> bool:
+    # A set has no order, and results must come out in the same one every time.
+    unordered_or_text = isinstance(values, str | bytes | Mapping | set | frozenset)
+    return isinstance(values, Iterable) and not unordered_or_text and getattr(values, "ndim", 1) > 0
+
+
+def _plain_list(values: Any) -> list[Any]:
+    if hasattr(values, "__array__"):
+        values = np.asarray(values)
+    return [_plain(value) for value in values]
+
+
+def _plain(value: Any) -> Any:
+    is_scalar = isinstance(value, np.generic | np.ndarray | jax.Array) and value.ndim == 0
+    return value.item() if is_scalar else value
+
+
+def _check_name(name: Any) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"a setting's name must be a string, got {name!r}")
+    if name in RESERVED_NAMES:
+        hints = {"seed": "seeds=", "agent": "{label: agent}", "task": "{label: mdp}"}
+        hint = f"pass {hints[name]} instead" if name in hints else "rename the setting"
+        raise ValueError(f"{name!r} cannot be swept, because results use that name; {hint}")
+
+
+def _check_distinct(what: str, values: Sequence[Any]) -> None:
+    value, count = Counter(values).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f"{what} has {value!r} more than once")

@@ -1,0 +1,92 @@
+"""Compile a function of one run into a function of a batch that is spread over devices.
+
+There are two ways. Accelerators take the batch through `vmap`. On a CPU that spends its time
+launching small kernels and gathering from every run's table, so there the runs go in turn
+through one native loop. That is about twice as fast, and every run executes the same
+instructions whatever its neighbours are.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+RunFunction = Callable[[Any, Any], Any]
+
+_EVERYWHERE, _BY_RUN = PartitionSpec(), PartitionSpec("runs")
+# These operations need XLA's runtime, which a native loop cannot call.
+_NEEDS_RUNTIME = re.compile(
+    r"(stablehlo|chlo)\.(sort|top_k|fft|convolution|cholesky|triangular_solve|rng|custom_call)"
+)
+
+
+def place(devices: Sequence[Any], shared: Any, batch: Any) -> tuple[Any, Any]:
+    """Copy `shared` to every device, and split the leading axis of `batch` among them."""
+    mesh = _mesh(devices)
+    return (
+        jax.device_put(shared, NamedSharding(mesh, _EVERYWHERE)),
+        jax.device_put(batch, NamedSharding(mesh, _BY_RUN)),
+    )
+
+
+def runs_in_turn(devices: Sequence[Any]) -> bool:
+    return devices[0].platform == "cpu"
+
+
+def compile_once_per_run(
+    function: RunFunction, devices: Sequence[Any], shared: Any, batch: Any
+) -> RunFunction:
+    """For `function(shared, run)` with no long loop in it."""
+    over_batch = _in_turn if runs_in_turn(devices) else _side_by_side
+    return _spread(over_batch(function), devices).lower(shared, batch).compile()
+
+
+def compile_loop(
+    function: RunFunction, devices: Sequence[Any], shared: Any, batch: Any
+) -> RunFunction:
+    """For `function(shared, run)` that loops over many small steps."""
+    if runs_in_turn(devices):
+        lowered = _spread(_as_one_kernel(_in_turn(function)), devices).lower(shared, batch)
+        if not _NEEDS_RUNTIME.search(lowered.as_text()):
+            try:
+                compiled = lowered.compile()
+            except jax.errors.JaxRuntimeError:
+                # Some scatters and matrix products turn out to need the runtime as well.
+                pass
+            else:
+                return lambda shared, batch: compiled(shared, batch)[0]
+    return _spread(_side_by_side(function), devices).lower(shared, batch).compile()
+
+
+def _side_by_side(function: RunFunction) -> RunFunction:
+    return jax.vmap(function, in_axes=(None, 0))
+
+
+def _in_turn(function: RunFunction) -> RunFunction:
+    return lambda shared, batch: jax.lax.map(lambda run: function(shared, run), batch)
+
+
+def _as_one_kernel(function: RunFunction) -> RunFunction:
+    """Mark a call as XLA marks the tiny loops that it compiles whole. Returns (result, unused)."""
+
+    @jax.jit
+    def reading_every_argument(*arguments: Any) -> Any:
+        # Up to jax 0.11, XLA aborts the process if such a kernel has an argument it never reads.
+        return function(*arguments), [leaf.ravel()[:1] for leaf in jax.tree.leaves(arguments)]
+
+    return lambda *arguments: set_xla_metadata(
+        reading_every_argument(*arguments), xla_cpu_small_call="true", inlineable="false"
+    )
+
+
+def _spread(function: RunFunction, devices: Sequence[Any]) -> Any:
+    specs = {"in_specs": (_EVERYWHERE, _BY_RUN), "out_specs": _BY_RUN}
+    return jax.jit(jax.shard_map(function, mesh=_mesh(devices), check_vma=False, **specs))
+
+
+def _mesh(devices: Sequence[Any]) -> Mesh:
+    return Mesh(np.array(devices), ("runs",))

@@ -1,0 +1,187 @@
+"""Carry many runs of one program through their epochs, in batches that fit the devices."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from wqljax.experiments import kernels
+from wqljax.experiments.batching import Group, Skeleton
+
+Arrays = dict[str, np.ndarray]
+
+# Runs on one device at a time. A CPU gains nothing from more; an accelerator must be kept busy.
+_MOST_RUNS_IN_TURN, _MOST_RUNS_SIDE_BY_SIDE = 256, 65_536
+_STATE_BYTES_PER_DEVICE = 2**29
+# Control comes back to Python about this often, for the progress bar and for Ctrl-C.
+_SECONDS_PER_CALL = 0.5
+_MOST_EPOCHS_PER_CALL, _REPORT_BYTES_PER_CALL = 128, 2**16
+
+
+class Program(Protocol):
+    """One pure run. It must be hashable: equal programs share compiled code."""
+
+    def start(self, context: Any, settings: Any, seed: Array, /) -> Any:
+        """The state before the first epoch."""
+
+    def advance(self, context: Any, settings: Any, state: Any, epoch: Array, /) -> tuple[Any, Any]:
+        """The state after one more epoch, and a dict of what the epoch reports."""
+
+    def finish(self, settings: Any, state: Any, /) -> dict[str, Array]:
+        """What is kept of the last state."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Job:
+    """Every seed of every setting in a group."""
+
+    program: Program
+    # Apart, so that what only `start` needs, static or not, cannot force `advance` to recompile.
+    start_context: Any
+    context: Any
+    group: Group
+    seeds: np.ndarray
+    epochs: int
+    keep_final: bool
+    # Turns [runs, epochs, ...] reports into what is stored, on the host, as they arrive.
+    digest: Callable[[Arrays], Arrays]
+
+    @property
+    def runs(self) -> int:
+        return len(self.group.positions) * len(self.seeds)
+
+
+@contextlib.contextmanager
+def fixed_numerics() -> Iterator[None]:
+    """Keep the caller's global JAX settings from changing a run's numbers."""
+    with jax.enable_x64(False), jax.threefry_partitionable(True):
+        yield
+
+
+def run_job(job: Job, width: int, on_epochs: Callable[[int], None]) -> Arrays:
+    """Arrays of shape [settings, seeds, ...], from batches of `width` runs a device.
+
+    `on_epochs` hears how many more epochs, summed over runs, are done.
+    """
+    runs = job.runs
+    devices = jax.local_devices()[: math.ceil(runs / width)]
+    size = width * len(devices)
+
+    stored: Arrays = {}
+    for first in range(0, runs, size):
+        real = min(size, runs - first)
+        # The last batch is padded with its last run, so that it needs no compilation of its own.
+        batch = np.minimum(first + np.arange(size), runs - 1)
+        for name, values in _run_batch(job, tuple(devices), batch, real, on_epochs).items():
+            if name not in stored:
+                stored[name] = np.empty((runs, *values.shape[1:]), values.dtype)
+            stored[name][first : first + real] = values
+    shape = (len(job.group.positions), len(job.seeds))
+    return {name: x.reshape(*shape, *x.shape[1:]) for name, x in stored.items()}
+
+
+def fitting_width(job: Job) -> int:
+    """The runs per device that make the fewest batches that fit, with the least padding."""
+    runs, devices = job.runs, jax.local_devices()
+    one_run = ([column[0] for column in job.group.numbers], np.uint32(0))
+    start = functools.partial(_start, job.program, job.group.skeleton)
+    run_bytes = _bytes((jax.eval_shape(start, job.start_context, one_run), one_run))
+    most = _MOST_RUNS_IN_TURN if kernels.runs_in_turn(devices) else _MOST_RUNS_SIDE_BY_SIDE
+    most = max(1, min(most, _STATE_BYTES_PER_DEVICE // run_bytes))
+    batches = math.ceil(runs / (most * len(devices)))
+    return math.ceil(runs / (batches * len(devices)))
+
+
+def _run_batch(
+    job: Job,
+    devices: tuple[Any, ...],
+    batch: np.ndarray,
+    real: int,
+    on_epochs: Callable[[int], None],
+) -> Arrays:
+    def call(phase: Callable[..., Any], shared: Any, per_run: Any) -> Any:
+        arguments = kernels.place(devices, shared, per_run)
+        leaves, structure = jax.tree.flatten(arguments)
+        shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in leaves)
+        compiled = _compile(phase, job.program, job.group.skeleton, devices, structure, shapes)
+        return compiled(*arguments)
+
+    def to_host(arrays: dict[str, Array], *index: slice) -> Arrays:
+        return {name: np.asarray(x)[(slice(real), *index)] for name, x in arrays.items()}
+
+    setting, seed = np.divmod(batch, len(job.seeds))
+    numbers = [column[setting] for column in job.group.numbers]
+    context, numbers = kernels.place(devices, job.context, numbers)
+    states = call(_start, job.start_context, (numbers, job.seeds[seed].astype(np.uint32)))
+
+    pieces, done, wanted = [], 0, 1
+    while done < job.epochs:
+        began = time.perf_counter()
+        span = np.array([done, min(wanted, job.epochs - done)], np.int32)
+        states, reports = call(_advance, (context, span), (numbers, states))
+        count = min(int(span[1]), jax.tree.leaves(reports)[0].shape[1])
+        pieces.append(job.digest(to_host(reports, slice(count))))
+        done += count
+        on_epochs(count * real)
+        wanted = max(1, int(count * _SECONDS_PER_CALL / (time.perf_counter() - began)))
+
+    curves = {name: np.concatenate([piece[name] for piece in pieces], 1) for name in pieces[0]}
+    return curves | (to_host(call(_finish, (), (numbers, states))) if job.keep_final else {})
+
+
+@functools.lru_cache(maxsize=256)
+def _compile(
+    phase: Callable[..., Any],
+    program: Program,
+    skeleton: Skeleton,
+    devices: tuple[Any, ...],
+    structure: Any,
+    shapes: tuple[jax.ShapeDtypeStruct, ...],
+) -> kernels.RunFunction:
+    build = kernels.compile_loop if phase is _advance else kernels.compile_once_per_run
+    function = functools.partial(phase, program, skeleton)
+    return build(function, devices, *jax.tree.unflatten(structure, shapes))
+
+
+def _start(program: Program, skeleton: Skeleton, context: Any, run: Any) -> Any:
+    numbers, seed = run
+    return program.start(context, skeleton.fill(numbers), seed)
+
+
+def _advance(program: Program, skeleton: Skeleton, shared: Any, run: Any) -> tuple[Any, Any]:
+    """Up to `count` epochs from `first`. Both are data, so no run length needs new code."""
+    (context, (first, count)), (numbers, state) = shared, run
+
+    # Under jit, so that asking for its shapes does not trace it a second time.
+    @functools.partial(jax.jit, inline=True)
+    def one_epoch(context: Any, numbers: Any, state: Any, epoch: Array) -> tuple[Any, Any]:
+        return program.advance(context, skeleton.fill(numbers), state, epoch)
+
+    _, report = one_epoch.eval_shape(context, numbers, state, first)
+    room = max(1, min(_MOST_EPOCHS_PER_CALL, _REPORT_BYTES_PER_CALL // _bytes(report)))
+    blank = jax.tree.map(lambda x: jnp.zeros((room, *x.shape), x.dtype), report)
+
+    def add_epoch(index: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        state, reports = carry
+        state, report = one_epoch(context, numbers, state, first + index)
+        write = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
+        return state, jax.tree.map(write, reports, report)
+
+    return lax.fori_loop(0, jnp.minimum(count, room), add_epoch, (state, blank))
+
+
+def _finish(program: Program, skeleton: Skeleton, _: Any, run: Any) -> dict[str, Array]:
+    numbers, state = run
+    return program.finish(skeleton.fill(numbers), state)
+
+
+def _bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -1,0 +1,87 @@
+"""results.nc: written whole or not at all, and never over other results."""
+
+import os
+import secrets
+from pathlib import Path
+
+import xarray as xr
+
+FORMAT_VERSION = 1
+FILE_NAME = "results.nc"
+
+
+def results_file(path: str | os.PathLike[str]) -> Path:
+    """A path that ends in .nc is the file; any other is the folder that holds results.nc."""
+    path = Path(path).expanduser()
+    return path if path.suffix.lower() == ".nc" and not path.is_dir() else path / FILE_NAME
+
+
+def save_results(results: xr.Dataset, path: str | os.PathLike[str]) -> Path:
+    """Write a sweep's results to a folder or a .nc file, and return the file's path.
+
+    Raises FileExistsError if the file exists, unless it already holds exactly these results.
+    """
+    if not isinstance(results, xr.Dataset) or "format_version" not in results.attrs:
+        raise ValueError("expected the Dataset that a sweep returns, with its attributes")
+    file = results_file(path)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    if not _publish(results, file) and not _holds(file, results):
+        raise FileExistsError(f"{file} holds something else; save to another path, or remove it")
+    return file
+
+
+def load_results(path: str | os.PathLike[str]) -> xr.Dataset:
+    """Read results, from a folder or a .nc file, wholly into memory."""
+    file = results_file(path)
+    if Path(path).is_file():
+        file = Path(path)
+    elif not file.is_file():
+        raise FileNotFoundError(f"no results at {file}")
+    try:
+        results = xr.load_dataset(file, engine="h5netcdf", phony_dims="access")
+    except PermissionError:
+        raise
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{file} is damaged or is not a netCDF-4 file") from error
+    version = results.attrs.get("format_version")
+    if version is None or "wqljax_version" not in results.attrs:
+        raise ValueError(f"{file} was not written by wqljax: it has no format version")
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(
+            f"{file} has format version {version}, and this wqljax reads up to "
+            f"{FORMAT_VERSION}; upgrade wqljax"
+        )
+    return results
+
+
+def _publish(results: xr.Dataset, file: Path) -> bool:
+    """Create `file` with its whole content in one step. False if it exists."""
+    if os.path.lexists(file):
+        return False
+    draft = file.with_name(f".{file.name}.{secrets.token_hex(4)}")
+    try:
+        with draft.open("xb") as stream:
+            stream.write(results.to_netcdf(engine="h5netcdf"))
+            stream.flush()
+            os.fsync(stream.fileno())
+        try:
+            # Unlike a rename, a link fails if another process got there first.
+            os.link(draft, file)
+        except OSError:
+            if os.path.lexists(file):
+                return False
+            # Some network and cloud drives have no hard links.
+            draft.rename(file)
+    finally:
+        draft.unlink(missing_ok=True)
+    return True
+
+
+def _holds(file: Path, results: xr.Dataset) -> bool:
+    try:
+        stored = load_results(file)
+    except ValueError:
+        return False
+    return stored.attrs.get("experiment") == results.attrs.get("experiment") and stored.equals(
+        results
+    )

@@ -1,0 +1,199 @@
+"""A finite Markov decision process, stored as a list of outcomes."""
+
+import dataclasses
+import functools
+import hashlib
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from wqljax.checks import check_choice, check_count, check_discount
+from wqljax.mdps import validation
+from wqljax.mdps.spec import TaskSpec
+
+
+class Outcomes(NamedTuple):
+    """Parallel arrays with one entry for each way that a (state, action) pair can turn out."""
+
+    state: np.ndarray
+    action: np.ndarray
+    next_state: np.ndarray
+    probability: np.ndarray
+    reward: np.ndarray
+    terminates: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class FiniteMDP:
+    """A task with finitely many states and actions, in float64. Build one with `from_arrays`.
+
+    Memory follows the number of possible transitions, not states x states.
+    """
+
+    num_states: int
+    num_actions: int
+    initial: np.ndarray
+    terminal: np.ndarray
+    discount: float
+    horizon: int | None
+    name: str
+    # The call that built the dynamics, for the record.
+    _origin: str
+    # Sorted by state, then action. Every pair has at least one.
+    _outcomes: Outcomes
+
+    def __post_init__(self) -> None:
+        check_discount(self.discount)
+        self.__dict__.update(discount=float(self.discount), name=str(self.name))
+        if self.horizon is not None:
+            self.__dict__.update(horizon=check_count("horizon", self.horizon))
+        for array in (self.initial, self.terminal, *self._outcomes):
+            array.flags.writeable = False
+
+    @classmethod
+    def from_arrays(
+        cls,
+        transitions: Any,
+        rewards: Any,
+        *,
+        initial: Any = 0,
+        terminal: Any = None,
+        discount: float = 0.99,
+        horizon: int | None = 100,
+        name: str = "task",
+    ) -> "FiniteMDP":
+        """Build a task from dense arrays.
+
+        Args:
+            transitions: [S, A, S] probabilities. A terminal state's rows may be all zero.
+            rewards: [S, A], or [S, A, S] when they depend on the next state.
+            initial: the start state, or [S] start probabilities.
+            terminal: [S] booleans. Entering such a state ends the episode.
+            discount: in [0, 1).
+            horizon: the steps after which an episode is cut off, or None for no limit.
+            name: what results and plots call the task.
+
+        >>> mdp = FiniteMDP.from_arrays([[[0.5, 0.5]], [[0.0, 1.0]]], [[0.0], [1.0]])
+        >>> mdp.num_states, mdp.num_actions
+        (2, 1)
+        """
+        transitions, rewards = validation.dense_model(transitions, rewards)
+        num_states, num_actions, _ = transitions.shape
+        state, action, next_state = where = np.nonzero(transitions)
+        is_terminal = validation.terminal_states(terminal, num_states)
+        outcomes = Outcomes(
+            state, action, next_state, transitions[where], rewards[where], is_terminal[next_state]
+        )
+        return build_mdp(
+            outcomes,
+            num_actions=num_actions,
+            initial=initial,
+            terminal=is_terminal,
+            discount=discount,
+            horizon=horizon,
+            name=name,
+            origin="from_arrays(...)",
+        )
+
+    def to_arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        """Dense transitions [S, A, S] and expected rewards [S, A]. Terminal states loop, unpaid."""
+        outcomes = self._outcomes
+        transitions = np.zeros((self.num_states, self.num_actions, self.num_states))
+        np.add.at(transitions, outcomes[:3], outcomes.probability)
+        return transitions, self._expected_rewards.copy()
+
+    def replace(self, **changes: Any) -> "FiniteMDP":
+        """The same dynamics with another `discount`, `horizon` or `name`."""
+        for setting in changes:
+            check_choice("task setting", setting, ["discount", "horizon", "name"])
+        return dataclasses.replace(self, **changes)
+
+    @functools.cached_property
+    def spec(self) -> TaskSpec:
+        outcomes = self._outcomes
+        live = ~self.terminal[outcomes.state]
+        paid = outcomes.reward[live] if live.any() else np.zeros(1)
+        continuing = outcomes.reward[~outcomes.terminates]
+        if not continuing.size:
+            continuing = np.clip([0.0], paid.min(), paid.max())
+        return TaskSpec(
+            num_states=self.num_states,
+            num_actions=self.num_actions,
+            discount=self.discount,
+            reward_range=(paid.min(), paid.max()),
+            continuing_reward_range=(continuing.min(), continuing.max()),
+        )
+
+    def _describe(self) -> dict[str, Any]:
+        """The task's name, sizes and a digest of its model, as results record them."""
+        digest = hashlib.sha256()
+        for array in (self.initial, *self._outcomes):
+            digest.update(array.astype("<f8").tobytes())
+        shown = ("name", "num_states", "num_actions", "discount", "horizon")
+        record = {field: getattr(self, field) for field in shown}
+        return record | {"origin": self._origin, "sha256": digest.hexdigest()}
+
+    def __repr__(self) -> str:
+        return (
+            f"FiniteMDP({self.name!r}, {self.num_states} states, {self.num_actions} actions, "
+            f"discount={self.discount}, horizon={self.horizon})"
+        )
+
+    @functools.cached_property
+    def _pairs(self) -> np.ndarray:
+        """Each outcome's pair, numbered state·A + action."""
+        return self._outcomes.state * self.num_actions + self._outcomes.action
+
+    @functools.cached_property
+    def _expected_rewards(self) -> np.ndarray:
+        totals = np.bincount(self._pairs, self._outcomes.probability * self._outcomes.reward)
+        return totals.reshape(self.num_states, self.num_actions)
+
+    @functools.cached_property
+    def _continuation(self) -> scipy.sparse.csr_array:
+        """[S·A, S]: the probability of reaching each state with the episode still going."""
+        outcomes, going = self._outcomes, ~self._outcomes.terminates
+        return scipy.sparse.csr_array(
+            (outcomes.probability[going], (self._pairs[going], outcomes.next_state[going])),
+            shape=(self.num_states * self.num_actions, self.num_states),
+        )
+
+
+def build_mdp(
+    outcomes: Outcomes,
+    *,
+    num_actions: int,
+    initial: Any,
+    terminal: np.ndarray,
+    discount: float,
+    horizon: int | None,
+    name: str,
+    origin: str,
+) -> FiniteMDP:
+    """Check the outcomes, sort them, and take the rounding out of their sums."""
+    num_states = len(terminal)
+    pairs = outcomes.state * num_actions + outcomes.action
+    sums = validation.probability_sums(pairs, outcomes.probability, terminal, num_actions)
+
+    kept = (outcomes.probability > 0) & ~terminal[outcomes.state]
+    live = Outcomes(*(column[kept] for column in outcomes))
+    live = live._replace(probability=live.probability / sums[pairs[kept]])
+    # An episode that starts in a terminal state ends at its first step, unpaid.
+    state, action = np.nonzero(np.broadcast_to(terminal[:, None], (num_states, num_actions)))
+    ones = np.ones(len(state))
+    loops = Outcomes(state, action, state, ones, 0 * ones, ones.astype(bool))
+
+    merged = Outcomes(*(np.concatenate(columns) for columns in zip(live, loops, strict=True)))
+    order = np.lexsort((merged.next_state, merged.action, merged.state))
+    return FiniteMDP(
+        num_states=num_states,
+        num_actions=num_actions,
+        initial=validation.start_probabilities(initial, num_states),
+        terminal=terminal,
+        discount=discount,
+        horizon=horizon,
+        name=name,
+        _origin=origin,
+        _outcomes=Outcomes(*(column[order] for column in merged)),
+    )

@@ -1,0 +1,73 @@
+"""Exact undiscounted episode returns of many policies at once."""
+
+import numpy as np
+import scipy.sparse
+import scipy.sparse.csgraph
+import scipy.sparse.linalg
+
+from wqljax.mdps.model import FiniteMDP
+
+# Policies are evaluated in groups of about this many outcomes, which stay in the CPU's cache.
+_GROUP_OUTCOMES = 200_000
+_STEPS_BETWEEN_CHECKS = 64
+
+
+def policy_chain(mdp: FiniteMDP, policies: np.ndarray) -> tuple[scipy.sparse.csr_array, np.ndarray]:
+    """The Markov chains of [N, S, A] policies as one block-diagonal matrix, and their rewards."""
+    outcomes = mdp._outcomes
+    chances = policies[:, outcomes.state, outcomes.action] * outcomes.probability
+    policy, outcome = np.nonzero(chances * ~outcomes.terminates)
+    offset, size = policy * mdp.num_states, len(policies) * mdp.num_states
+    where = (offset + outcomes.state[outcome], offset + outcomes.next_state[outcome])
+    chain = scipy.sparse.csr_array((chances[policy, outcome], where), shape=(size, size))
+    return chain, (policies * mdp._expected_rewards).sum(axis=2).ravel()
+
+
+def episode_returns(mdp: FiniteMDP, policies: np.ndarray) -> np.ndarray:
+    """[N] expected returns of [N, S, A] policies."""
+    if mdp.horizon is None:
+        return np.array([_return_until_termination(mdp, policy) for policy in policies])
+    group = max(1, _GROUP_OUTCOMES // len(mdp._pairs))
+    groups = np.split(policies, range(group, len(policies), group))
+    return np.concatenate([_returns_within(mdp, mdp.horizon, part) for part in groups])
+
+
+def greedy_returns(mdp: FiniteMDP, is_best: np.ndarray) -> np.ndarray:
+    """Returns of the policies that pick evenly among the actions marked in [..., S, A]."""
+    shape = is_best.shape[-2:]
+    rows = np.packbits(is_best.reshape(-1, shape[0] * shape[1]), axis=1)
+    # Runs settle on few policies, so each distinct one is evaluated once.
+    _, first, which = np.unique(rows, axis=0, return_index=True, return_inverse=True)
+    distinct = is_best.reshape(-1, *shape)[first]
+    choices = distinct.sum(axis=2, keepdims=True)
+    returns = episode_returns(mdp, distinct / np.maximum(choices, 1))
+    # A state has no best action only when the agent's values are NaN.
+    returns[(choices == 0).any(axis=(1, 2))] = np.nan
+    return returns[which].reshape(is_best.shape[:-2])
+
+
+def _returns_within(mdp: FiniteMDP, horizon: int, policies: np.ndarray) -> np.ndarray:
+    chain, rewards = policy_chain(mdp, policies)
+    to_come = np.zeros_like(rewards)
+    for step in range(horizon):
+        previous, to_come = to_come, rewards + chain @ to_come
+        if step % _STEPS_BETWEEN_CHECKS == 0 and np.array_equal(previous, to_come):
+            break
+    return (to_come.reshape(len(policies), -1) * mdp.initial).sum(axis=1)
+
+
+def _return_until_termination(mdp: FiniteMDP, policy: np.ndarray) -> float:
+    chain, rewards = policy_chain(mdp, policy[None])
+    outcomes = mdp._outcomes
+    endings = outcomes.terminates & (policy[outcomes.state, outcomes.action] > 0)
+    visited = _reachable(chain, np.flatnonzero(mdp.initial))
+    if not _reachable(chain.T, np.unique(outcomes.state[endings]))[visited].all():
+        return np.nan
+    system = scipy.sparse.eye_array(int(visited.sum())) - chain[visited][:, visited]
+    to_come = scipy.sparse.linalg.spsolve(system.tocsc(), rewards[visited])
+    return float(mdp.initial[visited] @ to_come)
+
+
+def _reachable(graph: scipy.sparse.sparray, sources: np.ndarray) -> np.ndarray:
+    steps = scipy.sparse.csgraph.dijkstra(graph, indices=sources, unweighted=True, min_only=True)
+    return np.isfinite(steps)

@@ -1,0 +1,174 @@
+"""The four tasks of the paper."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from wqljax.checks import check_count, check_number
+from wqljax.mdps.model import FiniteMDP, Outcomes, build_mdp
+
+# Next state, probability, reward.
+Outcome = tuple[int, float, float]
+
+TAXI_MAP = ("S#F.#.G", ".#..#..", ".......", "##...##", "......F", "F.....#")
+# Building a task takes some seconds at this size.
+LARGEST_TASK = 250_000
+
+
+def chain(
+    length: int = 5,
+    *,
+    slip: float = 0.2,
+    classic: bool = False,
+    discount: float = 0.99,
+    horizon: int | None = 100,
+) -> FiniteMDP:
+    """Action 0 climbs a chain, action 1 falls to one of the states up to here, and both may slip.
+
+    Entering state 0 pays 2, and staying in the last state pays 10. A slip leads to state 0. In
+    Dearden's `classic` form, action 1 returns to state 0 and a slip swaps the two actions.
+    """
+    # Falling to any lower state makes the outcomes grow with the square of the length.
+    last = check_count("length", length, 2, LARGEST_TASK if classic else 2_000) - 1
+    check_number("slip", slip, 0, 1)
+
+    def outcomes(state: int, action: int) -> Iterator[Outcome]:
+        up = min(state + 1, last)
+        if classic:
+            climbs = 1 - slip if action == 0 else slip
+            moves = [(up, climbs), (0, 1 - climbs)]
+        else:
+            targets = [up] if action == 0 else range(state + 1)
+            moves = [(0, slip), *((target, (1 - slip) / len(targets)) for target in targets)]
+        for target, probability in moves:
+            yield target, probability, 2 if target == 0 else 10 if state == target == last else 0
+
+    origin = f"chain({last + 1}, slip={float(slip)}, classic={bool(classic)})"
+    return _tabulate(origin, outcomes, last + 1, 2, discount, horizon)
+
+
+def river_swim(length: int = 6, *, discount: float = 0.99, horizon: int | None = 100) -> FiniteMDP:
+    """Action 0 drifts left to a reward of 5; action 1 fights the current to one of 10,000."""
+    last = check_count("length", length, 3, LARGEST_TASK) - 1
+
+    def outcomes(state: int, action: int) -> list[Outcome]:
+        if action == 0:
+            return [(max(state - 1, 0), 1, 5 if state == 0 else 0)]
+        if state == 0:
+            return [(0, 0.7, 0), (1, 0.3, 0)]
+        if state == last:
+            return [(last - 1, 0.7, 0), (last, 0.3, 10_000)]
+        return [(state - 1, 0.1, 0), (state, 0.6, 0), (state + 1, 0.3, 0)]
+
+    initial = np.isin(np.arange(last + 1), (1, 2)) / 2
+    return _tabulate(f"river_swim({last + 1})", outcomes, last + 1, 2, discount, horizon, initial)
+
+
+def six_arms(*, discount: float = 0.99, horizon: int | None = 100) -> FiniteMDP:
+    """A hub and six rooms: the harder a room is to enter, the more staying in it pays."""
+    entry_chances = (1, 0.15, 0.1, 0.05, 0.03, 0.01)
+    payments = (50, 133, 300, 800, 1660, 6000)
+
+    def outcomes(state: int, action: int) -> list[Outcome]:
+        if state == 0:
+            return [(action + 1, entry_chances[action], 0), (0, 1 - entry_chances[action], 0)]
+        stays = action != 4 if state == 1 else action == state - 1
+        return [(state, 1, payments[state - 1])] if stays else [(0, 1, 0)]
+
+    return _tabulate("six_arms()", outcomes, 7, 6, discount, horizon)
+
+
+def taxi(
+    rows: str | Sequence[str] = TAXI_MAP,
+    *,
+    payments: Sequence[float] | None = None,
+    discount: float = 0.99,
+    horizon: int | None = 5_000,
+) -> FiniteMDP:
+    """Drive from S to G round the walls (#), picking up fares (F) on the way.
+
+    Actions are up, down, left and right; each slips to either side with 0.05. Entering G ends the
+    episode and pays `payments[fares aboard]`: by default 0, 1, 3 or 15, for up to three fares.
+    A state is `cell + cells * aboard`, with free cells in reading order and a bit for each fare.
+    """
+    lines = (rows if isinstance(rows, str) else "\n".join(rows)).upper().split()
+    cells = _taxi_cells(lines)
+    places = list(cells)
+    number = {place: index for index, place in enumerate(places)}
+    fares = [place for place in places if cells[place] == "F"]
+    fare_bit = {place: 1 << index for index, place in enumerate(fares)}
+    num_states = len(places) << len(fares)
+    if num_states > LARGEST_TASK:
+        raise ValueError(f"this map has {num_states:,} states; the limit is {LARGEST_TASK:,}")
+    paid = (0, 1, 3, 15)[: len(fares) + 1] if payments is None else tuple(payments)
+    if len(paid) != len(fares) + 1:
+        raise ValueError(f"a map with {len(fares)} fares needs {len(fares) + 1} payments")
+    for payment in paid:
+        check_number("a payment", payment)
+
+    def outcomes(state: int, action: int) -> Iterator[Outcome]:
+        aboard, cell = divmod(state, len(places))
+        row, column = places[cell]
+        down, right = ((-1, 0), (1, 0), (0, -1), (0, 1))[action]
+        for dy, dx, chance in ((down, right, 0.9), (right, down, 0.05), (-right, -down, 0.05)):
+            place = (row + dy, column + dx)
+            if place not in cells:
+                yield state, chance, 0
+                continue
+            carried = aboard | fare_bit.get(place, 0)
+            reward = paid[carried.bit_count()] if cells[place] == "G" else 0
+            yield carried * len(places) + number[place], chance, reward
+
+    marks = np.array(list(cells.values()))
+    start, goals = int(np.argmax(marks == "S")), np.tile(marks == "G", 1 << len(fares))
+    origin = f"taxi({lines}, payments={[float(payment) for payment in paid]})"
+    return _tabulate(origin, outcomes, num_states, 4, discount, horizon, start, goals)
+
+
+def _taxi_cells(lines: list[str]) -> dict[tuple[int, int], str]:
+    """The mark on each free cell, by row and column."""
+    cells = {}
+    for row, line in enumerate(lines):
+        if len(line) != len(lines[0]):
+            raise ValueError(f"map row {row + 1} has {len(line)} cells, but row 1 {len(lines[0])}")
+        for column, mark in enumerate(line):
+            if mark not in "SFG.#":
+                raise ValueError(f"map row {row + 1} has {mark!r}; use only S, F, G, . and #")
+            if mark != "#":
+                cells[row, column] = mark
+    marks = list(cells.values())
+    if marks.count("S") != 1 or "G" not in marks:
+        raise ValueError("a map needs exactly one start, S, and at least one goal, G")
+    return cells
+
+
+def _tabulate(
+    origin: str,
+    outcomes: Callable[[int, int], Iterable[Outcome]],
+    num_states: int,
+    num_actions: int,
+    discount: float,
+    horizon: int | None,
+    initial: Any = 0,
+    terminal: np.ndarray | None = None,
+) -> FiniteMDP:
+    terminal = np.zeros(num_states, bool) if terminal is None else terminal
+    chances: dict[tuple[int, int, int, float], float] = defaultdict(float)
+    for state, action in np.ndindex(num_states, num_actions):
+        for target, probability, reward in outcomes(state, action):
+            chances[state, action, target, reward] += probability
+    columns = np.array(list(chances), dtype=np.float64).T
+    states, actions, targets = columns[:3].astype(np.int64)
+    probabilities = np.array(list(chances.values()))
+    return build_mdp(
+        Outcomes(states, actions, targets, probabilities, columns[3], terminal[targets]),
+        num_actions=num_actions,
+        initial=initial,
+        terminal=terminal,
+        discount=discount,
+        horizon=horizon,
+        name=origin.partition("(")[0],
+        origin=origin,
+    )

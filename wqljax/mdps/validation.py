@@ -1,0 +1,111 @@
+"""Turn a user's arrays into checked float64 ones, or say what is wrong with them."""
+
+from typing import Any
+
+import numpy as np
+
+from wqljax.checks import SUM_TOLERANCE, check_index, check_weights
+
+# Runs are in float32, where a larger reward overflows once it is summed over an episode.
+LARGEST_REWARD = 1e30
+
+
+def dense_model(transitions: Any, rewards: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Transitions and rewards, both of shape [S, A, S]."""
+    transitions, rewards = _floats("transitions", transitions), _floats("rewards", rewards)
+    shape = transitions.shape
+    if len(shape) != 3 or shape[0] != shape[2] or 0 in shape:
+        actions_first = len(shape) == 3 and shape[1] == shape[2] and 0 not in shape
+        hint = "; for [A, S, S] data use .transpose(1, 0, 2)" if actions_first else ""
+        raise ValueError(f"transitions must have shape [S, A, S], got {list(shape)}{hint}")
+    if rewards.shape not in (shape[:2], shape):
+        raise ValueError(
+            f"rewards must have shape {list(shape[:2])} or {list(shape)}, got {list(rewards.shape)}"
+        )
+    wrong = np.argwhere(~(np.abs(rewards) <= LARGEST_REWARD))
+    if len(wrong):
+        raise ValueError(
+            f"the reward of state {wrong[0][0]}, action {wrong[0][1]} is "
+            f"{rewards[tuple(wrong[0])]}; rewards must be finite and within ±{LARGEST_REWARD:g}"
+        )
+    return transitions, np.broadcast_to(rewards.reshape(*shape[:2], -1), shape)
+
+
+def probability_sums(
+    pairs: np.ndarray, probabilities: np.ndarray, terminal: np.ndarray, num_actions: int
+) -> np.ndarray:
+    """Each pair's total probability: 1 up to rounding, or 0 in a terminal state."""
+    sums = np.bincount(pairs, probabilities, minlength=len(terminal) * num_actions)
+
+    def complain(pair: int, fault: str) -> ValueError:
+        state, action = divmod(int(pair), num_actions)
+        return ValueError(f"the transition probabilities of state {state}, action {action} {fault}")
+
+    invalid = np.flatnonzero(~(probabilities >= 0))
+    if invalid.size:
+        value, pair = probabilities[invalid[0]], pairs[invalid[0]]
+        fault = "NaN" if np.isnan(value) else f"a negative one, {value:.7g}"
+        raise complain(pair, f"include {fault} (they sum to {sums[pair]:.7g})")
+    excused = np.repeat(terminal, num_actions) & (sums == 0)
+    wrong = np.flatnonzero((np.abs(sums - 1) > SUM_TOLERANCE) & ~excused)
+    if wrong.size:
+        total = sums[wrong[0]]
+        hint = "; if episodes end there, mark the state as terminal" if total == 0 else ""
+        raise complain(wrong[0], f"sum to {total:.7g}, not 1{hint}")
+    return sums
+
+
+def terminal_states(terminal: Any, num_states: int) -> np.ndarray:
+    if terminal is None:
+        return np.zeros(num_states, bool)
+    flags = _floats("terminal", terminal)
+    if flags.shape != (num_states,) or not np.isin(flags, (0, 1)).all():
+        raise ValueError(
+            f"terminal must hold one boolean per state, shape [{num_states}], not state numbers; "
+            f"got shape {list(flags.shape)}"
+        )
+    return flags.astype(bool)
+
+
+def start_probabilities(initial: Any, num_states: int) -> np.ndarray:
+    probabilities = _floats("initial", initial)
+    if probabilities.ndim == 0:
+        check_index("the initial state", initial, num_states)
+        return (np.arange(num_states) == int(initial)).astype(np.float64)
+    if probabilities.shape != (num_states,):
+        raise ValueError(
+            f"initial must be a state or probabilities of shape [{num_states}], "
+            f"got shape {list(probabilities.shape)}"
+        )
+    check_weights("the initial probabilities", probabilities, axis=0)
+    return probabilities / probabilities.sum()
+
+
+def policy_probabilities(policy: Any, num_states: int, num_actions: int) -> np.ndarray:
+    """[S, A] probabilities, from those or from one action per state."""
+    policy = _floats("policy", policy)
+    if policy.shape == (num_states,):
+        chosen = policy[:, None] == np.arange(num_actions)
+        wrong = np.flatnonzero(~chosen.any(axis=1))
+        if wrong.size:
+            raise ValueError(
+                f"the policy picks action {policy[wrong[0]]:g} in state {wrong[0]}; "
+                f"actions run from 0 to {num_actions - 1}"
+            )
+        return chosen.astype(np.float64)
+    if policy.shape != (num_states, num_actions):
+        raise ValueError(
+            f"policy must be actions of shape [{num_states}] or probabilities of shape "
+            f"[{num_states}, {num_actions}], got shape {list(policy.shape)}"
+        )
+    sums = policy.sum(axis=1)
+    for state in np.flatnonzero(~(np.abs(sums - 1) <= SUM_TOLERANCE) | (policy < 0).any(axis=1)):
+        check_weights(f"the policy's probabilities in state {state}", policy[state], axis=0)
+    return policy / sums[:, None]
+
+
+def _floats(name: str, values: Any) -> np.ndarray:
+    try:
+        return np.asarray(values, dtype=np.float64)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None

@@ -1,0 +1,1 @@
+"""Tabular agents, the loop that runs any of them, and `sweep`."""

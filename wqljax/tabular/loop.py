@@ -1,0 +1,182 @@
+"""One run of any agent on a finite task, an epoch at a time."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from wqljax.core.particles import Particles
+from wqljax.mdps.simulator import Simulator, entry
+from wqljax.mdps.spec import TaskSpec
+from wqljax.tabular.predraw import loop_with_predraws
+from wqljax.tabular.protocol import Agent, Transition
+
+# Randomness is drawn for this many steps at once, which lets the generator use vector units.
+# It is part of what a seed means: changing it changes every result.
+_BLOCK_STEPS = 256
+
+
+class Task(NamedTuple):
+    simulator: Simulator
+    # v*(s) - q*(s, a), by pair. It scores the agent and is never shown to it.
+    regrets: Any
+
+
+class Run(NamedTuple):
+    key: Array
+    agent_state: Any
+    # The step that was taken but is not yet learned from, and how long its episode is by then.
+    pending: Transition
+    episode_length: Array
+    # What the episode earned before the pending step.
+    episode_return: Array
+
+
+class _Sums(NamedTuple):
+    returns: Array
+    episodes: Array
+    regret: Array
+    illegal_actions: Array
+
+
+class _StepInputs(NamedTuple):
+    act_key: Array
+    update_key: Array
+    next_action_key: Array
+    outcome_bits: Array
+    start_state: Array
+    is_cut: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """The rules of a run. Equal loops share compiled code."""
+
+    epoch_steps: int
+    reset_each_epoch: bool
+    mark_greedy_actions: bool
+
+    def start(self, context: tuple[TaskSpec, Task], agent: Agent, seed: Array) -> Run:
+        spec, task = context
+        init_key, episode_key, key = jax.random.split(jax.random.key(seed, impl="threefry2x32"), 3)
+        zero, no = jnp.int32(0), jnp.bool(False)
+        blank = Transition(zero, zero, jnp.float32(0), zero, no, no)
+        run = Run(key, agent.init(init_key, spec), blank, zero, jnp.float32(0))
+        return run if self.reset_each_epoch else _restart(episode_key, task, agent, run)
+
+    def advance(self, task: Task, agent: Agent, run: Run, epoch: Array) -> tuple[Run, Any]:
+        """Run one epoch, and return what it reports."""
+        episode_key, epoch_key = jax.random.split(jax.random.fold_in(run.key, epoch))
+        if self.reset_each_epoch:
+            run = _restart(episode_key, task, agent, run)
+
+        def add_block(block: Array, carry: tuple[Run, _Sums, _Sums]) -> tuple[Run, _Sums, _Sums]:
+            run, sums, lost = carry
+            remaining = self.epoch_steps - block * _BLOCK_STEPS
+            key = jax.random.fold_in(epoch_key, block)
+            run, part = self._run_block(key, task, agent, run, remaining)
+            # Kahan summation: plain float32 totals drift over an epoch of millions of steps.
+            part = jax.tree.map(jnp.add, part, lost)
+            totals = jax.tree.map(jnp.add, sums, part)
+            return run, totals, jax.tree.map(lambda p, t, s: p - (t - s), part, totals, sums)
+
+        blocks = -(-self.epoch_steps // _BLOCK_STEPS)
+        run, sums, _ = lax.fori_loop(0, blocks, add_block, (run, _no_sums(), _no_sums()))
+        report = {
+            "online_return": sums.returns / sums.episodes,
+            "episodes": sums.episodes,
+            "regret": sums.regret,
+            "illegal_actions": sums.illegal_actions,
+        }
+        if self.mark_greedy_actions:
+            values = agent.q_values(run.agent_state)
+            report["is_greedy"] = values == values.max(axis=1, keepdims=True)
+        return run, report
+
+    def finish(self, agent: Any, run: Run) -> dict[str, Array]:
+        """The final Q-posteriors, or the point estimates of an agent that keeps none."""
+        if not hasattr(agent, "posteriors"):
+            return {"q_mean": agent.q_values(run.agent_state)}
+        q = agent.posteriors(run.agent_state)
+        final = {"q_mean": q.mean, "q_std": q.std}
+        if isinstance(q, Particles):
+            final.update(q_particles=q.values, q_weights=q.weights)
+        return final
+
+    def _run_block(
+        self, key: Array, task: Task, agent: Agent, run: Run, remaining: Array
+    ) -> tuple[Run, _Sums]:
+        size = min(_BLOCK_STEPS, self.epoch_steps)
+        act_key, update_key, next_key, outcome_key, reset_key = jax.random.split(key, 5)
+        inputs = _StepInputs(
+            act_key=jax.random.split(act_key, size),
+            update_key=jax.random.split(update_key, size),
+            next_action_key=jax.random.split(next_key, size),
+            outcome_bits=jax.random.bits(outcome_key, (size,)),
+            start_state=task.simulator.reset(reset_key, size),
+            is_cut=(jnp.arange(size) == remaining - 1) & self.reset_each_epoch,
+        )
+        step = functools.partial(_step, task, agent)
+        return loop_with_predraws(step, inputs, (run, _no_sums()), jnp.minimum(remaining, size))
+
+
+def _step(
+    task: Task, agent: Agent, inputs: _StepInputs, carry: tuple[Run, _Sums]
+) -> tuple[Run, _Sums]:
+    """Learn from the pending step, then take the next.
+
+    In this order every read of the agent's old table feeds its one write, so XLA updates the
+    table in place instead of copying it.
+    """
+    run, sums = carry
+    taken = run.pending
+    ended = taken.terminated | taken.truncated
+    earned = run.episode_return + taken.reward
+    pair = taken.observation * task.simulator.num_actions + taken.action
+    sums = _Sums(
+        sums.returns + jnp.where(ended, earned, 0),
+        sums.episodes + ended,
+        sums.regret + entry(task.regrets, pair),
+        sums.illegal_actions + (taken.action.astype(jnp.uint32) >= task.simulator.num_actions),
+    )
+
+    # An episode that the epoch cuts short is not counted, but the agent must know it is over.
+    taken = taken._replace(truncated=taken.truncated | (inputs.is_cut & ~taken.terminated))
+    if getattr(agent, "on_policy", False):
+        chosen = _act(inputs.next_action_key, agent, run.agent_state, taken.next_observation)
+        taken = taken._replace(next_action=chosen)
+    state = agent.update(inputs.update_key, run.agent_state, taken)
+
+    observation = jnp.where(ended, inputs.start_state, taken.next_observation)
+    action = _act(inputs.act_key, agent, state, observation)
+    if taken.next_action is not None:
+        action = jnp.where(ended, action, taken.next_action)
+    length = jnp.where(ended, 0, run.episode_length) + 1
+    pending = _take(inputs.outcome_bits, task, observation, action, length)
+    return Run(run.key, state, pending, length, jnp.where(ended, 0, earned)), sums
+
+
+def _restart(key: Array, task: Task, agent: Agent, run: Run) -> Run:
+    """Take the first step of a new episode."""
+    reset_key, act_key, outcome_key = jax.random.split(key, 3)
+    observation, length = task.simulator.reset(reset_key, 1)[0], jnp.int32(1)
+    action = _act(act_key, agent, run.agent_state, observation)
+    pending = _take(jax.random.bits(outcome_key), task, observation, action, length)
+    return Run(run.key, run.agent_state, pending, length, jnp.float32(0))
+
+
+def _act(key: Array, agent: Agent, state: Any, observation: Array) -> Array:
+    return jnp.asarray(agent.act(key, state, observation), jnp.int32)
+
+
+def _take(bits: Array, task: Task, observation: Array, action: Array, length: Array) -> Transition:
+    reached, reward, terminated = task.simulator.step(bits, observation, action)
+    truncated = (length == task.simulator.horizon) & ~terminated
+    return Transition(observation, action, reward, reached, terminated, truncated)
+
+
+def _no_sums() -> _Sums:
+    return _Sums(jnp.float32(0), jnp.int32(0), jnp.float32(0), jnp.int32(0))

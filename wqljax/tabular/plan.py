@@ -1,0 +1,160 @@
+"""A sweep's arguments, checked and laid out before anything compiles."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from wqljax.checks import check_count
+from wqljax.experiments.batching import Group, group_settings
+from wqljax.experiments.grid import MOST_RUNS, Grid, make_grid, make_seeds, with_settings
+from wqljax.experiments.provenance import describe
+from wqljax.experiments.runner import fixed_numerics
+from wqljax.mdps.model import FiniteMDP
+from wqljax.tabular.preflight import check_shapes
+from wqljax.tabular.protocol import Agent, check_protocol
+
+_SHORTEST_DEFAULT_EPOCH = 1_000
+# Results take 12 bytes for each epoch of each run.
+MOST_RECORDED_EPOCHS = 1_000_000_000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Plan:
+    agents: dict[str, Agent]
+    tasks: dict[str, FiniteMDP]
+    # Those of "agent" and "task" that were given as dicts, and so become dims.
+    labelled: tuple[str, ...]
+    grid: Grid
+    # Positions count through agents x grid points.
+    groups: list[Group]
+    seeds: np.ndarray
+    steps: int
+    epoch_steps: int
+    reset_each_epoch: bool
+    greedy_return: bool
+    posteriors: bool
+
+    @property
+    def epochs(self) -> int:
+        return self.steps // self.epoch_steps
+
+    @property
+    def runs(self) -> int:
+        return len(self.agents) * len(self.tasks) * len(self.grid.points) * len(self.seeds)
+
+    def experiment(self) -> str:
+        """JSON of everything that decides the results. Equal texts mean the same experiment."""
+        is_count = np.array_equal(self.seeds, np.arange(len(self.seeds)))
+        options = ("steps", "epoch_steps", "reset_each_epoch", "greedy_return", "posteriors")
+        return json.dumps(
+            {
+                "agents": describe(self.agents),
+                "tasks": {label: mdp._describe() for label, mdp in self.tasks.items()},
+                **describe(self.grid.given),
+                "seeds": len(self.seeds) if is_count else self.seeds.tolist(),
+                **{name: getattr(self, name) for name in options},
+            }
+        )
+
+
+def plan_sweep(
+    agent: Agent | Mapping[str, Agent],
+    mdp: FiniteMDP | Mapping[str, FiniteMDP],
+    *,
+    steps: int,
+    epoch_steps: int | None,
+    seeds: int | Iterable[int],
+    grid: Mapping[str, Iterable[Any]] | None,
+    settings: Iterable[Mapping[str, Any]] | None,
+    reset_each_epoch: bool,
+    greedy_return: bool,
+    posteriors: bool,
+) -> Plan:
+    agents = _by_label("agent", agent, type(agent).__name__)
+    tasks = _by_label("task", mdp, getattr(mdp, "name", ""))
+    for subject in agents.values():
+        check_protocol(subject)
+    for task in tasks.values():
+        if not isinstance(task, FiniteMDP):
+            hint = f": write {task.__name__}()" if hasattr(task, "__name__") else ""
+            raise TypeError(f"expected a FiniteMDP, got a {type(task).__name__}{hint}")
+
+    steps, epoch_steps = _checked_lengths(steps, epoch_steps, tasks.values())
+    layout, seed_values = make_grid(grid, settings), make_seeds(seeds)
+    _check_size(len(agents) * len(tasks) * len(layout.points) * len(seed_values), steps, epoch_steps)
+
+    variants = [with_settings(base, point) for base in agents.values() for point in layout.points]
+    for task in tasks.values():
+        for variant in variants:
+            if hasattr(variant, "validate"):
+                variant.validate(task.spec)
+    groups = group_settings(variants)
+    with fixed_numerics():
+        for spec in dict.fromkeys(task.spec for task in tasks.values()):
+            for group in groups:
+                check_shapes(group, spec)
+
+    return Plan(
+        agents=agents,
+        tasks=tasks,
+        labelled=tuple(dim for dim, x in (("agent", agent), ("task", mdp)) if _has_labels(x)),
+        grid=layout,
+        groups=groups,
+        seeds=seed_values,
+        steps=steps,
+        epoch_steps=epoch_steps,
+        reset_each_epoch=bool(reset_each_epoch),
+        greedy_return=bool(greedy_return),
+        posteriors=bool(posteriors),
+    )
+
+
+def _has_labels(given: Any) -> bool:
+    # Some dataclass libraries make an agent a Mapping of its own fields.
+    return isinstance(given, Mapping) and not isinstance(given, Agent)
+
+
+def _by_label(kind: str, given: Any, default_label: str) -> dict[str, Any]:
+    if type(given) in (list, tuple):
+        raise TypeError(f"give several {kind}s as a dict, {{label: {kind}}}")
+    if not _has_labels(given):
+        return {default_label: given}
+    if not given:
+        raise ValueError(f"the dict of {kind}s is empty")
+    for label in given:
+        if not isinstance(label, str):
+            raise TypeError(f"{kind} labels must be strings, got {label!r}")
+    return dict(given)
+
+
+def _checked_lengths(
+    steps: int, epoch_steps: int | None, tasks: Iterable[FiniteMDP]
+) -> tuple[int, int]:
+    steps = check_count("steps", steps, maximum=2**53)
+    if epoch_steps is None:
+        horizon = max(task.horizon or 1 for task in tasks)
+        epoch_steps = horizon * math.ceil(_SHORTEST_DEFAULT_EPOCH / horizon)
+    epoch_steps = check_count("epoch_steps", epoch_steps, maximum=10**9)
+    if steps % epoch_steps:
+        below = steps - steps % epoch_steps
+        nearest = " or ".join(str(total) for total in (below, below + epoch_steps) if total)
+        raise ValueError(
+            f"{steps} steps do not fill whole epochs of {epoch_steps}; "
+            f"use {nearest} steps, or change epoch_steps"
+        )
+    return steps, epoch_steps
+
+
+def _check_size(runs: int, steps: int, epoch_steps: int) -> None:
+    if runs > MOST_RUNS:
+        raise ValueError(f"this sweep has {runs:,} runs; the limit is {MOST_RUNS:,}")
+    recorded = runs * (steps // epoch_steps)
+    if recorded > MOST_RECORDED_EPOCHS:
+        raise ValueError(
+            f"this sweep would record {recorded:,} epochs over all runs; the limit is "
+            f"{MOST_RECORDED_EPOCHS:,}. Raise epoch_steps"
+        )

@@ -1,0 +1,91 @@
+"""Lay a sweep's arrays out as a labelled Dataset."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+
+import wqljax
+from wqljax.experiments.batching import Group
+from wqljax.experiments.runner import Arrays
+from wqljax.experiments.storage import FORMAT_VERSION
+from wqljax.tabular.plan import Plan
+
+_PAIR = ("state", "action")
+# Each variable's dims after `seed`, and its meaning.
+_VARIABLES = {
+    "online_return": (("epoch",), "mean return of the episodes that ended in the epoch"),
+    "episodes": (("epoch",), "episodes that ended in the epoch"),
+    "regret": (("epoch",), "sum of v*(s) - q*(s, a) over the epoch's steps"),
+    "greedy_return": (("epoch",), "exact return of the greedy policy at the epoch's end"),
+    "q_mean": (_PAIR, "mean of the final Q-posterior"),
+    "q_std": (_PAIR, "standard deviation of the final Q-posterior"),
+    "q_particles": ((*_PAIR, "particle"), "particles of the final Q-posterior"),
+    "q_weights": ((*_PAIR, "particle"), "weights of the final particles"),
+}
+
+
+def assemble_results(
+    plan: Plan,
+    outcomes: list[tuple[int, Group, Arrays]],
+    uniform_returns: list[float],
+    best_returns: list[float],
+    batch_width: int,
+) -> xr.Dataset:
+    """`outcomes` holds each job's task number, group and arrays."""
+    lead = {"agent": list(plan.agents), "task": list(plan.tasks), **plan.grid.dims}
+    variables: dict[str, Any] = {}
+    for name, (dims, meaning) in _VARIABLES.items():
+        parts = [(task, group, arrays[name]) for task, group, arrays in outcomes if name in arrays]
+        if parts:
+            merged = _merge(plan, parts)
+            shaped = merged.reshape(*map(len, lead.values()), *merged.shape[3:])
+            variables[name] = ((*lead, "seed", *dims), shaped, {"long_name": meaning})
+    variables["uniform_return"] = ("task", uniform_returns, {"long_name": "uniform policy's return"})
+    variables["best_return"] = ("task", best_returns, {"long_name": "optimal policy's return"})
+
+    epochs = np.arange(plan.epochs)
+    coords = {
+        **lead,
+        **{name: ("setting", column) for name, column in plan.grid.columns.items()},
+        "seed": plan.seeds,
+        "epoch": epochs,
+        "step": ("epoch", (epochs + 1) * plan.epoch_steps),
+    }
+    results = xr.Dataset(variables, coords, _attributes(plan, batch_width))
+    numbered = [dim for dim in (*_PAIR, "particle") if dim in results.dims]
+    results = results.assign_coords({dim: np.arange(results.sizes[dim]) for dim in numbered})
+    return results.squeeze([dim for dim in ("agent", "task") if dim not in plan.labelled], drop=True)
+
+
+def _merge(plan: Plan, parts: list[tuple[int, Group, np.ndarray]]) -> np.ndarray:
+    """[agent, task, point, seed, ...], with NaN where a smaller task or other agent has nothing."""
+    sizes = np.max([values.shape[1:] for *_, values in parts], axis=0)
+    dtype = np.result_type(*(values for *_, values in parts))
+    shape = (len(plan.agents), len(plan.tasks), len(plan.grid.points), *sizes)
+    if sum(values.size for *_, values in parts) == math.prod(shape):
+        merged = np.empty(shape, dtype)
+    else:
+        merged = np.full(shape, np.nan, np.promote_types(dtype, np.float32))
+    for task, group, values in parts:
+        agent, point = np.divmod(group.positions, len(plan.grid.points))
+        merged[(agent, task, point, *map(slice, values.shape[1:]))] = values
+    return merged
+
+
+def _attributes(plan: Plan, batch_width: int) -> dict[str, Any]:
+    devices = jax.local_devices()
+    return {
+        "format_version": FORMAT_VERSION,
+        "experiment": plan.experiment(),
+        "steps": plan.steps,
+        "epoch_steps": plan.epoch_steps,
+        "wqljax_version": wqljax.__version__,
+        "jax_version": jax.__version__,
+        "backend": devices[0].platform,
+        "device_kind": devices[0].device_kind,
+        "devices": len(devices),
+        "batch_width": batch_width,
+    }

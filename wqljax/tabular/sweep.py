@@ -1,0 +1,127 @@
+"""Every seed of every setting of every agent on every task, in one call."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from wqljax.checks import check_count
+from wqljax.experiments.batching import Group
+from wqljax.experiments.progress import progress_bar
+from wqljax.experiments.runner import Arrays, Job, fitting_width, fixed_numerics, run_job
+from wqljax.mdps.model import FiniteMDP
+from wqljax.mdps.returns import episode_returns, greedy_returns
+from wqljax.mdps.simulator import Simulator
+from wqljax.mdps.solver import Solution, solve
+from wqljax.tabular.loop import Loop, Task
+from wqljax.tabular.plan import Plan, plan_sweep
+from wqljax.tabular.protocol import Agent
+from wqljax.tabular.results import assemble_results
+
+
+def sweep(
+    agent: Agent | Mapping[str, Agent],
+    mdp: FiniteMDP | Mapping[str, FiniteMDP],
+    *,
+    steps: int,
+    epoch_steps: int | None = None,
+    seeds: int | Iterable[int] = 1,
+    grid: Mapping[str, Iterable[Any]] | None = None,
+    settings: Iterable[Mapping[str, Any]] | None = None,
+    reset_each_epoch: bool = True,
+    greedy_return: bool = False,
+    posteriors: bool = False,
+    batch_width: int | None = None,
+    progress: bool | None = None,
+) -> xr.Dataset:
+    """Run agents on tasks over seeds and settings, on all local devices.
+
+    Args:
+        agent: an agent, or {label: agent} for an `agent` dim.
+        mdp: a task, or {label: mdp} for a `task` dim.
+        steps: the length of each run; a whole number of epochs.
+        epoch_steps: the steps between reports. By default, the least multiple of the longest
+            horizon that is at least 1,000.
+        seeds: a count, meaning 0, 1, ..., or the seeds themselves.
+        grid: {setting: values}. Every combination runs, and each setting becomes a dim.
+        settings: in place of `grid`, a list of {setting: value} along one `setting` dim.
+        reset_each_epoch: start a new episode with every epoch. False gives unbroken runs.
+        greedy_return: also record the exact return of the greedy policy after each epoch.
+        posteriors: also record the final Q-posteriors.
+        batch_width: how many runs share a device at a time. By default, chosen to fit.
+        progress: whether to show a bar. By default, only on a terminal.
+
+    Returns:
+        A Dataset with dims (agent, task, *grid, seed, epoch) that holds `online_return`,
+        `episodes` and `regret`, beside each task's `uniform_return` and `best_return`.
+
+    >>> import wqljax as wq
+    >>> grid = {"delta": [0.05, 0.1]}
+    >>> results = wq.sweep(wq.WQL(), wq.mdps.chain(), steps=3_000, seeds=4, grid=grid)
+    >>> dict(results.regret.sizes)
+    {'delta': 2, 'seed': 4, 'epoch': 3}
+    """
+    plan = plan_sweep(
+        agent,
+        mdp,
+        steps=steps,
+        epoch_steps=epoch_steps,
+        seeds=seeds,
+        grid=grid,
+        settings=settings,
+        reset_each_epoch=reset_each_epoch,
+        greedy_return=greedy_return,
+        posteriors=posteriors,
+    )
+    width = None if batch_width is None else check_count("batch_width", batch_width, 1, 2**20)
+    return run_plan(plan, width, progress)
+
+
+def run_plan(plan: Plan, batch_width: int | None = None, progress: bool | None = None) -> xr.Dataset:
+    tasks = list(plan.tasks.values())
+    title = f"{plan.runs:,} runs of {plan.steps:,} steps"
+    with fixed_numerics(), progress_bar(title, plan.runs * plan.epochs, progress) as on_epochs:
+        solutions = [solve(mdp) for mdp in tasks]
+        jobs = [
+            (number, _job(plan, mdp, solution, group))
+            for number, (mdp, solution) in enumerate(zip(tasks, solutions, strict=True))
+            for group in plan.groups
+        ]
+        # One width for all, so that the one that the results record repeats them.
+        width = batch_width or min(fitting_width(job) for _, job in jobs)
+        outcomes = [(number, job.group, run_job(job, width, on_epochs)) for number, job in jobs]
+    best_returns = [solution.episode_return for solution in solutions]
+    return assemble_results(plan, outcomes, list(map(_uniform_return, tasks)), best_returns, width)
+
+
+def _job(plan: Plan, mdp: FiniteMDP, solution: Solution, group: Group) -> Job:
+    regrets = (solution.v[:, None] - solution.q).astype(np.float32).ravel()
+    task = Task(Simulator.of(mdp), regrets)
+    return Job(
+        program=Loop(plan.epoch_steps, plan.reset_each_epoch, plan.greedy_return),
+        start_context=(mdp.spec, task),
+        context=task,
+        group=group,
+        seeds=plan.seeds,
+        epochs=plan.epochs,
+        keep_final=plan.posteriors,
+        digest=functools.partial(_digest, mdp),
+    )
+
+
+def _digest(mdp: FiniteMDP, reports: Arrays) -> Arrays:
+    if reports.pop("illegal_actions").any():
+        raise ValueError(
+            f"an agent chose an action that {mdp.name} does not have; "
+            f"its actions are 0 to {mdp.num_actions - 1}"
+        )
+    if "is_greedy" in reports:
+        reports["greedy_return"] = greedy_returns(mdp, reports.pop("is_greedy"))
+    return reports
+
+
+def _uniform_return(mdp: FiniteMDP) -> float:
+    uniform = np.full((1, mdp.num_states, mdp.num_actions), 1 / mdp.num_actions)
+    return float(episode_returns(mdp, uniform)[0])
