@@ -3,7 +3,6 @@
 Values that JAX is tracing cannot be inspected, so they pass; their shapes are still checked.
 """
 
-import difflib
 import math
 import numbers
 import operator
@@ -13,20 +12,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from wqljax.names import unknown_name
+
 # Wide enough for thousands of probabilities that were normalised in float32.
 SUM_TOLERANCE = 1e-5
 
 
 def is_traced(*values: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
-
-
-def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
-    """The message for a mistyped name: the nearest known one, then all of them."""
-    known = list(known)
-    nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
-    hint = f"; did you mean {nearest[0]!r}?" if nearest else "."
-    return f"unknown {kind} {name!r}{hint} Choose from: {', '.join(known) or 'nothing'}"
 
 
 def check_choice(name: str, value: object, choices: Iterable[str]) -> None:

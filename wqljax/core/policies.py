@@ -74,9 +74,14 @@ def _greedy(scores: Array, mask: Any) -> Array:
 
 def _is_best(scores: Array, mask: Any) -> Array:
     if mask is None:
-        return scores >= ordered_reduce(lax.max, scores)
+        return scores >= ordered_reduce(_larger, scores)
     offered = _offered(mask, scores.shape)
-    return offered & (scores >= ordered_reduce(lax.max, jnp.where(offered, scores, -jnp.inf)))
+    return offered & (scores >= ordered_reduce(_larger, jnp.where(offered, scores, -jnp.inf)))
+
+
+def _larger(x: Array, y: Array) -> Array:
+    # One instruction on a CPU, where lax.max takes four.
+    return lax.select(x > y, x, y)
 
 
 def _offered(mask: Any, shape: tuple[int, ...]) -> Array:

@@ -12,7 +12,8 @@ def each_point(array: xr.DataArray, dims: list[Hashable]) -> Iterator[tuple[str,
     """The label and the slice of `array` at every combination of `dims`."""
     for index in np.ndindex(*(array.sizes[dim] for dim in dims)):
         point = array.isel(dict(zip(dims, index, strict=True)))
-        yield ", ".join(_label(dim, point[dim].item()) for dim in dims), point
+        names = [name for dim in dims for name in _levels(array, dim)]
+        yield ", ".join(label_of(name, point[name].item()) for name in names), point
 
 
 def recorded_name(results: xr.Dataset, kind: str) -> str:
@@ -23,7 +24,12 @@ def recorded_name(results: xr.Dataset, kind: str) -> str:
     return next(iter(recorded), kind)
 
 
-def _label(dim: Hashable, value: Any) -> str:
+def label_of(dim: Hashable, value: Any) -> str:
     if dim in ("agent", "task"):
         return str(value)
     return f"{dim}={value:.6g}" if isinstance(value, float) else f"{dim}={value}"
+
+
+def _levels(array: xr.DataArray, dim: Hashable) -> list[Hashable]:
+    """The dims that `stack` made this one from, or else itself."""
+    return list(array.indexes[dim].names) if dim in array.indexes else [dim]

@@ -7,17 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from wqljax.indexing import entry
 from wqljax.mdps.model import FiniteMDP
 from wqljax.pytrees import frozen, static
 
 # Rows of up to this many outcomes are padded to one width and scanned; longer ones are searched.
 _PADDING_LIMIT = 8
 _NEVER = 2**32 - 1
-
-
-def entry(table: Any, index: Array) -> Array:
-    """`table[index]` for an index that is known to be in range."""
-    return lax.dynamic_index_in_dim(table, index, keepdims=False, allow_negative_indices=False)
 
 
 @frozen

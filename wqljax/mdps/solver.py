@@ -72,6 +72,12 @@ def evaluate_policy(mdp: FiniteMDP, policy: Any) -> Solution:
     return _solution(mdp, _backup(mdp, v), v, probabilities, probabilities)
 
 
+def uniform_return(mdp: FiniteMDP) -> float:
+    """The episode return of the policy that picks every action equally often."""
+    uniform = np.full((1, mdp.num_states, mdp.num_actions), 1 / mdp.num_actions)
+    return float(episode_returns(mdp, uniform)[0])
+
+
 def _solution(
     mdp: FiniteMDP, q: np.ndarray, v: np.ndarray, policy: np.ndarray, probabilities: np.ndarray
 ) -> Solution:

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from wqljax.core.particles import Particles
-from wqljax.mdps.simulator import Simulator, entry
+from wqljax.indexing import entry
+from wqljax.mdps.simulator import Simulator
 from wqljax.mdps.spec import TaskSpec
 from wqljax.tabular.predraw import loop_with_predraws
 from wqljax.tabular.protocol import Agent, Transition

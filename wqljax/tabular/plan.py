@@ -85,7 +85,9 @@ def plan_sweep(
 
     steps, epoch_steps = _checked_lengths(steps, epoch_steps, tasks.values())
     layout, seed_values = make_grid(grid, settings), make_seeds(seeds)
-    _check_size(len(agents) * len(tasks) * len(layout.points) * len(seed_values), steps, epoch_steps)
+    _check_size(
+        len(agents) * len(tasks) * len(layout.points) * len(seed_values), steps, epoch_steps
+    )
 
     variants = [with_settings(base, point) for base in agents.values() for point in layout.points]
     for task in tasks.values():

@@ -3,11 +3,12 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from wqljax.core.gaussian import Gaussian
 from wqljax.core.particles import Particles
 from wqljax.core.posterior import Posterior
+from wqljax.indexing import entry, with_entry
 from wqljax.pytrees import assemble, frozen, static
 
 
@@ -37,23 +38,12 @@ class PosteriorTable:
     def whole(self) -> Posterior:
         return self._unpack(self.numbers)
 
-    def row(self, state: Any) -> Posterior:
-        return self._unpack(
-            lax.dynamic_index_in_dim(
-                self.numbers, state, keepdims=False, allow_negative_indices=False
-            )
-        )
-
-    def get(self, state: Any, action: Any) -> Posterior:
-        sizes = (1, 1, self.numbers.shape[-1])
-        corner = _corner(state, action)
-        numbers = lax.dynamic_slice(self.numbers, corner, sizes, allow_negative_indices=False)
-        return self._unpack(numbers[0, 0])
+    def get(self, *index: Any) -> Posterior:
+        """A state's posteriors, or with an action too, one pair's."""
+        return self._unpack(entry(self.numbers, *index))
 
     def set(self, state: Any, action: Any, q: Posterior) -> "PosteriorTable":
-        numbers = lax.dynamic_update_slice(
-            self.numbers, _pack(q)[None, None], _corner(state, action), allow_negative_indices=False
-        )
+        numbers = with_entry(self.numbers, _pack(q), state, action)
         return PosteriorTable(numbers=numbers, weights=self.weights, is_gaussian=self.is_gaussian)
 
     def _unpack(self, numbers: Array) -> Posterior:
@@ -65,7 +55,3 @@ class PosteriorTable:
 
 def _pack(q: Posterior) -> Array:
     return jnp.stack([q.mean, q.std], axis=-1) if isinstance(q, Gaussian) else q.values
-
-
-def _corner(state: Any, action: Any) -> list[Array]:
-    return [jnp.asarray(index, jnp.int32) for index in (state, action, 0)]

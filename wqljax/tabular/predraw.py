@@ -12,7 +12,7 @@ import jax
 from jax import Array, lax
 from jax.extend.core import Var
 
-from wqljax.mdps.simulator import entry
+from wqljax.indexing import entry
 
 Carry = TypeVar("Carry")
 

@@ -43,7 +43,11 @@ def assemble_results(
             merged = _merge(plan, parts)
             shaped = merged.reshape(*map(len, lead.values()), *merged.shape[3:])
             variables[name] = ((*lead, "seed", *dims), shaped, {"long_name": meaning})
-    variables["uniform_return"] = ("task", uniform_returns, {"long_name": "uniform policy's return"})
+    variables["uniform_return"] = (
+        "task",
+        uniform_returns,
+        {"long_name": "uniform policy's return"},
+    )
     variables["best_return"] = ("task", best_returns, {"long_name": "optimal policy's return"})
 
     epochs = np.arange(plan.epochs)
@@ -57,7 +61,9 @@ def assemble_results(
     results = xr.Dataset(variables, coords, _attributes(plan, batch_width))
     numbered = [dim for dim in (*_PAIR, "particle") if dim in results.dims]
     results = results.assign_coords({dim: np.arange(results.sizes[dim]) for dim in numbered})
-    return results.squeeze([dim for dim in ("agent", "task") if dim not in plan.labelled], drop=True)
+    return results.squeeze(
+        [dim for dim in ("agent", "task") if dim not in plan.labelled], drop=True
+    )
 
 
 def _merge(plan: Plan, parts: list[tuple[int, Group, np.ndarray]]) -> np.ndarray:

@@ -12,9 +12,9 @@ from wqljax.experiments.batching import Group
 from wqljax.experiments.progress import progress_bar
 from wqljax.experiments.runner import Arrays, Job, fitting_width, fixed_numerics, run_job
 from wqljax.mdps.model import FiniteMDP
-from wqljax.mdps.returns import episode_returns, greedy_returns
+from wqljax.mdps.returns import greedy_returns
 from wqljax.mdps.simulator import Simulator
-from wqljax.mdps.solver import Solution, solve
+from wqljax.mdps.solver import Solution, solve, uniform_return
 from wqljax.tabular.loop import Loop, Task
 from wqljax.tabular.plan import Plan, plan_sweep
 from wqljax.tabular.protocol import Agent
@@ -79,7 +79,9 @@ def sweep(
     return run_plan(plan, width, progress)
 
 
-def run_plan(plan: Plan, batch_width: int | None = None, progress: bool | None = None) -> xr.Dataset:
+def run_plan(
+    plan: Plan, batch_width: int | None = None, progress: bool | None = None
+) -> xr.Dataset:
     tasks = list(plan.tasks.values())
     title = f"{plan.runs:,} runs of {plan.steps:,} steps"
     with fixed_numerics(), progress_bar(title, plan.runs * plan.epochs, progress) as on_epochs:
@@ -93,7 +95,7 @@ def run_plan(plan: Plan, batch_width: int | None = None, progress: bool | None =
         width = batch_width or min(fitting_width(job) for _, job in jobs)
         outcomes = [(number, job.group, run_job(job, width, on_epochs)) for number, job in jobs]
     best_returns = [solution.episode_return for solution in solutions]
-    return assemble_results(plan, outcomes, list(map(_uniform_return, tasks)), best_returns, width)
+    return assemble_results(plan, outcomes, list(map(uniform_return, tasks)), best_returns, width)
 
 
 def _job(plan: Plan, mdp: FiniteMDP, solution: Solution, group: Group) -> Job:
@@ -120,8 +122,3 @@ def _digest(mdp: FiniteMDP, reports: Arrays) -> Arrays:
     if "is_greedy" in reports:
         reports["greedy_return"] = greedy_returns(mdp, reports.pop("is_greedy"))
     return reports
-
-
-def _uniform_return(mdp: FiniteMDP) -> float:
-    uniform = np.full((1, mdp.num_states, mdp.num_actions), 1 / mdp.num_actions)
-    return float(episode_returns(mdp, uniform)[0])

@@ -16,6 +16,7 @@ from wqljax.core.gaussian import Gaussian
 from wqljax.core.particles import Particles
 from wqljax.core.policies import mean_policy, optimistic_policy, posterior_policy, random_argmax
 from wqljax.core.posterior import Posterior
+from wqljax.indexing import entry, with_entry
 from wqljax.mdps.spec import TaskSpec
 from wqljax.pytrees import frozen, static
 from wqljax.tabular.posterior_table import PosteriorTable
@@ -133,7 +134,7 @@ class WQL:
     # Compiled, so that a plain Python loop is quick too.
     @functools.partial(jax.jit, inline=True)
     def _act(self, key: Array, state: WQLState, observation: Any, mask: Any) -> Array:
-        q = state.table.row(observation)
+        q = state.table.get(observation)
         if self.exploration == "optimistic":
             return random_argmax(key, q.upper_bound(self.delta), mask)
         draw_key, tie_key = jax.random.split(key)
@@ -142,9 +143,10 @@ class WQL:
     @functools.partial(jax.jit, inline=True)
     def _update(self, state: WQLState, transition: Transition) -> WQLState:
         pair = (transition.observation, transition.action)
-        visits = state.visits.at[pair].add(1, mode="promise_in_bounds", wrap_negative_indices=False)
-        count = visits.at[pair].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        q_next = state.table.row(transition.next_observation)
+        visits = with_entry(state.visits, entry(state.visits, *pair) + 1, *pair)
+        # Read back, not reused: a late read of the old counts would make XLA copy them all.
+        count = entry(visits, *pair)
+        q_next = state.table.get(transition.next_observation)
         learned = wtd_update(
             state.table.get(*pair),
             v_posterior(q_next, self._estimator_policy(q_next, transition.next_mask)),

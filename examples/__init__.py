@@ -1,0 +1,1 @@
+"""Code that uses wqljax from outside."""

@@ -1,0 +1,1 @@
+"""The command line: flags in, calls to the library, tables out."""

@@ -1,0 +1,54 @@
+"""The agents and tasks that the command line knows by name."""
+
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from wqljax.mdps.model import FiniteMDP
+from wqljax.mdps.paper import PAPER_TASKS, PaperTask
+from wqljax.names import unknown_name
+from wqljax.tabular.protocol import Agent, check_protocol
+from wqljax.tabular.wql import WQL
+
+AGENTS: dict[str, Callable[[], Agent]] = {
+    "wql": WQL,
+    "pwql": functools.partial(WQL, family="particles"),
+}
+
+
+def find_task(name: str, discount: float | None) -> tuple[FiniteMDP, PaperTask]:
+    paper = _look_up("task", name, PAPER_TASKS)
+    mdp = paper.build()
+    return (mdp if discount is None else mdp.replace(discount=discount)), paper
+
+
+def find_agent(name: str) -> Agent:
+    """A built-in name, or MODULE:NAME for an agent, or its class, in the user's own module."""
+    if ":" not in name:
+        return _look_up("agent", name, AGENTS)()
+    module_name, _, attribute = name.partition(":")
+    if not all(part.isidentifier() for part in module_name.split(".")):
+        raise ValueError(f"write your agent as MODULE:CLASS, like my_agents:Sarsa, not {name!r}")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        module = importlib.import_module(module_name)
+    except ImportError as error:
+        raise ValueError(f"cannot import {module_name!r} for --agent {name}: {error}") from None
+    if not hasattr(module, attribute):
+        classes = [key for key, value in vars(module).items() if isinstance(value, type)]
+        raise ValueError(unknown_name(f"agent in {module_name}:", attribute, classes))
+    found = getattr(module, attribute)
+    agent = found() if isinstance(found, type) else found
+    check_protocol(agent)
+    return agent
+
+
+def _look_up(kind: str, name: str, known: dict[str, Any]) -> Any:
+    key = name.lower().replace("-", "_")
+    if key not in known:
+        raise ValueError(unknown_name(kind, name, known))
+    return known[key]

@@ -1,0 +1,108 @@
+"""Parse the flags, run a subcommand, and turn a user's mistake into one line."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import wqljax
+from wqljax.names import unknown_name
+
+_TASK_HELP = "chain, river_swim, six_arms or taxi"
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would become ambiguous when a flag is added.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(message)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0, 2 for a user's mistake, or 130 after Ctrl-C."""
+    try:
+        options = _parse(sys.argv[1:] if argv is None else list(argv))
+        # Only now, since loading JAX would make --help slow.
+        importlib.import_module(f"wqljax.cli.{options.command}").execute(options)
+    except (ValueError, OSError, MemoryError) as error:
+        print("wqljax: error:", *str(error).split(), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("wqljax: interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    parser = _Parser(prog="wqljax", description="Wasserstein Q-Learning in JAX.")
+    parser.add_argument("--version", action="version", version=f"wqljax {wqljax.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, add_flags, summary in (
+        ("run", _add_run_flags, "run many seeds of agents on a task, and score them"),
+        ("solve", _add_solve_flags, "print a task's exact optimal values and policy"),
+        ("plot", _add_plot_flags, "draw the learning curves of stored results"),
+    ):
+        add_flags(commands.add_parser(name, help=summary, description=summary))
+
+    if words and not words[0].startswith("-") and words[0] not in commands.choices:
+        raise ValueError(unknown_name("command", words[0], commands.choices))
+    options, extra = parser.parse_known_args(words or ["--help"])
+    if extra and extra[0].startswith("-"):
+        flags = [f"--{name.replace('_', '-')}" for name in vars(options)]
+        flags = [flag for flag in flags if flag not in ("--command", "--task", "--folders")]
+        hint = ". An agent's setting goes in --set NAME=VALUE" if options.command == "run" else ""
+        raise ValueError(unknown_name("flag", extra[0].partition("=")[0], flags) + hint)
+    if extra:
+        raise ValueError(f"unexpected argument {extra[0]!r}")
+    return options
+
+
+def _add_run_flags(parser: argparse.ArgumentParser) -> None:
+    def add_list(flag: str, metavar: str, text: str) -> None:
+        parser.add_argument(
+            flag, nargs="+", action="extend", default=[], metavar=metavar, help=text
+        )
+
+    add = parser.add_argument
+    add("task", metavar="TASK", help=_TASK_HELP)
+    add_list("--agent", "NAME", "wql (the default), pwql for particles, or your own MODULE:CLASS")
+    add("--seeds", type=count, default=256, metavar="N", help="seeds 0 to N-1 (default: 256)")
+    add("--steps", type=count, metavar="N", help="steps per run (default: the paper's)")
+    add("--epoch-steps", type=count, metavar="N", help="steps per report (default: the paper's)")
+    add_list("--set", "NAME=V", "fix an agent's setting, as in estimator=mean")
+    add_list("--grid", "NAME=V,V", "try every combination of these values")
+    add("--prior", metavar="KIND", help="paper (the default), or derived from the rewards")
+    add("--discount", type=float, metavar="G", help="default: the task's own")
+    add("--unbroken", action="store_true", help="do not reset the task at each epoch")
+    add("--greedy-return", action="store_true", help="record the greedy policy's exact return")
+    add("--posteriors", action="store_true", help="record the final Q-posteriors")
+    add("--out", metavar="DIR", help="for results.nc and curves.png (default: results/TASK-ID)")
+
+
+def _add_solve_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("task", metavar="TASK", help=_TASK_HELP)
+    parser.add_argument("--discount", type=float, metavar="G", help="default: the task's own")
+    parser.add_argument("--all-states", action="store_true", help="list more than the first 20")
+
+
+def _add_plot_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folders", nargs="+", metavar="DIR", help="a folder with results.nc, or a .nc file")
+    add(
+        "--variable",
+        default="online_return",
+        metavar="NAME",
+        help="online_return (the default), regret, episodes or greedy_return",
+    )
+    add("--out", metavar="FILE", help="a .png, .svg or .pdf file (default: beside the results)")
+
+
+def count(text: str) -> int:
+    """A whole number, also as 1e5 or 100,000. argparse names this function in its message."""
+    number = float(text.replace(",", "_"))
+    if not number.is_integer() or any(len(group) != 3 for group in text.split(",")[1:]):
+        raise ValueError(text)
+    return int(number)

@@ -1,0 +1,57 @@
+"""Tables for the terminal. Labels are printed as plain text, never as markup."""
+
+import math
+from collections.abc import Sequence
+
+import xarray as xr
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from wqljax.experiments.labels import label_of, recorded_name
+from wqljax.experiments.statistics import summarize
+
+
+def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    for number, header in enumerate(headers):
+        table.add_column(Text(header), justify="right" if number else "left")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    # Wide enough that no digit is ever cut off to fit a narrow terminal or a log.
+    Console(width=10_000).print(table)
+
+
+def print_scores(results: xr.Dataset) -> None:
+    summary = summarize(results)
+    rows = []
+    for index, row in summary.iterrows():
+        values = index if isinstance(index, tuple) else (index,)
+        named = zip(summary.index.names, values, strict=True)
+        label = ", ".join(label_of(dim, value) for dim, value in named if dim)
+        cells = [
+            _with_margin(row[name], row[f"{name}_high"] - row[name], decimals)
+            for name, decimals in (("score", 3), ("mean_return", None), ("regret", None))
+        ]
+        label = label or recorded_name(results, "agent")
+        rows.append([label, cells[0], cells[1], _with_margin(row["best_return"]), cells[2]])
+    print_table(["agent", "score", "mean return", "best return", "regret"], rows)
+
+    seeds = int(summary["seeds"].iloc[0])
+    method = f"± is the 95% interval over {seeds:,} seeds" if seeds > 1 else "One seed: no interval"
+    print(f"\n{method}. Score: 0 is the uniform policy, 1 the exact optimum.")
+    if summary["mean_return"].isna().any():
+        print("n/a: some epoch ended no episode. Compare by regret, or lengthen the epochs.")
+    elif summary["score"].isna().any():
+        print("n/a: the optimal policy's return is not above the uniform policy's.")
+
+
+def _with_margin(value: float, margin: float = math.nan, decimals: int | None = None) -> str:
+    if math.isnan(value):
+        return "n/a"
+    if decimals is None:
+        # Five significant digits, and never an exponent.
+        decimals = max(0, 4 - math.floor(math.log10(abs(value)))) if 0 < abs(value) < 1e5 else 0
+    shown = f"{value:,.{decimals}f}"
+    return shown if math.isnan(margin) else f"{shown} ± {margin:,.{decimals}f}"
