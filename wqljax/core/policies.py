@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -24,7 +25,7 @@ def mean_policy(q: Posterior, mask: Any = None) -> Array:
     [0.0, 0.5, 0.5]
     """
     check_one_state(q)
-    return _greedy(q.mean, mask)
+    return greedy_policy(q.mean, mask)
 
 
 def optimistic_policy(q: Posterior, delta: ArrayLike, mask: Any = None) -> Array:
@@ -35,7 +36,7 @@ def optimistic_policy(q: Posterior, delta: ArrayLike, mask: Any = None) -> Array
     """
     check_one_state(q)
     check_delta(delta)
-    return _greedy(q.upper_bound(delta), mask)
+    return greedy_policy(q.upper_bound(delta), mask)
 
 
 def posterior_policy(q: Posterior, mask: Any = None) -> Array:
@@ -55,19 +56,31 @@ def random_argmax(key: Array, scores: Any, mask: Any = None) -> Array:
     (scores,) = as_floats(scores)
     if scores.ndim != 1:
         raise ValueError(f"expected scores of shape [actions], got shape {list(scores.shape)}")
-    best = _is_best(scores, mask).astype(jnp.int32)
-    ties = ordered_sum(best)
+    winner, is_tied = sole_best(scores, mask)
 
     def break_tie() -> Array:
-        pick = jnp.minimum((jax.random.uniform(key) * ties).astype(jnp.int32), ties - 1)
-        return jnp.sum(jnp.cumsum(best) <= pick, dtype=jnp.int32)
+        reached = jnp.cumsum(_is_best(scores, mask), dtype=jnp.int32)
+        pick = (jax.random.uniform(key) * reached[-1]).astype(jnp.int32)
+        return jnp.sum(reached <= jnp.minimum(pick, reached[-1] - 1), dtype=jnp.int32)
 
     # Ties are rare once learning is under way, and the draw costs more than the rest of a step.
-    only = ordered_sum(best * jnp.arange(len(best), dtype=jnp.int32))
-    return lax.cond(ties > 1, break_tie, lambda: only)
+    return lax.cond(is_tied, break_tie, lambda: winner)
 
 
-def _greedy(scores: Array, mask: Any) -> Array:
+def sole_best(scores: Array, mask: Any) -> tuple[Array, Array]:
+    """The index of the highest score, and whether a tie (or a NaN) makes that index void."""
+    actions = len(scores)
+    # One sum finds both: each best action adds its index, and a unit above any index.
+    unit = 1 << actions.bit_length()
+    if 2 * unit * actions >= 2**31:
+        best = _is_best(scores, mask)
+        return jnp.argmax(best).astype(jnp.int32), best.sum() != 1
+    marks = np.arange(unit, unit + actions, dtype=np.int32)
+    total = ordered_sum(jnp.where(_is_best(scores, mask), marks, 0))
+    return total & (unit - 1), (total < unit) | (total >= 2 * unit)
+
+
+def greedy_policy(scores: Array, mask: Any) -> Array:
     best = _is_best(scores, mask).astype(scores.dtype)
     return best / ordered_sum(best)
 

@@ -6,6 +6,7 @@ through one native loop. That is about twice as fast, and every run executes the
 instructions whatever its neighbours are.
 """
 
+import contextlib
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -37,29 +38,19 @@ def runs_in_turn(devices: Sequence[Any]) -> bool:
     return devices[0].platform == "cpu"
 
 
-def compile_once_per_run(
-    function: RunFunction, devices: Sequence[Any], shared: Any, batch: Any
+def compile_batch(
+    function: RunFunction, devices: Sequence[Any], shared: Any, batch: Any, *, loops: bool
 ) -> RunFunction:
-    """For `function(shared, run)` with no long loop in it."""
-    over_batch = _in_turn if runs_in_turn(devices) else _side_by_side
-    return _spread(over_batch(function), devices).lower(shared, batch).compile()
-
-
-def compile_loop(
-    function: RunFunction, devices: Sequence[Any], shared: Any, batch: Any
-) -> RunFunction:
-    """For `function(shared, run)` that loops over many small steps."""
+    """Compile `function(shared, run)`. `loops` says that it goes through many small steps."""
     if runs_in_turn(devices):
         lowered = _spread(_as_one_kernel(_in_turn(function)), devices).lower(shared, batch)
         if not _NEEDS_RUNTIME.search(lowered.as_text()):
-            try:
+            # Some scatters and matrix products turn out to need the runtime as well.
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
                 compiled = lowered.compile()
-            except jax.errors.JaxRuntimeError:
-                # Some scatters and matrix products turn out to need the runtime as well.
-                pass
-            else:
                 return lambda shared, batch: compiled(shared, batch)[0]
-    return _spread(_side_by_side(function), devices).lower(shared, batch).compile()
+    over_batch = _in_turn if runs_in_turn(devices) and not loops else _side_by_side
+    return _spread(over_batch(function), devices).lower(shared, batch).compile()
 
 
 def _side_by_side(function: RunFunction) -> RunFunction:

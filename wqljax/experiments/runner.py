@@ -146,9 +146,9 @@ def _compile(
     structure: Any,
     shapes: tuple[jax.ShapeDtypeStruct, ...],
 ) -> kernels.RunFunction:
-    build = kernels.compile_loop if phase is _advance else kernels.compile_once_per_run
     function = functools.partial(phase, program, skeleton)
-    return build(function, devices, *jax.tree.unflatten(structure, shapes))
+    shared, batch = jax.tree.unflatten(structure, shapes)
+    return kernels.compile_batch(function, devices, shared, batch, loops=phase is _advance)
 
 
 def _start(program: Program, skeleton: Skeleton, context: Any, run: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -92,13 +91,9 @@ class Simulator:
             num_actions=mdp.num_actions,
         )
 
-    def reset(self, key: Array, count: int) -> Array:
-        """Draw `count` start states."""
-
-        def start(bits: Array) -> Array:
-            return entry(self.start_state, self.starts.draw(jnp.int32(0), bits))
-
-        return jax.vmap(start)(jax.random.bits(key, (count,)))
+    def reset(self, bits: Array) -> Array:
+        """A start state."""
+        return entry(self.start_state, self.starts.draw(jnp.int32(0), bits))
 
     def step(self, bits: Array, state: Array, action: Array) -> tuple[Array, Array, Array]:
         """The next state, the reward and whether the episode terminated."""

@@ -16,8 +16,9 @@ from wqljax.tabular.predraw import loop_with_predraws
 from wqljax.tabular.protocol import Agent, Transition
 
 # Randomness is drawn for this many steps at once, which lets the generator use vector units.
-# It is part of what a seed means: changing it changes every result.
 _BLOCK_STEPS = 256
+# For the task, acting, updating, and an on-policy agent's next action.
+_STREAMS = 4
 
 
 class Task(NamedTuple):
@@ -27,13 +28,16 @@ class Task(NamedTuple):
 
 
 class Run(NamedTuple):
-    key: Array
     agent_state: Any
     # The step that was taken but is not yet learned from, and how long its episode is by then.
     pending: Transition
     episode_length: Array
     # What the episode earned before the pending step.
     episode_return: Array
+
+
+# A key for each stream of randomness, and the run.
+State = tuple[Array, Run]
 
 
 class _Sums(NamedTuple):
@@ -60,25 +64,24 @@ class Loop:
     reset_each_epoch: bool
     mark_greedy_actions: bool
 
-    def start(self, context: tuple[TaskSpec, Task], agent: Agent, seed: Array) -> Run:
+    def start(self, context: tuple[TaskSpec, Task], agent: Agent, seed: Array) -> State:
+        """Make the agent, and take the first step."""
         spec, task = context
-        init_key, episode_key, key = jax.random.split(jax.random.key(seed, impl="threefry2x32"), 3)
-        zero, no = jnp.int32(0), jnp.bool(False)
-        blank = Transition(zero, zero, jnp.float32(0), zero, no, no)
-        run = Run(key, agent.init(init_key, spec), blank, zero, jnp.float32(0))
-        return run if self.reset_each_epoch else _restart(episode_key, task, agent, run)
+        keys = jax.random.split(jax.random.key(seed, impl="threefry2x32"), 3 + _STREAMS)
+        state, (outcome_bits, start_bits) = agent.init(keys[0], spec), jax.random.key_data(keys[1])
+        observation, length = task.simulator.reset(start_bits), jnp.int32(1)
+        action = _act(keys[2], agent, state, observation)
+        pending = _take(outcome_bits, task, observation, action, length)
+        return keys[3:], Run(state, pending, length, jnp.float32(0))
 
-    def advance(self, task: Task, agent: Agent, run: Run, epoch: Array) -> tuple[Run, Any]:
+    def advance(self, task: Task, agent: Agent, state: State, epoch: Array) -> tuple[State, Any]:
         """Run one epoch, and return what it reports."""
-        episode_key, epoch_key = jax.random.split(jax.random.fold_in(run.key, epoch))
-        if self.reset_each_epoch:
-            run = _restart(episode_key, task, agent, run)
+        streams, run = state
+        epoch_keys = jax.vmap(jax.random.fold_in, (0, None))(streams, epoch)
 
         def add_block(block: Array, carry: tuple[Run, _Sums, _Sums]) -> tuple[Run, _Sums, _Sums]:
             run, sums, lost = carry
-            remaining = self.epoch_steps - block * _BLOCK_STEPS
-            key = jax.random.fold_in(epoch_key, block)
-            run, part = self._run_block(key, task, agent, run, remaining)
+            run, part = self._run_block(epoch_keys, task, agent, run, block * _BLOCK_STEPS)
             # Kahan summation: plain float32 totals drift over an epoch of millions of steps.
             part = jax.tree.map(jnp.add, part, lost)
             totals = jax.tree.map(jnp.add, sums, part)
@@ -95,10 +98,11 @@ class Loop:
         if self.mark_greedy_actions:
             values = agent.q_values(run.agent_state)
             report["is_greedy"] = values == values.max(axis=1, keepdims=True)
-        return run, report
+        return (streams, run), report
 
-    def finish(self, agent: Any, run: Run) -> dict[str, Array]:
+    def finish(self, agent: Any, state: State) -> dict[str, Array]:
         """The final Q-posteriors, or the point estimates of an agent that keeps none."""
+        _, run = state
         if not hasattr(agent, "posteriors"):
             return {"q_mean": agent.q_values(run.agent_state)}
         q = agent.posteriors(run.agent_state)
@@ -108,20 +112,20 @@ class Loop:
         return final
 
     def _run_block(
-        self, key: Array, task: Task, agent: Agent, run: Run, remaining: Array
+        self, epoch_keys: Array, task: Task, agent: Agent, run: Run, first: Array
     ) -> tuple[Run, _Sums]:
-        size = min(_BLOCK_STEPS, self.epoch_steps)
-        act_key, update_key, next_key, outcome_key, reset_key = jax.random.split(key, 5)
-        inputs = _StepInputs(
-            act_key=jax.random.split(act_key, size),
-            update_key=jax.random.split(update_key, size),
-            next_action_key=jax.random.split(next_key, size),
-            outcome_bits=jax.random.bits(outcome_key, (size,)),
-            start_state=task.simulator.reset(reset_key, size),
-            is_cut=(jnp.arange(size) == remaining - 1) & self.reset_each_epoch,
+        steps = first + jnp.arange(min(_BLOCK_STEPS, self.epoch_steps))
+        # A step's keys follow from the seed, the epoch and the step: no key is carried along.
+        task_keys, *agent_keys = (
+            jax.vmap(jax.random.fold_in, (None, 0))(key, steps) for key in epoch_keys
         )
+        outcome_bits, start_bits = jax.random.key_data(task_keys).T
+        is_cut = (steps == self.epoch_steps - 1) & self.reset_each_epoch
+        start_states = jax.vmap(task.simulator.reset)(start_bits)
+        inputs = _StepInputs(*agent_keys, outcome_bits, start_states, is_cut)
+        count = jnp.minimum(self.epoch_steps - first, len(steps))
         step = functools.partial(_step, task, agent)
-        return loop_with_predraws(step, inputs, (run, _no_sums()), jnp.minimum(remaining, size))
+        return loop_with_predraws(step, inputs, (run, _no_sums()), count)
 
 
 def _step(
@@ -146,6 +150,7 @@ def _step(
 
     # An episode that the epoch cuts short is not counted, but the agent must know it is over.
     taken = taken._replace(truncated=taken.truncated | (inputs.is_cut & ~taken.terminated))
+    ended |= inputs.is_cut
     if getattr(agent, "on_policy", False):
         chosen = _act(inputs.next_action_key, agent, run.agent_state, taken.next_observation)
         taken = taken._replace(next_action=chosen)
@@ -157,16 +162,7 @@ def _step(
         action = jnp.where(ended, action, taken.next_action)
     length = jnp.where(ended, 0, run.episode_length) + 1
     pending = _take(inputs.outcome_bits, task, observation, action, length)
-    return Run(run.key, state, pending, length, jnp.where(ended, 0, earned)), sums
-
-
-def _restart(key: Array, task: Task, agent: Agent, run: Run) -> Run:
-    """Take the first step of a new episode."""
-    reset_key, act_key, outcome_key = jax.random.split(key, 3)
-    observation, length = task.simulator.reset(reset_key, 1)[0], jnp.int32(1)
-    action = _act(act_key, agent, run.agent_state, observation)
-    pending = _take(jax.random.bits(outcome_key), task, observation, action, length)
-    return Run(run.key, run.agent_state, pending, length, jnp.float32(0))
+    return Run(state, pending, length, jnp.where(ended, 0, earned)), sums
 
 
 def _act(key: Array, agent: Agent, state: Any, observation: Array) -> Array:

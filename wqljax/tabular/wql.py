@@ -8,13 +8,13 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from wqljax import checks
 from wqljax.core.barycenters import v_posterior, wtd_update
 from wqljax.core.gaussian import Gaussian
 from wqljax.core.particles import Particles
-from wqljax.core.policies import mean_policy, optimistic_policy, posterior_policy, random_argmax
+from wqljax.core.policies import greedy_policy, posterior_policy, random_argmax, sole_best
 from wqljax.core.posterior import Posterior
 from wqljax.indexing import entry, with_entry
 from wqljax.mdps.spec import TaskSpec
@@ -146,22 +146,27 @@ class WQL:
         visits = with_entry(state.visits, entry(state.visits, *pair) + 1, *pair)
         # Read back, not reused: a late read of the old counts would make XLA copy them all.
         count = entry(visits, *pair)
-        q_next = state.table.get(transition.next_observation)
         learned = wtd_update(
             state.table.get(*pair),
-            v_posterior(q_next, self._estimator_policy(q_next, transition.next_mask)),
+            self._v_posterior(state.table, transition.next_observation, transition.next_mask),
             transition.reward,
             jnp.where(transition.terminated, 0, state.discount),
             self._step_size(count.astype(state.discount.dtype)),
         )
         return WQLState(state.table.set(*pair, learned), visits, state.discount)
 
-    def _estimator_policy(self, q: Posterior, mask: Any) -> Array:
-        if self.estimator == "mean":
-            return mean_policy(q, mask)
-        if self.estimator == "optimistic":
-            return optimistic_policy(q, self.delta, mask)
-        return posterior_policy(q, mask)
+    def _v_posterior(self, table: PosteriorTable, observation: Any, mask: Any) -> Posterior:
+        q = table.get(observation)
+        if self.estimator == "posterior":
+            return v_posterior(q, posterior_policy(q, mask))
+        scores = q.mean if self.estimator == "mean" else q.upper_bound(self.delta)
+        winner, is_tied = sole_best(scores, mask)
+        # A barycenter with all of its weight on one posterior is that posterior.
+        return lax.cond(
+            is_tied,
+            lambda: v_posterior(table.get(observation), greedy_policy(scores, mask)),
+            lambda: table.get(observation, winner),
+        )
 
     def _step_size(self, visits: Array) -> Any:
         if self.step_size is None:
