@@ -80,7 +80,7 @@ def seconds(run: Callable[[int, int], Any], runs: int, steps: int) -> float:
 def measure(task: str, options: argparse.Namespace) -> None:
     paper = PAPER_TASKS[task]
     numba_run = numba_wql.prepare(paper)
-    numba_first_call = seconds(numba_run, 1, paper.epoch_steps)
+    numba_run(1, paper.epoch_steps)
     numba_rates: list[float] = []
 
     def time_numba() -> float:
@@ -98,12 +98,12 @@ def measure(task: str, options: argparse.Namespace) -> None:
             ratios.append(rates[-1] / statistics.harmonic_mean([before, after]))
             before = after
         spread = f"{statistics.median(ratios):.3g} ({min(ratios):.3g} to {max(ratios):.3g})"
-        print_row(task, name, statistics.median(rates), spread, compiling)
-    print_row(task, "Numba WQL, one core", statistics.median(numba_rates), "1", numba_first_call)
+        print_row(task, name, statistics.median(rates), spread, f"{compiling:.1f}")
+    print_row(task, "Numba WQL, one core", statistics.median(numba_rates), "1", "")
 
 
-def print_row(task: str, name: str, rate: float, ratio: str, compiling: float) -> None:
-    print(f"| {task} | {name} | {rate / 1e6:.3g} | {ratio} | {compiling:.1f} |", flush=True)
+def print_row(task: str, name: str, rate: float, ratio: str, compiling: str) -> None:
+    print(f"| {task} | {name} | {rate / 1e6:.3g} | {ratio} | {compiling} |", flush=True)
 
 
 def main() -> None:

@@ -17,6 +17,9 @@ from wqljax.core.numerics import as_floats, ordered_reduce, ordered_sum
 from wqljax.core.posterior import Posterior, check_one_state
 from wqljax.core.win_probability import gaussian_wins, particle_wins
 
+# Up to this many actions, one unrolled pass over the scores beats two reductions.
+_FEW_ACTIONS = 8
+
 
 def mean_policy(q: Posterior, mask: Any = None) -> Array:
     """Pick the highest posterior mean, ties shared evenly.
@@ -56,7 +59,7 @@ def random_argmax(key: Array, scores: Any, mask: Any = None) -> Array:
     (scores,) = as_floats(scores)
     if scores.ndim != 1:
         raise ValueError(f"expected scores of shape [actions], got shape {list(scores.shape)}")
-    winner, is_tied = sole_best(scores, mask)
+    winner = sole_best(scores, mask)
 
     def break_tie() -> Array:
         reached = jnp.cumsum(_is_best(scores, mask), dtype=jnp.int32)
@@ -64,20 +67,21 @@ def random_argmax(key: Array, scores: Any, mask: Any = None) -> Array:
         return jnp.sum(reached <= jnp.minimum(pick, reached[-1] - 1), dtype=jnp.int32)
 
     # Ties are rare once learning is under way, and the draw costs more than the rest of a step.
-    return lax.cond(is_tied, break_tie, lambda: winner)
+    return lax.cond(winner < 0, break_tie, lambda: winner)
 
 
-def sole_best(scores: Array, mask: Any) -> tuple[Array, Array]:
-    """The index of the highest score, and whether a tie (or a NaN) makes that index void."""
-    actions = len(scores)
-    # One sum finds both: each best action adds its index, and a unit above any index.
-    unit = 1 << actions.bit_length()
-    if 2 * unit * actions >= 2**31:
-        best = _is_best(scores, mask)
-        return jnp.argmax(best).astype(jnp.int32), best.sum() != 1
-    marks = np.arange(unit, unit + actions, dtype=np.int32)
-    total = ordered_sum(jnp.where(_is_best(scores, mask), marks, 0))
-    return total & (unit - 1), (total < unit) | (total >= 2 * unit)
+def sole_best(scores: Array, mask: Any) -> Array:
+    """The index of the highest score, or -1 if several share it."""
+    if mask is not None or len(scores) > _FEW_ACTIONS:
+        is_best = _is_best(scores, mask)
+        return jnp.where(is_best.sum() == 1, is_best.argmax().astype(jnp.int32), -1)
+    best, runner_up, winner = scores[0], jnp.asarray(-jnp.inf, scores.dtype), jnp.int32(0)
+    for index in range(1, len(scores)):
+        score = scores[index]
+        runner_up = _larger(runner_up, lax.select(score < best, score, best))
+        winner = lax.select(score > best, jnp.int32(index), winner)
+        best = _larger(score, best)
+    return jnp.where(runner_up < best, winner, -1)
 
 
 def greedy_policy(scores: Array, mask: Any) -> Array:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -122,16 +123,22 @@ def _run_batch(
     context, numbers = kernels.place(devices, job.context, numbers)
     states = call(_start, job.start_context, (numbers, job.seeds[seed].astype(np.uint32)))
 
-    pieces, done, wanted = [], 0, 1
-    while done < job.epochs:
-        began = time.perf_counter()
-        span = np.array([done, min(wanted, job.epochs - done)], np.int32)
-        states, reports = call(_advance, (context, span), (numbers, states))
-        count = min(int(span[1]), jax.tree.leaves(reports)[0].shape[1])
+    # One call is always queued behind the running one, so a device never waits for a slower one.
+    queued: deque[tuple[int, Any]] = deque()
+    pieces, sent, wanted, heard = [], 0, 1, time.perf_counter()
+    while sent < job.epochs or queued:
+        while sent < job.epochs and len(queued) < 2:
+            span = np.array([sent, min(wanted, job.epochs - sent)], np.int32)
+            states, reports = call(_advance, (context, span), (numbers, states))
+            count = min(int(span[1]), jax.tree.leaves(reports)[0].shape[1])
+            queued.append((count, reports))
+            sent += count
+        count, reports = queued.popleft()
         pieces.append(job.digest(to_host(reports, slice(count))))
-        done += count
         on_epochs(count * real)
-        wanted = max(1, int(count * _SECONDS_PER_CALL / (time.perf_counter() - began)))
+        began, heard = heard, time.perf_counter()
+        # A call that was ready early says little about the speed, so growth is limited.
+        wanted = int(np.clip(count * _SECONDS_PER_CALL / (heard - began), 1, 8 * count))
 
     curves = {name: np.concatenate([piece[name] for piece in pieces], 1) for name in pieces[0]}
     return curves | (to_host(call(_finish, (), (numbers, states))) if job.keep_final else {})

@@ -75,7 +75,12 @@ def evaluate_policy(mdp: FiniteMDP, policy: Any) -> Solution:
 def uniform_return(mdp: FiniteMDP) -> float:
     """The episode return of the policy that picks every action equally often."""
     uniform = np.full((1, mdp.num_states, mdp.num_actions), 1 / mdp.num_actions)
-    return float(episode_returns(mdp, uniform)[0])
+    if mdp.horizon is None or mdp.num_states > min(mdp.horizon // 10, _DIRECT_SOLVE_LIMIT):
+        return float(episode_returns(mdp, uniform)[0])
+    # A random walk is slow to settle, so over a long horizon repeated squaring is far quicker.
+    chain, rewards = policy_chain(mdp, uniform)
+    step = np.block([[chain.toarray(), rewards[:, None]], [np.zeros(mdp.num_states), 1]])
+    return float(mdp.initial @ np.linalg.matrix_power(step, mdp.horizon)[:-1, -1])
 
 
 def _solution(
