@@ -14,12 +14,12 @@ from wqljax.mdps.simulator import Simulator
 from wqljax.mdps.spec import TaskSpec
 from wqljax.tabular.predraw import loop_with_predraws
 from wqljax.tabular.protocol import Agent, Transition
+from wqljax.tabular.streams import GENERATOR, step_bits, step_keys
 
 # Randomness is drawn for this many steps at once, which lets the generator use vector units.
 _BLOCK_STEPS = 256
 # For the task, acting, updating, and an on-policy agent's next action.
 _STREAMS = 4
-_GENERATOR = "threefry2x32"
 
 
 class Task(NamedTuple):
@@ -68,7 +68,7 @@ class Loop:
     def start(self, context: tuple[TaskSpec, Task], agent: Agent, seed: Array) -> State:
         """Make the agent, and take the first step."""
         spec, task = context
-        keys = jax.random.split(jax.random.key(seed, impl=_GENERATOR), 3 + _STREAMS)
+        keys = jax.random.split(jax.random.key(seed, impl=GENERATOR), 3 + _STREAMS)
         state, (outcome_bits, start_bits) = agent.init(keys[0], spec), jax.random.key_data(keys[1])
         observation, length = task.simulator.reset(start_bits), jnp.int32(1)
         action = _act(keys[2], agent, state, observation)
@@ -116,22 +116,14 @@ class Loop:
         self, epoch_keys: Array, task: Task, agent: Agent, run: Run, first: Array
     ) -> tuple[Run, _Sums]:
         steps = first + jnp.arange(min(_BLOCK_STEPS, self.epoch_steps))
-        task_keys = jax.vmap(jax.random.fold_in, (None, 0))(epoch_keys[0], steps)
-        outcome_bits, start_bits = jax.random.key_data(task_keys).T
-        agent_keys = [_step_keys(key, steps) for key in epoch_keys[1:]]
+        outcome_bits, start_bits = step_bits(epoch_keys[0], steps)
+        agent_keys = [step_keys(key, steps) for key in epoch_keys[1:]]
         is_cut = (steps == self.epoch_steps - 1) & self.reset_each_epoch
         start_states = jax.vmap(task.simulator.reset)(start_bits)
         inputs = _StepInputs(*agent_keys, outcome_bits, start_states, is_cut)
         count = jnp.minimum(self.epoch_steps - first, len(steps))
         step = functools.partial(_step, task, agent)
         return loop_with_predraws(step, inputs, (run, _no_sums()), count)
-
-
-def _step_keys(key: Array, steps: Array) -> Array:
-    """Threefry gives any two keys independent numbers, so counting from one needs no hashing."""
-    first, second = jax.random.key_data(key)
-    counted = jnp.broadcast_arrays(first, second + steps.astype(jnp.uint32))
-    return jax.random.wrap_key_data(jnp.stack(counted, axis=-1), impl=_GENERATOR)
 
 
 def _step(

@@ -156,19 +156,17 @@ class WQL:
         return WQLState(state.table.set(*pair, learned), visits, state.discount)
 
     def _v_posterior(self, table: PosteriorTable, observation: Any, mask: Any) -> Posterior:
-        def scores(q: Posterior) -> Array:
-            return q.mean if self.estimator == "mean" else q.upper_bound(self.delta)
-
-        def share_tie() -> Posterior:
-            q = table.get(observation)
-            return v_posterior(q, greedy_policy(scores(q), mask))
-
         q = table.get(observation)
         if self.estimator == "posterior":
             return v_posterior(q, posterior_policy(q, mask))
-        winner = sole_best(scores(q), mask)
+        scores = q.mean if self.estimator == "mean" else q.upper_bound(self.delta)
+        winner = sole_best(scores, mask)
         # A barycenter with all of its weight on one posterior is that posterior.
-        return lax.cond(winner < 0, share_tie, lambda: table.get(observation, winner))
+        return lax.cond(
+            winner < 0,
+            lambda: v_posterior(table.get(observation), greedy_policy(scores, mask)),
+            lambda: table.get(observation, winner),
+        )
 
     def _step_size(self, visits: Array) -> Any:
         if self.step_size is None:
