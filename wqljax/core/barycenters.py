@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -50,6 +51,7 @@ def v_posterior(q: AnyPosterior, policy: Any) -> AnyPosterior:
 
 def wtd_target(v_next: AnyPosterior, reward: ArrayLike, discount: ArrayLike) -> AnyPosterior:
     """reward + discount·V(s′). Pass a discount of 0 when s′ is terminal. Stops no gradient."""
+    _check_fraction("discount", discount)
     reward, discount = (jnp.asarray(x, _dtype(v_next)) for x in (reward, discount))
     if isinstance(v_next, Particles):
         values = reward[..., None] + discount[..., None] * v_next.values
@@ -71,6 +73,7 @@ def wtd_update(
     (0.5, 3.5)
     """
     check_same_family(q, v_next)
+    _check_fraction("step_size", step_size)
     target = wtd_target(v_next, reward, discount)
     step = jnp.asarray(step_size, _dtype(q))
     if isinstance(q, Gaussian):
@@ -83,6 +86,16 @@ def wtd_update(
             "a barycenter needs the same number"
         )
     return _with_shared_weights(_mix(q.values, target.values, step[..., None]), q._weights, target)
+
+
+def _check_fraction(name: str, value: ArrayLike) -> None:
+    """Outside [0, 1], a discount or a step could unsort particles or make a std negative."""
+    if is_traced(value):
+        return
+    numbers = np.ravel(np.asarray(value))
+    outside = numbers[~((numbers >= 0) & (numbers <= 1))]
+    if outside.size:
+        raise ValueError(f"{name} must lie in [0, 1], got {outside[0]:g}")
 
 
 def _mix(old: Array, target: Array, step: Array) -> Array:

@@ -1,7 +1,7 @@
 """The 2-Wasserstein distance between posteriors of one family."""
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from wqljax.core.gaussian import Gaussian
 from wqljax.core.numerics import ordered_cumsum, ordered_sum, safe_sqrt
@@ -35,9 +35,16 @@ def wasserstein(p: AnyPosterior, q: AnyPosterior) -> Array:
 
 def _squared_quantile_gap(x: Array, x_weights: Array, y: Array, y_weights: Array) -> Array:
     """Both quantile functions are flat between neighbouring cumulative weights."""
-    x_steps, y_steps = ordered_cumsum(x_weights)[:-1], ordered_cumsum(y_weights)[:-1]
+    x_steps, y_steps = _steps(x_weights), _steps(y_weights)
     ends = jnp.array([0, 1], x_steps.dtype)
     edges = jnp.sort(jnp.concatenate([ends, x_steps, y_steps]))
     x_rank = jnp.searchsorted(x_steps, edges[:-1], side="right")
     y_rank = jnp.searchsorted(y_steps, edges[:-1], side="right")
     return ordered_sum(jnp.diff(edges) * (x[x_rank] - y[y_rank]) ** 2)
+
+
+def _steps(weights: Array) -> Array:
+    """The levels in [0, 1] at which the quantile function moves on to the next particle."""
+    # Rounding must lend no mass to a particle of weight 0, which may lie arbitrarily far away.
+    reached = lax.cummax(jnp.where(weights > 0, ordered_cumsum(weights), 0))
+    return jnp.where(reached < jnp.minimum(reached[-1], 1), reached, 1)[:-1]

@@ -75,9 +75,13 @@ class Particles:
 
     @property
     def mean(self) -> Array:
-        # Measured from the lowest particle, so that a point mass has exactly its own mean.
-        lowest = self.values[..., :1]
-        return lowest[..., 0] + ordered_sum(self.weights * (self.values - lowest), -1)
+        # Measured from a point within the mass, so that a point mass has exactly its own mean.
+        if self._weights is None:
+            origin = self.values[..., 0]
+        else:
+            # The lowest particle may weigh next to nothing and lie far away.
+            origin = ordered_sum(self._weights * self.values, -1)
+        return origin + ordered_sum(self.weights * (self.values - origin[..., None]), -1)
 
     @property
     def std(self) -> Array:

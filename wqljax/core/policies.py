@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -59,6 +58,8 @@ def random_argmax(key: Array, scores: Any, mask: Any = None) -> Array:
     (scores,) = as_floats(scores)
     if scores.ndim != 1:
         raise ValueError(f"expected scores of shape [actions], got shape {list(scores.shape)}")
+    if not len(scores):
+        raise ValueError("expected at least one action, got none")
     winner = sole_best(scores, mask)
 
     def break_tie() -> Array:

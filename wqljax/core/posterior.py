@@ -25,3 +25,5 @@ def check_one_state(q: Posterior) -> None:
             f"expected one state's posteriors, of shape [actions], got shape {list(q.shape)}; "
             "use jax.vmap for several states"
         )
+    if q.shape == (0,):
+        raise ValueError("expected at least one action, got none")

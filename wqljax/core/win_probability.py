@@ -1,6 +1,7 @@
 """The probability that each action's independent draw is the highest."""
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,56 +9,100 @@ import numpy as np
 from jax import Array, lax
 
 from wqljax.core.gaussian import Gaussian
-from wqljax.core.numerics import ordered_cumsum, ordered_reduce, ordered_sum
+from wqljax.core.numerics import ordered_cumsum, ordered_reduce, ordered_sum, safe_sqrt
 from wqljax.core.particles import Particles
 
-# A Gaussian is taken to end this many stds from its mean, which drops 3e-5 of its mass a side.
-_REACH = 4.0
 # Up to this many particles, comparing all pairs beats a binary search.
 _COMPARE_ALL_LIMIT = 64
 
 
+class _Quadrature(NamedTuple):
+    """Every Gaussian at every node, on the axes action, piece, node."""
+
+    z: Array
+    # φ(z) and Φ(z)
+    density: Array
+    below: Array
+    inside: Array
+    # The length of line that each node stands for. It has no action axis.
+    lengths: Array
+
+
 @jax.jit
 def gaussian_wins(q: Gaussian, offered: Array) -> Array:
-    """∫ fₐ(x)·Π_{b≠a} F_b(x) dx for each action a, by a quadrature that fits every scale.
+    """∫ fₐ(x)·Π_{b≠a} F_b(x) dx for each action a, by a quadrature that fits every scale."""
+    # A point mass becomes a Gaussian so narrow that its nodes only just escape underflow.
+    limits = jnp.finfo(q.std.dtype)
+    narrowest = float(limits.tiny / limits.eps)
+    return _wins(q.mean, jnp.where(q.std <= narrowest, narrowest, q.std), offered)
+
+
+@jax.custom_jvp
+def _wins(mean: Array, std: Array, offered: Array) -> Array:
+    _, density, below, inside, lengths = _quadrature(mean, std, offered)
+    all_below = ordered_reduce(lax.mul, below)
+    mass = density * (jnp.where(inside, lengths, 0) / std[:, None, None]) * all_below / below
+    return ordered_sum(ordered_sum(mass, 1), 1)
+
+
+@_wins.defjvp
+def _wins_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    """Wins pass between two actions where both draw the highest value: ∫ fₐ·f_b·Π_{c≠a,b} F_c.
+
+    Differentiating the quadrature itself would divide its small errors by the narrowest std.
+    """
+    mean, std, offered = primals
+    d_mean, d_std, _ = tangents
+    z, density, below, _, lengths = _quadrature(mean, std, offered)
+    # Each of the pair takes the root of what they share, so that no scale overflows.
+    shared = safe_sqrt(lengths) * safe_sqrt(ordered_reduce(lax.mul, below))
+    factor = density / below * (shared / std[:, None, None])
+    # Between two near-points the win is a step, whose slope would only overflow.
+    is_wide = std > math.sqrt(jnp.finfo(std.dtype).tiny) * 10
+    has_slope = (is_wide[:, None] | is_wide) & ~np.eye(len(std), dtype=bool)
+
+    def over_pairs(first: Array) -> Array:
+        integrals = jnp.einsum("apn,bpn->ab", first, factor, precision="highest")
+        return jnp.where(has_slope, integrals, 0)
+
+    # [a, b]: what a takes from b, as a's draw moves by d_mean + z·d_std.
+    taken = over_pairs(factor) * d_mean[:, None] + over_pairs(factor * z) * d_std[:, None]
+    return _wins(mean, std, offered), taken.sum(1) - taken.sum(0)
+
+
+def _quadrature(mean: Array, std: Array, offered: Array) -> _Quadrature:
+    """Nodes that resolve each Gaussian that can win.
 
     No winning draw lies below `floor`, the highest of the Gaussians' lower ends. Above it the
     line is cut at each one's upper end. A Gaussian that reaches into a piece then covers all of
     it, so it is smooth there however narrow it is, and one Gauss-Legendre rule a piece is enough.
     """
-    actions = q.shape[0]
-    # A point mass becomes a Gaussian so narrow that 1/std² only just stays finite.
-    narrowest = 10 * math.sqrt(jnp.finfo(q.std.dtype).tiny)
-    is_point = q.std <= narrowest
-    std = jnp.where(is_point, narrowest, q.std)
+    actions = len(mean)
+    # A Gaussian ends `reach` stds from its mean, which at 4 drops 3e-5 of its mass a side. Many
+    # rivals add those losses up, and their highest draw is sharper than any one of them.
+    reach, num_nodes = (4.0, 16) if actions <= 32 else (4.5, 32)
 
     # Differences of means first: a mean of 1e6 would swallow a std of 1e-3.
-    gaps = q.mean[:, None] - q.mean
-    no_slope = (is_point[:, None] & is_point) | np.eye(actions, dtype=bool)
-    gaps = jnp.where(no_slope, lax.stop_gradient(gaps), gaps)
-    lower_ends = jnp.where(offered[:, None], gaps - _REACH * std[:, None], -jnp.inf)
-    floor_above_mean = jnp.where(offered, jnp.max(lower_ends, axis=0), 2 * _REACH * std)
+    gaps = mean[:, None] - mean
+    lower_ends = jnp.where(offered[:, None], gaps - reach * std[:, None], -jnp.inf)
+    floor_above_mean = jnp.where(offered, jnp.max(lower_ends, axis=0), 2 * reach * std)
 
     # Heights are measured from the floor. Each action owns the piece that ends where it does.
-    ends = lax.stop_gradient(jnp.maximum(_REACH * std - floor_above_mean, 0))
+    ends = jnp.maximum(reach * std - floor_above_mean, 0)
     earlier = np.tri(actions, k=-1, dtype=bool)
     ends_before = (ends < ends[:, None]) | ((ends == ends[:, None]) & earlier)
     starts = jnp.max(jnp.where(ends_before, ends, 0), axis=1)
-    # The highest of many draws is sharper than any one of them, and needs more nodes.
-    nodes, node_weights = _unit_legendre(16 if actions <= 32 else 32, std.dtype)
+    nodes, node_weights = _unit_legendre(num_nodes, std.dtype)
     heights = starts[:, None] + (ends - starts)[:, None] * nodes
     lengths = (ends - starts)[:, None] * node_weights
 
-    # Axes: action, piece, node.
     scale = std[:, None, None]
     above_mean = heights + floor_above_mean[:, None, None]
-    inside = above_mean < _REACH * scale
+    inside = above_mean < reach * scale
     z = jnp.where(inside, above_mean, 0) / scale
     below = jnp.where(inside, 0.5 + 0.5 * lax.erf(z / math.sqrt(2)), 1)
     density = jnp.where(inside, jnp.exp(-0.5 * z * z), 0) / math.sqrt(2 * math.pi)
-    all_below = ordered_reduce(lax.mul, below)
-    mass = density * (jnp.where(inside, lengths, 0) / scale) * all_below / below
-    return ordered_sum(ordered_sum(mass, 1), 1)
+    return _Quadrature(z, density, below, inside, lengths)
 
 
 @jax.jit
