@@ -111,12 +111,12 @@ class FiniteMDP:
 
     @functools.cached_property
     def spec(self) -> TaskSpec:
-        outcomes = self._outcomes
-        live = ~self.terminal[outcomes.state]
-        paid = outcomes.reward[live] if live.any() else np.zeros(1)
-        continuing = outcomes.reward[~outcomes.terminates]
+        """What an agent may know. Its ranges count a terminal state's unpaid loop."""
+        continuing = self._outcomes.reward[~self._outcomes.terminates]
         if not continuing.size:
-            continuing = np.clip([0.0], paid.min(), paid.max())
+            # Every step terminates, and only a continuing reward of 0 adds nothing to the bounds.
+            continuing = np.zeros(1)
+        paid = np.concatenate([self._outcomes.reward, continuing])
         return TaskSpec(
             num_states=self.num_states,
             num_actions=self.num_actions,

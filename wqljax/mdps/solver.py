@@ -11,11 +11,12 @@ from wqljax.mdps.model import FiniteMDP
 from wqljax.mdps.returns import episode_returns, policy_chain
 from wqljax.mdps.validation import policy_probabilities
 
-# Values this close, relative to the largest, differ by rounding alone.
+# Values this close, relative to the terms that they sum, differ by rounding alone.
 _TIE_TOLERANCE = 1e-12
 # Past this many states the LU factors of a well-connected task are dense and slow.
 _DIRECT_SOLVE_LIMIT = 1_000
-_WARM_START_SWEEPS = 200
+_SWEEPS_PER_ROUND = 200
+_REFINEMENTS = 4
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -41,35 +42,39 @@ class Solution:
 def solve(mdp: FiniteMDP) -> Solution:
     """The discounted-optimal policy and values, by policy iteration. Ties go to the first action.
 
+    Above 1,000 states, values that differ by under 1e-12 of the largest may count as tied.
+
     >>> import wqljax as wq
     >>> round(wq.solve(wq.mdps.chain()).start_value, 4)
     354.7681
     """
-    # Cheap sweeps carry values down long corridors, where policy iteration gains a state a round.
-    q = mdp._expected_rewards
-    for _ in range(_WARM_START_SWEEPS):
-        q = _backup(mdp, q.max(axis=1))
-
-    states, one_hot = np.arange(mdp.num_states), np.eye(mdp.num_actions)
+    states, rewards = np.arange(mdp.num_states), mdp._expected_rewards
+    q, slack = rewards, np.zeros_like(rewards)
     actions, tried = q.argmax(axis=1), set()
-    # Rounding could make two equally good policies take turns, so any repeat ends the search.
-    while actions.tobytes() not in tried:
+    while True:
+        # Sweeps carry values down long corridors, where policy iteration gains a state a round.
+        for _ in range(_SWEEPS_PER_ROUND):
+            q = _backup(mdp, rewards, q.max(axis=1))
+        actions = np.where(_is_best(q, slack)[states, actions], actions, q.argmax(axis=1))
+
+        v, scale = _discounted_values(mdp, _one_hot(mdp, actions))
+        q = _backup(mdp, rewards, v)
+        slack = _TIE_TOLERANCE * _backup(mdp, np.abs(rewards), scale) + np.finfo(float).tiny
+        is_best = _is_best(q, slack)
+        # Rounding could make two equally good policies take turns, so a repeat ends the search.
+        if is_best[states, actions].all() or actions.tobytes() in tried:
+            break
         tried.add(actions.tobytes())
-        v = _discounted_values(mdp, one_hot[actions])
-        q = _backup(mdp, v)
-        slack = _TIE_TOLERANCE * np.abs(v).max()
-        is_best = q >= q.max(axis=1, keepdims=True) - slack
-        actions = np.where(is_best[states, actions], actions, q.argmax(axis=1))
 
     actions = is_best.argmax(axis=1)
-    return _solution(mdp, q, q.max(axis=1), actions, one_hot[actions])
+    return _solution(mdp, q, q.max(axis=1), actions, _one_hot(mdp, actions))
 
 
 def evaluate_policy(mdp: FiniteMDP, policy: Any) -> Solution:
     """The exact values of a policy, given as [S] actions or [S, A] probabilities."""
     probabilities = policy_probabilities(policy, mdp.num_states, mdp.num_actions)
-    v = _discounted_values(mdp, probabilities)
-    return _solution(mdp, _backup(mdp, v), v, probabilities, probabilities)
+    v, _ = _discounted_values(mdp, probabilities)
+    return _solution(mdp, _backup(mdp, mdp._expected_rewards, v), v, probabilities, probabilities)
 
 
 def uniform_return(mdp: FiniteMDP) -> float:
@@ -95,16 +100,43 @@ def _solution(
     )
 
 
-def _backup(mdp: FiniteMDP, v: np.ndarray) -> np.ndarray:
-    rewards = mdp._expected_rewards
+def _one_hot(mdp: FiniteMDP, actions: np.ndarray) -> np.ndarray:
+    return (actions[:, None] == np.arange(mdp.num_actions)).astype(np.float64)
+
+
+def _is_best(q: np.ndarray, slack: np.ndarray) -> np.ndarray:
+    return q + slack >= (q - slack).max(axis=1, keepdims=True)
+
+
+def _backup(mdp: FiniteMDP, rewards: np.ndarray, v: np.ndarray) -> np.ndarray:
     return rewards + mdp.discount * (mdp._continuation @ v).reshape(rewards.shape)
 
 
-def _discounted_values(mdp: FiniteMDP, probabilities: np.ndarray) -> np.ndarray:
+def _discounted_values(mdp: FiniteMDP, probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A policy's values, and for each the magnitude that its rounding error follows."""
     chain, rewards = policy_chain(mdp, probabilities[None])
     system = scipy.sparse.eye_array(mdp.num_states, format="csr") - mdp.discount * chain
     if mdp.num_states > _DIRECT_SOLVE_LIMIT:
-        v, _ = scipy.sparse.linalg.bicgstab(system, rewards, rtol=1e-15, maxiter=500)
-        if np.abs(system @ v - rewards).max() <= 1e-14 * np.abs(v).max():
+        v = _solve_iteratively(system, rewards)
+        if v is not None:
+            return v, np.full_like(v, np.abs(v).max())
+    # The diagonal dominates, so no pivoting is needed. Without it, the tiny values of states far
+    # from any reward keep their precision beside large ones.
+    factors = scipy.sparse.linalg.splu(system.tocsc(), diag_pivot_thresh=0)
+    return factors.solve(rewards), factors.solve(np.abs(rewards))
+
+
+def _solve_iteratively(system: scipy.sparse.csr_array, rewards: np.ndarray) -> np.ndarray | None:
+    """None if progress is slow, as on corridors and grids, whose LU factors are cheap."""
+    v = np.zeros_like(rewards)
+    for _ in range(_REFINEMENTS):
+        residual = rewards - system @ v
+        error = np.abs(residual).max()
+        if error <= 1e-14 * np.abs(v).max():
             return v
-    return scipy.sparse.linalg.spsolve(system.tocsc(), rewards)
+        # BiCGSTAB is quicker, but breaks down when few states pay.
+        step, failed = scipy.sparse.linalg.lgmres(system, residual / error, rtol=1e-6, maxiter=15)
+        if failed:
+            break
+        v += error * step
+    return None

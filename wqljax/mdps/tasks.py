@@ -8,6 +8,7 @@ import numpy as np
 
 from wqljax.checks import check_count, check_number
 from wqljax.mdps.model import FiniteMDP, Outcomes, build_mdp
+from wqljax.mdps.validation import LARGEST_REWARD
 
 # Next state, probability, reward.
 Outcome = tuple[int, float, float]
@@ -91,9 +92,10 @@ def taxi(
 
     Actions are up, down, left and right; each slips to either side with 0.05. Entering G ends the
     episode and pays `payments[fares aboard]`: by default 0, 1, 3 or 15, for up to three fares.
+    `rows` is a list of strings, or one string with a line for each row.
     A state is `cell + cells * aboard`, with free cells in reading order and a bit for each fare.
     """
-    lines = (rows if isinstance(rows, str) else "\n".join(rows)).upper().split()
+    lines = _taxi_lines(rows)
     cells = _taxi_cells(lines)
     places = list(cells)
     number = {place: index for index, place in enumerate(places)}
@@ -102,11 +104,11 @@ def taxi(
     num_states = len(places) << len(fares)
     if num_states > LARGEST_TASK:
         raise ValueError(f"this map has {num_states:,} states; the limit is {LARGEST_TASK:,}")
-    paid = (0, 1, 3, 15)[: len(fares) + 1] if payments is None else tuple(payments)
-    if len(paid) != len(fares) + 1:
+    paid = (0, 1, 3, 15)[: len(fares) + 1] if payments is None else payments
+    if np.shape(paid) != (len(fares) + 1,):
         raise ValueError(f"a map with {len(fares)} fares needs {len(fares) + 1} payments")
     for payment in paid:
-        check_number("a payment", payment)
+        check_number("a payment", payment, -LARGEST_REWARD, LARGEST_REWARD)
 
     def outcomes(state: int, action: int) -> Iterator[Outcome]:
         aboard, cell = divmod(state, len(places))
@@ -125,6 +127,15 @@ def taxi(
     start, goals = int(np.argmax(marks == "S")), np.tile(marks == "G", 1 << len(fares))
     origin = f"taxi({lines}, payments={[float(payment) for payment in paid]})"
     return _tabulate(origin, outcomes, num_states, 4, discount, horizon, start, goals)
+
+
+def _taxi_lines(rows: Any) -> list[str]:
+    """The map's rows, without indentation and blank lines."""
+    lines = rows.splitlines() if isinstance(rows, str) else rows
+    lines = list(lines) if isinstance(lines, Iterable) else [lines]
+    if not all(isinstance(line, str) for line in lines):
+        raise ValueError(f"a map must be a string or a list of strings, got {rows!r}")
+    return [line.strip().upper() for line in lines if line.strip()]
 
 
 def _taxi_cells(lines: list[str]) -> dict[tuple[int, int], str]:
