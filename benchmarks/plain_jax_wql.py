@@ -53,7 +53,7 @@ def prepare(paper: PaperTask) -> Callable[[int, int], float]:
             std = ones * (paper.q_max - paper.q_min) / np.sqrt(12)
             state = jax.random.categorical(start_key, start_logits)
             carry = (key, mean, std, 0 * ones, state, 0, 0.0)
-            return jax.lax.scan(step, carry, length=steps)[0][-1] / steps
+            return jnp.divide(jax.lax.scan(step, carry, length=steps)[0][-1], steps)
 
         return jax.vmap(run_one)(keys).mean()
 

@@ -75,7 +75,7 @@ def _as_one_kernel(function: RunFunction) -> RunFunction:
 
 
 def _spread(function: RunFunction, devices: Sequence[Any]) -> Any:
-    specs = {"in_specs": (_EVERYWHERE, _BY_RUN), "out_specs": _BY_RUN}
+    specs: Any = {"in_specs": (_EVERYWHERE, _BY_RUN), "out_specs": _BY_RUN}
     return jax.jit(jax.shard_map(function, mesh=_mesh(devices), check_vma=False, **specs))
 
 

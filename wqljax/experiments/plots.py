@@ -128,7 +128,7 @@ def _legend_columns(inches: float, labels: list[str]) -> int:
 def _draw_panel(
     axes: Axes, curves: list[_Curve], labels: list[str], variable: str, confidence: float
 ) -> dict[str, Any]:
-    handles = {}
+    handles, any_drawn = {}, False
     for curve in curves:
         mean, low, high = mean_and_interval(curve.values, confidence)
         steps, rank = curve.values["step"], labels.index(curve.label)
@@ -136,6 +136,7 @@ def _draw_panel(
         dashes: Any = _DASHES[(rank + rank // 12) % len(_DASHES)]
         # A point between two gaps has no line to show it.
         known = np.pad(np.isfinite(mean.values), 1)
+        any_drawn |= bool(known.any())
         alone = known[1:-1] & ~known[:-2] & ~known[2:]
         marks: Any = {"marker": "o", "markersize": 3, "markevery": alone} if alone.any() else {}
         (handles[curve.label],) = axes.plot(steps, mean, color=colour, linestyle=dashes, **marks)
@@ -143,16 +144,13 @@ def _draw_panel(
     if variable.endswith("_return"):
         for best in {curve.best_return for curve in curves if math.isfinite(curve.best_return)}:
             handles["best return"] = axes.axhline(best, color="0.25", linewidth=0.8, zorder=1)
-    if not any(np.isfinite(curve.values).all(_seed_dims(curve)).any() for curve in curves):
+    if not any_drawn:
         note = "no epoch ended an episode in every seed: plot regret instead"
         axes.text(0.5, 0.3, note, ha="center", transform=axes.transAxes, wrap=True)
     last_step = max(int(curve.values["step"].max()) for curve in curves)
     axes.set(xlabel="steps", ylabel=_AXIS_TITLES[variable], xlim=(0, 1.02 * last_step))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.yaxis.set_major_formatter("{x:,.10g}")
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     return handles
-
-
-def _seed_dims(curve: _Curve) -> list[str]:
-    return ["seed"] if "seed" in curve.values.dims else []

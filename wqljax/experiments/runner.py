@@ -6,7 +6,7 @@ import functools
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Protocol
 
 import jax
@@ -27,8 +27,8 @@ _SECONDS_PER_CALL = 0.5
 _MOST_EPOCHS_PER_CALL, _REPORT_BYTES_PER_CALL = 128, 2**16
 
 
-class Program(Protocol):
-    """One pure run. It must be hashable: equal programs share compiled code."""
+class Program(Hashable, Protocol):
+    """One pure run. Equal programs share compiled code."""
 
     def start(self, context: Any, settings: Any, seed: Array, /) -> Any:
         """The state before the first epoch."""

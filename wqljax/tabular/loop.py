@@ -117,10 +117,10 @@ class Loop:
     ) -> tuple[Run, _Sums]:
         steps = first + jnp.arange(min(_BLOCK_STEPS, self.epoch_steps))
         outcome_bits, start_bits = step_bits(epoch_keys[0], steps)
-        agent_keys = [step_keys(key, steps) for key in epoch_keys[1:]]
+        act_keys, update_keys, next_keys = (step_keys(key, steps) for key in epoch_keys[1:])
         is_cut = (steps == self.epoch_steps - 1) & self.reset_each_epoch
         start_states = jax.vmap(task.simulator.reset)(start_bits)
-        inputs = _StepInputs(*agent_keys, outcome_bits, start_states, is_cut)
+        inputs = _StepInputs(act_keys, update_keys, next_keys, outcome_bits, start_states, is_cut)
         count = jnp.minimum(self.epoch_steps - first, len(steps))
         step = functools.partial(_step, task, agent)
         return loop_with_predraws(step, inputs, (run, _no_sums()), count)

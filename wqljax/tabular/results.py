@@ -35,7 +35,7 @@ def assemble_results(
     batch_width: int,
 ) -> xr.Dataset:
     """`outcomes` holds each job's task number, group and arrays."""
-    lead = {"agent": list(plan.agents), "task": list(plan.tasks), **plan.grid.dims}
+    lead: dict[str, Any] = {"agent": list(plan.agents), "task": list(plan.tasks), **plan.grid.dims}
     variables: dict[str, Any] = {}
     for name, (dims, meaning) in _VARIABLES.items():
         parts = [(task, group, arrays[name]) for task, group, arrays in outcomes if name in arrays]
@@ -77,7 +77,8 @@ def _merge(plan: Plan, parts: list[tuple[int, Group, np.ndarray]]) -> np.ndarray
         merged = np.full(shape, np.nan, np.promote_types(dtype, np.float32))
     for task, group, values in parts:
         agent, point = np.divmod(group.positions, len(plan.grid.points))
-        merged[(agent, task, point, *map(slice, values.shape[1:]))] = values
+        where: Any = (agent, task, point, *map(slice, values.shape[1:]))
+        merged[where] = values
     return merged
 
 

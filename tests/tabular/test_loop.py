@@ -1,0 +1,111 @@
+"""The loop's rules, read off an agent that writes down everything it is shown."""
+
+import functools
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+
+import wqljax as wq
+from tests.support import random_task
+from wqljax.experiments.runner import fixed_numerics
+from wqljax.mdps.simulator import Simulator
+from wqljax.tabular.loop import Loop, Task
+
+# An epoch spans a whole block of draws and a part of one, and no whole number of horizons.
+EPOCH_STEPS, EPOCHS, HORIZON = 300, 20, 7
+MDP = random_task(horizon=HORIZON)
+REGRETS = np.arange(12.0).reshape(4, 3)
+COLUMNS = (
+    "state",
+    "action",
+    "reward",
+    "reached",
+    "terminated",
+    "truncated",
+    "next_action",
+    "noise",
+)
+
+
+@wq.frozen
+class Diarist:
+    on_policy: bool = wq.static(default=False)
+
+    def init(self, key, spec):
+        return jnp.zeros((EPOCH_STEPS * EPOCHS, len(COLUMNS))), jnp.int32(0)
+
+    def act(self, key, state, observation, mask=None):
+        return jax.random.randint(key, (), 0, 3)
+
+    def update(self, key, state, transition):
+        diary, count = state
+        next_action = -1 if transition.next_action is None else transition.next_action
+        line = jnp.array([*transition[:6], next_action, jax.random.uniform(key)], float)
+        return diary.at[count].set(line), count + 1
+
+
+@functools.cache
+def run(reset_each_epoch=True, on_policy=False):
+    loop, agent = Loop(EPOCH_STEPS, reset_each_epoch, False), Diarist(on_policy=on_policy)
+    with fixed_numerics():
+        task = Task(Simulator.of(MDP), jnp.asarray(REGRETS.ravel()))
+        first = jax.jit(loop.start)((MDP.spec, task), agent, 0)
+        advance = functools.partial(loop.advance, task, agent)
+        (_, last), reports = jax.lax.scan(advance, first, jnp.arange(EPOCHS))
+    diary, count = last.agent_state
+    assert count == EPOCH_STEPS * EPOCHS
+    columns = dict(zip(COLUMNS, np.asarray(diary).T, strict=True))
+    whole = {name: x.astype(int) for name, x in columns.items() if name not in ("reward", "noise")}
+    return types.SimpleNamespace(**(columns | whole)), reports
+
+
+@pytest.mark.parametrize("reset_each_epoch", [True, False])
+def test_reports_and_flags_match_a_plain_loop_over_the_transitions(reset_each_epoch):
+    seen, reports = run(reset_each_epoch)
+    returns, length, earned = [[] for _ in range(EPOCHS)], 0, 0.0
+    for step, (reward, terminated) in enumerate(zip(seen.reward, seen.terminated, strict=True)):
+        assert seen.state[step] in ((seen.reached[step - 1],) if length else (0, 1))
+        assert terminated == (seen.reached[step] == 3)
+        length, earned = length + 1, earned + reward
+        is_cut = reset_each_epoch and (step + 1) % EPOCH_STEPS == 0
+        assert seen.truncated[step] == ((length == HORIZON or is_cut) and not terminated)
+        if terminated or length == HORIZON:
+            returns[step // EPOCH_STEPS].append(earned)
+        if terminated or length == HORIZON or is_cut:
+            length, earned = 0, 0.0
+
+    np.testing.assert_array_equal(reports["episodes"], list(map(len, returns)))
+    np.testing.assert_allclose(reports["online_return"], list(map(np.mean, returns)), rtol=1e-5)
+    regrets = REGRETS[seen.state, seen.action].reshape(EPOCHS, -1).sum(axis=1)
+    np.testing.assert_array_equal(reports["regret"], regrets)
+
+
+def test_outcomes_and_starts_follow_the_task():
+    seen, _ = run()
+    counts = np.zeros((3, 3, 4))
+    np.add.at(counts, (seen.state, seen.action, seen.reached), 1)
+    expected = MDP.to_arrays()[0][:3] * counts.sum(axis=2, keepdims=True)
+    assert stats.chisquare(counts.ravel(), expected.ravel(), ddof=8).pvalue > 1e-3
+
+    starts = seen.state[1:][(seen.terminated | seen.truncated)[:-1] == 1]
+    assert stats.binomtest(starts.sum(), len(starts), 0.75).pvalue > 1e-3
+
+
+def test_keys_are_fresh_at_every_step_and_unrelated_between_act_and_update():
+    seen, _ = run()
+    assert stats.kstest(seen.noise, "uniform").pvalue > 1e-3
+    assert len(np.unique(seen.noise)) > 0.99 * len(seen.noise)
+    for lag in (-1, 0, 1):
+        assert stats.pearsonr(seen.noise, np.roll(seen.action, lag)).pvalue > 1e-3
+    assert stats.pearsonr(seen.noise, np.roll(seen.noise, 1)).pvalue > 1e-3
+
+
+def test_an_on_policy_agent_takes_the_action_that_it_learned_from():
+    seen, _ = run(on_policy=True)
+    goes_on = (seen.terminated | seen.truncated)[:-1] == 0
+    np.testing.assert_array_equal(seen.next_action[:-1][goes_on], seen.action[1:][goes_on])
+    assert (run()[0].next_action == -1).all()

@@ -1,0 +1,70 @@
+"""A run's numbers depend on its seed and its own settings alone."""
+
+import functools
+
+import jax
+import pytest
+import xarray as xr
+
+import wqljax as wq
+from tests.support import FORMS, each_of
+from wqljax.experiments import kernels, runner
+
+SEED = 5
+GRID = {"delta": [0.3, 0.1], "step_size_power": [0.2, 0.7]}
+
+
+def run(agent, **options):
+    mdp = wq.mdps.six_arms()
+    return wq.sweep(agent, mdp, steps=600, epoch_steps=300, posteriors=True, **options)
+
+
+def assert_same_at_widths_1_16_and_512(agent):
+    alone = run(agent, seeds=[SEED]).sel(seed=SEED)
+    in_grid = run(agent, seeds=8, grid=GRID, batch_width=16)
+    in_crowd = run(agent, seeds=range(999, -1, -1), batch_width=512)
+
+    assert alone.attrs["batch_width"] == 1
+    assert not in_crowd.sel(seed=SEED + 1).q_mean.equals(alone.q_mean)
+    xr.testing.assert_equal(in_crowd.sel(seed=SEED), alone)
+    first_eight = in_grid.sel(delta=0.1, step_size_power=0.2, drop=True)
+    xr.testing.assert_equal(first_eight, in_crowd.sel(seed=range(8)))
+
+
+@each_of(FORMS)
+def test_a_run_is_the_same_alone_in_a_grid_and_in_a_large_batch(form):
+    assert_same_at_widths_1_16_and_512(wq.WQL(**form))
+
+
+@pytest.fixture
+def accelerator_path(monkeypatch):
+    monkeypatch.setattr(kernels, "runs_in_turn", lambda devices: False)
+    monkeypatch.setattr(runner, "_compile", functools.cache(runner._compile.__wrapped__))
+
+
+@each_of([FORMS[1], FORMS[-1]])
+@pytest.mark.usefixtures("accelerator_path")
+def test_the_vmapped_path_of_accelerators_repeats_too(form):
+    assert_same_at_widths_1_16_and_512(wq.WQL(**form))
+
+
+def test_neighbouring_agents_and_tasks_change_nothing():
+    agents = {"other": wq.WQL(delta=0.4), "this": wq.WQL()}
+    tasks = {"other": wq.mdps.six_arms(discount=0.5), "this": wq.mdps.six_arms()}
+    options = {"steps": 600, "epoch_steps": 300, "seeds": [SEED], "posteriors": True}
+    together = wq.sweep(agents, tasks, batch_width=16, **options)
+    alone = run(wq.WQL(), seeds=[SEED])
+    xr.testing.assert_equal(together.sel(agent="this", task="this", drop=True), alone)
+
+
+def test_a_longer_run_begins_with_the_shorter_one():
+    short = run(wq.WQL(), seeds=[SEED])
+    long = wq.sweep(wq.WQL(), wq.mdps.six_arms(), steps=90_000, epoch_steps=300, seeds=[SEED])
+    xr.testing.assert_equal(long.regret.isel(epoch=slice(2)), short.regret)
+
+
+def test_global_jax_settings_change_nothing():
+    expected = run(wq.WQL(), seeds=[SEED])
+    runner._compile.cache_clear()
+    with jax.enable_x64(True), jax.default_prng_impl("rbg"), jax.threefry_partitionable(False):
+        xr.testing.assert_equal(run(wq.WQL(), seeds=[SEED]), expected)

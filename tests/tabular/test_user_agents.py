@@ -1,0 +1,138 @@
+"""Agents as people write them, each of which must learn that the last arm pays best."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import wqljax as wq
+
+BANDIT = wq.FiniteMDP.from_arrays(np.ones((1, 3, 1)), [[1.0, 2.0, 4.0]], discount=0, horizon=5)
+
+
+class Greedy:
+    start = 10.0
+
+    def init(self, key, spec):
+        return jnp.full((spec.num_states, spec.num_actions), self.start)
+
+    def act(self, key, state, observation, mask=None):
+        return state[observation].argmax()
+
+    def update(self, key, state, transition):
+        return state.at[transition.observation, transition.action].set(transition.reward)
+
+    def q_values(self, state):
+        return state
+
+
+class Plain(Greedy):
+    def __init__(self, start=10.0):
+        self.start = start
+
+
+@dataclasses.dataclass
+class Unregistered(Greedy):
+    start: float = 10.0
+
+
+class AsTuple(NamedTuple):
+    start: float = 10.0
+    init, act, update, q_values = Greedy.init, Greedy.act, Greedy.update, Greedy.q_values
+
+
+class Sorting(Greedy):
+    def act(self, key, state, observation, mask=None):
+        return jnp.argsort(state[observation])[-1]
+
+
+class Multiplying(Greedy):
+    def act(self, key, state, observation, mask=None):
+        return (jnp.eye(64, 3).T @ jnp.tanh(jnp.eye(64) / 99) @ jnp.eye(64, 3) @ state[0]).argmax()
+
+
+class Scattering(Greedy):
+    def update(self, key, state, transition):
+        twice = jnp.stack([transition.action] * 2)
+        return state.at[0, twice].min(transition.reward)
+
+
+class Solving(Greedy):
+    def act(self, key, state, observation, mask=None):
+        return jnp.linalg.solve(2 * jnp.eye(3), state[observation]).argmax()
+
+
+class KeepingAKey(Greedy):
+    def init(self, key, spec):
+        return {"q": super().init(key, spec), "key": key, "nothing": jnp.zeros(0)}
+
+    def act(self, key, state, observation, mask=None):
+        return super().act(key, state["q"], observation)
+
+    def update(self, key, state, transition):
+        return state | {"q": super().update(key, state["q"], transition), "key": key}
+
+    def q_values(self, state):
+        return state["q"]
+
+
+class CallingBack(Greedy):
+    def act(self, key, state, observation, mask=None):
+        index = jax.ShapeDtypeStruct((), jnp.int32)
+        pick = lambda row: np.int32(np.argmax(row))  # noqa: E731
+        return jax.pure_callback(pick, index, state[observation], vmap_method="sequential")
+
+
+def run(agent, **options):
+    return wq.sweep(agent, BANDIT, steps=20, epoch_steps=10, seeds=3, **options)
+
+
+@pytest.mark.parametrize(
+    "kind", [Greedy, Sorting, Multiplying, Scattering, Solving, KeepingAKey, CallingBack]
+)
+def test_any_jax_code_runs_in_a_sweep(kind):
+    assert run(kind()).regret.values.tolist() == [[3 + 2, 0]] * 3
+
+
+@pytest.mark.parametrize("kind", [Plain, Unregistered, AsTuple])
+def test_any_class_that_keeps_its_arguments_can_be_swept(kind):
+    regret = run(kind(), grid={"start": [0.0, 10.0]}).regret.sum("epoch")
+    # From a pessimistic start the first arm is never left.
+    assert regret.values.tolist() == [[20 * 3] * 3, [3 + 2] * 3]
+
+
+def test_changing_an_agent_is_never_hidden_by_compiled_code():
+    agent = Plain(10.0)
+    assert run(agent).regret.sum() == 3 * 5
+    agent.start = 0.0
+    assert run(agent).regret.sum() == 3 * 60
+
+
+@pytest.mark.parametrize("action", [3, -1])
+def test_an_action_that_the_task_lacks_is_an_error(action):
+    class Straying(Greedy):
+        def act(self, key, state, observation, mask=None):
+            return jnp.int32(action)
+
+    with pytest.raises(ValueError, match="its actions are 0 to 2"):
+        run(Straying())
+
+
+@pytest.mark.parametrize(
+    ("method", "code", "message"),
+    [
+        ("act", lambda self, key, state, at: state[at], r"one integer, got float32\[3\]"),
+        ("act", lambda self, key, state, at: 0 if state[at, 0] else 1, "wq.static"),
+        ("update", lambda self, key, state, step: state[0], "like the one it was given"),
+        ("q_values", lambda self, state: state[0], r"must have shape \[1, 3\]"),
+    ],
+)
+def test_a_mistake_in_an_agent_is_named_before_anything_compiles(
+    method, code, message, compilations
+):
+    with pytest.raises(TypeError, match=f"Broken.{method}.*{message}"):
+        run(type("Broken", (Greedy,), {method: code})())
+    assert not compilations
