@@ -210,7 +210,7 @@ def test_the_derived_prior_counts_a_terminal_reward_once():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"q_min": 2, "q_max": 1}, r"q_min \(2.0\) is above q_max \(1.0\)"),
+        ({"q_min": 2, "q_max": 1}, r"q_min \(2\) is above q_max \(1\)"),
         ({"q_max": np.nan}, "q_max must be one finite number"),
         ({"delta": 0}, r"delta must lie in \(0, 1\)"),
         ({"delta": 1}, r"delta must lie in \(0, 1\)"),
