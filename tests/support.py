@@ -1,10 +1,14 @@
 """What several test files share."""
 
 import itertools
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+import xarray as xr
 
 import wqljax as wq
 
@@ -34,3 +38,33 @@ def random_task(seed=0, horizon=7):
         discount=0.9,
         horizon=horizon,
     )
+
+
+def made_up_results(returns, dims=("seed", "epoch"), uniform=10.0, best=30.0, **labels):
+    """Results laid out as a sweep's are, whose regret is 100 less the return."""
+    returns = np.asarray(returns, np.float32)
+    coords = {dim: np.arange(size) for dim, size in zip(dims, returns.shape, strict=True)} | labels
+    per_task = ["task"] * np.ndim(best)
+    return xr.Dataset(
+        {
+            "online_return": (dims, returns),
+            "regret": (dims, 100 - np.nan_to_num(returns)),
+            "uniform_return": (per_task, uniform),
+            "best_return": (per_task, best),
+        },
+        coords | {"step": ("epoch", 1_000 * (coords["epoch"] + 1))},
+        {"format_version": 1, "wqljax_version": "0.1.0", "experiment": "{}"},
+    )
+
+
+def run_python(*arguments, cwd=ROOT, import_from=ROOT):
+    """What a new interpreter prints. It must succeed."""
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | {"PYTHONPATH": str(import_from)},
+        capture_output=True,
+        encoding="utf-8",
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout

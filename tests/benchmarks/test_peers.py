@@ -1,0 +1,36 @@
+"""The speed benchmark is fair only if its peers do the same work. Nothing here checks a time."""
+
+import pytest
+
+from benchmarks import numba_wql, plain_jax_wql
+from benchmarks.reference import FORM, reference_rows
+from tests.support import run_python
+from wqljax.mdps.paper import PAPER_TASKS
+
+
+def reference(task):
+    """The mean return of optimistic Gaussian WQL, and four standard errors of a gap to it."""
+    wanted = [task, "gaussian", "optimistic", "optimistic"]
+    (row,) = (r for r in reference_rows() if [r[name] for name in ("task", *FORM)] == wanted)
+    seeds = int(row["seeds"])
+    return seeds, pytest.approx(
+        float(row["mean_return"]), abs=4 * float(row["sd_over_seeds"]) * (2 / seeds) ** 0.5
+    )
+
+
+@pytest.mark.parametrize("task", PAPER_TASKS)
+def test_the_numba_loop_is_wql(task):
+    paper, (seeds, expected) = PAPER_TASKS[task], reference(task)
+    assert numba_wql.prepare(paper)(seeds, paper.steps) == expected
+
+
+def test_plain_jax_is_wql():
+    paper, (seeds, expected) = PAPER_TASKS["river_swim"], reference("river_swim")
+    assert 100 * plain_jax_wql.prepare(paper)(seeds, paper.steps) == expected
+
+
+def test_the_speed_script_reports_every_contender():
+    flags = "--runs 2 --steps 1000 --rounds 1 --task chain --cpu-devices 2"
+    printed = run_python("-m", "benchmarks.speed", *flags.split())
+    for name in ("sweep, WQL", "sweep, a user's Q-learning", "plain vmapped JAX", "Numba WQL"):
+        assert f"| chain | {name}" in printed

@@ -1,0 +1,158 @@
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import scipy.stats
+import xarray as xr
+
+import wqljax as wq
+from tests.support import ROOT, made_up_results
+from wqljax.cli import run
+
+SHORT = "run chain --seeds 4 --steps 2000"
+
+
+def recorded_settings(folder, agent="wql"):
+    return json.loads(wq.load_results(folder).attrs["experiment"])["agents"][agent]["settings"]
+
+
+def test_it_runs_the_papers_experiment_and_prints_its_interval_beside_the_optimum(command):
+    printed = command("run six_arms --seeds 4 --out here")
+
+    assert "100,000 steps (the paper's), in epochs of 1,000 (the paper's)" in printed
+    assert "Prior: 0 to 600,000 (the paper's)" in printed
+    expected = wq.sweep(wq.WQL(q_min=0, q_max=600_000), wq.mdps.six_arms(), steps=100_000, seeds=4)
+    xr.testing.assert_equal(wq.load_results("here"), expected)
+    returns = expected.online_return.values.astype(float).mean(axis=1)
+    margin = scipy.stats.t.ppf(0.975, 3) * scipy.stats.sem(returns)
+    assert re.search(rf"wql .* {returns.mean():,.0f} ± {margin:,.0f} +219,619 ", printed)
+    assert Path("here/curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_flags_reach_the_sweep(command):
+    printed = command(
+        "run River-Swim --seeds 2 --steps 1,000 --epoch-steps 2.5e2 --agent wql pwql --discount 0.9"
+        " --set step-size-power=0.5 --grid delta=0.05,0.3 --unbroken --greedy-return --posteriors"
+        " --out here"
+    )
+    expected = wq.sweep(
+        {
+            "wql": wq.WQL(step_size_power=0.5),
+            "pwql": wq.WQL(family="particles", step_size_power=0.5),
+        },
+        wq.mdps.river_swim(discount=0.9),
+        steps=1_000,
+        epoch_steps=250,
+        seeds=2,
+        grid={"delta": [0.05, 0.3]},
+        reset_each_epoch=False,
+        greedy_return=True,
+        posteriors=True,
+    )
+    xr.testing.assert_equal(wq.load_results("here"), expected)
+    assert "pwql, delta=0.3 " in printed
+    assert "the paper's" not in printed
+
+
+@pytest.mark.parametrize(
+    ("flags", "ends", "said"),
+    [
+        ("--prior derived", (None, None), "derived from the rewards"),
+        ("--discount 0.5 --prior paper", (0, 400), "0 to 400 (the paper's)"),
+        ("--set q_max=900", (0, 900), "q_min 0 (the paper's), q_max 900"),
+        ("--set q_min=500 --grid q_max=600,700", (500, None), "q_min 500, q_max from the grid"),
+    ],
+)
+def test_it_says_which_prior_it_takes(flags, ends, said, command):
+    assert f"Prior: {said}\n" in command(f"{SHORT} {flags} --out here")
+    settings = recorded_settings("here")
+    assert (settings["q_min"], settings["q_max"]) == ends
+
+
+def test_the_same_command_again_shows_the_stored_results(command, monkeypatch):
+    first = command(SHORT)
+    monkeypatch.delattr(run, "run_plan")
+    again = command(SHORT)
+    assert "Already run" in again
+    assert again.partition("\n\n")[2] == first.partition("\n\n")[2]
+
+
+def test_different_experiments_get_different_folders_by_default(command):
+    command(SHORT)
+    command(f"{SHORT} --set delta=0.2")
+    assert len(os.listdir("results")) == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "difference"),
+    [
+        ("--seeds 5", "seeds"),
+        ("--steps 3000", "steps"),
+        ("--set delta=0.2", "agents"),
+        ("--grid delta=0.1", "grid"),
+        ("--discount 0.9 --prior paper", "tasks"),
+        ("--unbroken", "reset_each_epoch"),
+    ],
+)
+def test_a_different_experiment_never_overwrites(flags, difference, command, monkeypatch):
+    command(f"{SHORT} --out here")
+    before = {path: path.read_bytes() for path in Path("here").iterdir()}
+    monkeypatch.delattr(run, "run_plan")
+    error = command(f"{SHORT} {flags} --out here", status=2)
+    assert f"a different experiment (it differs in {difference})" in error
+    assert {path: path.read_bytes() for path in Path("here").iterdir()} == before
+
+
+def test_a_saved_slice_is_not_taken_for_the_whole(command):
+    command(f"{SHORT} --out whole")
+    wq.save_results(wq.load_results("whole").sel(seed=[0, 1]), "part")
+    assert "only a part of this experiment" in command(f"{SHORT} --out part", status=2)
+
+
+def test_both_results_are_kept_if_another_job_takes_the_folder_meanwhile(command, monkeypatch):
+    other, run_plan = made_up_results([[1.0]]), run.run_plan
+
+    def run_while_another_saves(plan):
+        wq.save_results(other, "here")
+        return run_plan(plan)
+
+    monkeypatch.setattr(run, "run_plan", run_while_another_saves)
+    spare = command(f"{SHORT} --out here", status=2).split()[-1]
+    xr.testing.assert_equal(wq.load_results("here"), other)
+    assert wq.load_results(spare).sizes["seed"] == 4
+
+
+def test_a_users_agent_runs_by_name_and_an_edit_makes_a_new_experiment(command):
+    shutil.copy(ROOT / "examples" / "q_learning.py", "my_agents.py")
+    line = f"{SHORT} --agent wql my_agents:QLearning --out here"
+    assert "my_agents:QLearning " in command(line)
+    assert recorded_settings("here", "my_agents:QLearning")["epsilon"] == 0.1
+
+    with open("my_agents.py", "a") as file:
+        file.write("EDITED = True\n")
+    assert "differs in agents" in command(line, status=2)
+
+
+def test_epochs_without_an_episode_point_to_regret(command):
+    printed = command("run chain --seeds 1 --steps 100 --epoch-steps 50")
+    assert re.search(r"wql +n/a +n/a +354.57 +\d", printed)
+    assert "One seed: no interval" in printed
+    assert "Compare by regret" in printed
+
+
+def test_ctrl_c_leaves_no_results(command, monkeypatch):
+    def interrupt(plan):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(run, "run_plan", interrupt)
+    assert command(f"{SHORT} --out here", status=130) == "wqljax: interrupted\n"
+    assert os.listdir("here") == []
+
+
+def test_a_folder_that_cannot_be_made_shows_before_the_run(command, monkeypatch):
+    Path("file").touch()
+    monkeypatch.delattr(run, "run_plan")
+    assert "cannot use file/here as a folder" in command(f"{SHORT} --out file/here", status=2)

@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+
+import wqljax as wq
+from tests.support import made_up_results
+
+BY_AGENT = ("agent", "seed", "epoch")
+
+
+def legend_of(figure):
+    return [text.get_text() for text in figure.legends[0].get_texts()]
+
+
+def test_a_curve_is_the_mean_with_its_t_interval_beside_the_best_return():
+    (axes,) = wq.plot_curves(made_up_results([[10, 25], [12, 25], [14, 25]])).axes
+    mean, best = axes.lines
+    assert mean.get_xydata().tolist() == [[1_000, 12], [2_000, 25]]
+    assert list(best.get_ydata()) == [30, 30]
+    band = axes.collections[0].get_paths()[0].vertices
+    margin = 4.302653 * 2 / np.sqrt(3)
+    assert np.unique(band[band[:, 0] == 1_000, 1]) == pytest.approx([12 - margin, 12 + margin])
+    assert "mean of 3 seeds, 95% interval" in axes.get_title()
+
+
+def test_each_task_gets_a_panel_and_each_setting_a_line():
+    dims, labels = ("task", "delta", "seed", "epoch"), {"task": ["a", "b"], "delta": [0.1, 0.25]}
+    returns = np.arange(4).reshape(2, 2, 1, 1) * np.ones((2, 2, 2, 2))
+    figure = wq.plot_curves(made_up_results(returns, dims, [0, 0], [8, 9], **labels))
+    heights = {a.get_title()[0]: [line.get_ydata()[0] for line in a.lines] for a in figure.axes}
+    assert heights == {"a": [0, 1, 8], "b": [2, 3, 9]}
+    assert legend_of(figure) == ["delta=0.1", "delta=0.25", "best return"]
+
+
+def test_several_results_share_a_panel():
+    labelled = {"short": made_up_results([[1, 2]]), "long": made_up_results([[1, 2, 3]] * 2)}
+    figure = wq.plot_curves(labelled, variable="regret")
+    assert [list(line.get_ydata()) for line in figure.axes[0].lines] == [[99, 98], [99, 98, 97]]
+    assert legend_of(figure) == ["short", "long"]
+
+
+def test_the_most_curves_can_all_be_told_apart():
+    lines = wq.plot_curves(made_up_results(np.ones((24, 1, 2)), BY_AGENT)).axes[0].lines[:24]
+    assert len({(line.get_color(), line.get_linestyle()) for line in lines}) == 24
+
+
+def test_labels_stay_text(tmp_path):
+    labels = [r"$\nonsense{$", "_hidden", "<b>&"]
+    results = made_up_results(np.ones((3, 2, 2)), BY_AGENT, agent=labels)
+    figure = wq.plot_curves(results.assign_coords(task=r"$5 or \x$"), tmp_path / "a.svg")
+    assert legend_of(figure)[:3] == labels
+    # A notebook draws the figure again later, under its own settings.
+    figure.savefig(tmp_path / "again.png")
+    assert (tmp_path / "again.png").stat().st_size > 0
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.png", b"\x89PNG"), ("new/a.pdf", b"%PDF")])
+def test_the_ending_picks_the_format(name, start, tmp_path):
+    wq.plot_curves(made_up_results([[1, 2]]), tmp_path / name)
+    assert (tmp_path / name).read_bytes().startswith(start)
+
+
+def test_it_draws_on_the_users_axes():
+    figure = Figure()
+    unused, chosen = figure.subplots(1, 2)
+    assert wq.plot_curves(made_up_results([[1, 2]]), ax=chosen) is figure
+    assert (len(unused.lines), len(chosen.lines)) == (0, 2)
+
+
+def test_a_point_between_gaps_gets_a_marker():
+    line = wq.plot_curves(made_up_results([[1, np.nan, 2, 3]])).axes[0].lines[0]
+    assert line.get_markevery().tolist() == [True, False, False, False]
+
+
+def test_an_empty_panel_says_why():
+    (note,) = wq.plot_curves(made_up_results([[np.nan, 1], [1, np.nan]])).axes[0].texts
+    assert "plot regret instead" in note.get_text()
+
+
+@pytest.mark.parametrize(
+    ("results", "options", "message"),
+    [
+        (made_up_results([[1]]), {"variable": "regert"}, "did you mean 'regret'"),
+        (made_up_results([[1]]).isel(epoch=0), {}, "needs the epoch dim"),
+        (made_up_results(np.ones((25, 1, 1)), BY_AGENT), {}, "at most 24 curves"),
+        ({}, {}, "no results to plot"),
+    ],
+)
+def test_what_cannot_be_drawn_is_refused(results, options, message):
+    with pytest.raises(ValueError, match=message):
+        wq.plot_curves(results, **options)

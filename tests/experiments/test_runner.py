@@ -1,0 +1,77 @@
+"""The runner on a program that has nothing to do with agents, and whose answers are plain sums."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from wqljax.experiments import runner
+from wqljax.experiments.batching import group_settings
+
+
+@dataclasses.dataclass(frozen=True)
+class Counter:
+    size: int = 1
+
+    def start(self, offset, settings, seed):
+        return jnp.full(self.size, offset + seed.astype(jnp.int32))
+
+    def advance(self, context, settings, state, epoch):
+        state = state + settings["stride"]
+        return state, {"count": state[0], "epoch": epoch}
+
+    def finish(self, settings, state):
+        return {"last": state[-1]}
+
+
+def counting_job(strides, seeds, epochs, size=1):
+    (group,) = group_settings([{"stride": stride} for stride in strides])
+    return runner.Job(
+        program=Counter(size),
+        start_context=np.int32(1_000),
+        context=(),
+        group=group,
+        seeds=np.array(seeds),
+        epochs=epochs,
+        keep_final=True,
+        digest=lambda reports: reports,
+    )
+
+
+@pytest.mark.parametrize("width", [1, 4, 64])
+def test_every_epoch_of_every_run_is_made_once_and_lands_in_its_place(width):
+    strides, seeds, epochs, heard = [3, -1, 7], [50, 10, 20, 40, 30], 300, []
+    arrays = runner.run_job(counting_job(strides, seeds, epochs), width, heard.append)
+
+    stride, seed, epoch = np.meshgrid(strides, seeds, range(epochs), indexing="ij")
+    np.testing.assert_array_equal(arrays["epoch"], epoch)
+    np.testing.assert_array_equal(arrays["count"], 1_000 + seed + stride * (epoch + 1))
+    np.testing.assert_array_equal(arrays["last"], arrays["count"][..., -1])
+    assert sum(heard) == 15 * epochs
+
+
+@pytest.mark.parametrize(
+    ("runs", "size", "width"),
+    [(1, 1, 1), (5, 1, 3), (512, 1, 256), (514, 1, 129), (512, 2**25 - 8, 4), (8, 2**28, 1)],
+)
+def test_batches_are_even_and_fit_in_half_a_gigabyte_on_each_of_two_devices(runs, size, width):
+    assert runner.fitting_width(counting_job([1], range(runs), 1, size)) == width
+
+
+def test_numbers_share_a_group_and_choices_do_not():
+    settings = [
+        {"rate": 1, "mode": "a"},
+        {"rate": 2, "mode": "b"},
+        {"rate": 0.5, "mode": "a"},
+        {"rate": None, "mode": "a"},
+        {"rate": True, "mode": "a"},
+    ]
+    groups = group_settings(settings)
+    assert [group.positions.tolist() for group in groups] == [[0, 2], [1], [3], [4]]
+    assert groups[0].numbers[0].tolist() == [1, 0.5]
+    assert groups[1].skeleton.fill([9]) == {"rate": 9, "mode": "b"}
+
+
+def test_a_whole_number_past_32_bits_does_not_wrap():
+    assert group_settings([2**40, 1])[0].numbers[0].tolist() == [2**40, 1]

@@ -1,0 +1,82 @@
+"""Released names stay. Add to these lists; never take from them."""
+
+import inspect
+import operator
+import re
+
+import pytest
+
+import wqljax as wq
+from tests.support import ROOT, run_python
+
+# Each name's arguments, in order. Those after the * are keywords.
+RELEASED = {
+    "Agent": "",
+    "FiniteMDP": "",
+    "FiniteMDP.from_arrays": "transitions rewards * initial terminal discount horizon name",
+    "Gaussian": "mean std",
+    "Gaussian.prior": "q_min q_max",
+    "Particles": "values weights",
+    "Particles.from_unsorted": "values weights",
+    "Particles.prior": "q_min q_max n",
+    "Solution": "",
+    "TaskSpec": "* num_states num_actions discount reward_range continuing_reward_range",
+    "Transition": "observation action reward next_observation terminated truncated next_mask "
+    "next_action",
+    "WQL": "* family exploration estimator q_min q_max delta step_size_power num_particles prior "
+    "step_size",
+    "WQL.act": "self key state observation mask",
+    "WQL.init": "self key spec",
+    "WQL.posteriors": "self state",
+    "WQL.q_values": "self state",
+    "WQL.update": "self key state transition",
+    "barycenter": "q weights",
+    "evaluate_policy": "mdp policy",
+    "frozen": "",
+    "load_results": "path",
+    "mdps.chain": "length * slip classic discount horizon",
+    "mdps.river_swim": "length * discount horizon",
+    "mdps.six_arms": "* discount horizon",
+    "mdps.taxi": "rows * payments discount horizon",
+    "mean_policy": "q mask",
+    "optimistic_policy": "q delta mask",
+    "plot_curves": "results path * variable confidence ax",
+    "posterior_policy": "q mask",
+    "random_argmax": "key scores mask",
+    "save_results": "results path",
+    "schedules.Polynomial": "* power scale offset",
+    "score": "results",
+    "solve": "mdp",
+    "static": "",
+    "summarize": "results confidence",
+    "sweep": "agent mdp * steps epoch_steps seeds grid settings reset_each_epoch greedy_return "
+    "posteriors batch_width progress",
+    "testing.check_agent": "agent mdp",
+    "use_cpu_devices": "count",
+    "v_posterior": "q policy",
+    "wasserstein": "p q",
+    "wasserstein_squared": "p q",
+    "wtd_target": "v_next reward discount",
+    "wtd_update": "q v_next reward discount step_size",
+}
+
+
+@pytest.mark.parametrize("name", RELEASED)
+def test_a_released_name_takes_its_arguments(name):
+    parameters = inspect.signature(operator.attrgetter(name)(wq)).parameters
+    positional, _, keywords = (part.split() for part in RELEASED[name].partition("*"))
+    assert list(parameters)[: len(positional)] == positional
+    assert set(keywords) <= set(parameters)
+
+
+def test_every_export_is_listed_here_and_in_the_docs():
+    documented = re.findall(r"`wq\.(\w+)", (ROOT / "docs" / "api.md").read_text(encoding="utf-8"))
+    assert set(wq.__all__) == {name.partition(".")[0] for name in RELEASED} == set(documented)
+
+
+def test_importing_changes_no_jax_setting_and_starts_no_device():
+    script = (
+        "import os, jax; before = dict(jax.config.values), dict(os.environ);"
+        "from wqljax import *; print(before == (jax.config.values, os.environ), use_cpu_devices(3))"
+    )
+    assert run_python("-c", script) == "True 3\n"
