@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from wqljax.core.gaussian import Gaussian
-from wqljax.core.numerics import ordered_cumsum, ordered_sum, safe_sqrt
+from wqljax.core.numerics import ordered_cumsum, ordered_sum, safe_sqrt, weighted_square_sum
 from wqljax.core.particles import Particles
 from wqljax.core.posterior import AnyPosterior, check_same_family
 
@@ -40,7 +40,7 @@ def _squared_quantile_gap(x: Array, x_weights: Array, y: Array, y_weights: Array
     edges = jnp.sort(jnp.concatenate([ends, x_steps, y_steps]))
     x_rank = jnp.searchsorted(x_steps, edges[:-1], side="right")
     y_rank = jnp.searchsorted(y_steps, edges[:-1], side="right")
-    return ordered_sum(jnp.diff(edges) * (x[x_rank] - y[y_rank]) ** 2)
+    return weighted_square_sum(jnp.diff(edges), x[x_rank] - y[y_rank])
 
 
 def _steps(weights: Array) -> Array:

@@ -40,6 +40,11 @@ def ordered_cumsum(x: Array) -> Array:
     return lax.associative_scan(lax.add, x, axis=x.ndim - 1)
 
 
+def weighted_square_sum(weights: Array, x: Array) -> Array:
+    """Σ weights·x² along the last axis. A weight of 0 cancels an x whose square would overflow."""
+    return ordered_sum(weights * x * x, -1)
+
+
 def safe_sqrt(x: Array) -> Array:
     """The square root, with gradient 0 at 0."""
     return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))

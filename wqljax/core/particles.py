@@ -16,6 +16,7 @@ from wqljax.core.numerics import (
     ordered_cumsum,
     ordered_sum,
     safe_sqrt,
+    weighted_square_sum,
 )
 from wqljax.pytrees import assemble, register_fields
 
@@ -85,7 +86,7 @@ class Particles:
 
     @property
     def std(self) -> Array:
-        return safe_sqrt(ordered_sum(self.weights * (self.values - self.mean[..., None]) ** 2, -1))
+        return safe_sqrt(weighted_square_sum(self.weights, self.values - self.mean[..., None]))
 
     def __getitem__(self, index: Any) -> "Particles":
         return jax.tree.map(lambda leaf: index_leading_axes(leaf, index), self)

@@ -23,6 +23,8 @@ _EVERYWHERE, _BY_RUN = PartitionSpec(), PartitionSpec("runs")
 _NEEDS_RUNTIME = re.compile(
     r"(stablehlo|chlo)\.(sort|top_k|fft|convolution|cholesky|triangular_solve|rng|custom_call)"
 )
+# XLA runs this pass only for several devices, and it changes how later ones rewrite arithmetic.
+_SAME_ON_ANY_DEVICE_COUNT: dict[str, Any] = {"xla_disable_hlo_passes": "spmd-cleanup"}
 
 
 def place(devices: Sequence[Any], shared: Any, batch: Any) -> tuple[Any, Any]:
@@ -47,10 +49,11 @@ def compile_batch(
         if not _NEEDS_RUNTIME.search(lowered.as_text()):
             # Some scatters and matrix products turn out to need the runtime as well.
             with contextlib.suppress(jax.errors.JaxRuntimeError):
-                compiled = lowered.compile()
+                compiled = lowered.compile(_SAME_ON_ANY_DEVICE_COUNT)
                 return lambda shared, batch: compiled(shared, batch)[0]
     over_batch = _in_turn if runs_in_turn(devices) and not loops else _side_by_side
-    return _spread(over_batch(function), devices).lower(shared, batch).compile()
+    lowered = _spread(over_batch(function), devices).lower(shared, batch)
+    return lowered.compile(_SAME_ON_ANY_DEVICE_COUNT if runs_in_turn(devices) else None)
 
 
 def _side_by_side(function: RunFunction) -> RunFunction:

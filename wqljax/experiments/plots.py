@@ -133,7 +133,7 @@ def _draw_panel(
         mean, low, high = mean_and_interval(curve.values, confidence)
         steps, rank = curve.values["step"], labels.index(curve.label)
         colour = _COLOURS[rank % len(_COLOURS)]
-        dashes: Any = _DASHES[(rank + rank // 12) % len(_DASHES)]
+        dashes: Any = _DASHES[(rank % len(_COLOURS) + rank // len(_COLOURS)) % len(_DASHES)]
         # A point between two gaps has no line to show it.
         known = np.pad(np.isfinite(mean.values), 1)
         any_drawn |= bool(known.any())

@@ -73,6 +73,9 @@ def run_job(job: Job, width: int, on_epochs: Callable[[int], None]) -> Arrays:
     `on_epochs` hears how many more epochs, summed over runs, are done.
     """
     runs = job.runs
+    if not kernels.runs_in_turn(jax.local_devices()):
+        # XLA drops a batch axis of length 1, and the scalar code that is left rounds differently.
+        width = max(width, 2)
     devices = jax.local_devices()[: math.ceil(runs / width)]
     size = width * len(devices)
 
