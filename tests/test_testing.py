@@ -27,6 +27,12 @@ class BootstrapsPastTheEnd(QLearning):
         return super().update(key, state, transition._replace(terminated=False))
 
 
+class StopsAtTheTimeLimit(QLearning):
+    def update(self, key, state, transition):
+        ended = transition.terminated | transition.truncated
+        return super().update(key, state, transition._replace(terminated=ended))
+
+
 class UsesPythonsRandom(QLearning):
     def update(self, key, state, transition):
         return super().update(key, state, transition._replace(reward=random.random()))
@@ -43,6 +49,8 @@ class Diverges(QLearning):
         (object(), "it lacks init, act, update, q_values"),
         (IgnoresTheMask(), "it ignored the mask"),
         (BootstrapsPastTheEnd(), "bootstrap from a terminal state"),
+        (StopsAtTheTimeLimit(), "treats truncated as terminated"),
+        (wq.WQL(q_min=1e6), "settings fit the task; pass mdp="),
         (UsesPythonsRandom(), "the methods are pure"),
         (Diverges(), "q_values are finite"),
     ],

@@ -55,6 +55,16 @@ def check_number(
         raise ValueError(f"{name} must lie in {ends[0]}{low:g}, {high:g}{ends[1]}, got {value}")
 
 
+def check_fractions(name: str, values: Any) -> None:
+    """Every one of `values` must lie in [0, 1]."""
+    if is_traced(values):
+        return
+    flat = np.ravel(np.asarray(values))
+    outside = flat[~((flat >= 0) & (flat <= 1))]
+    if outside.size:
+        raise ValueError(f"{name} must lie in [0, 1], got {outside[0]:g}")
+
+
 def check_discount(discount: Any) -> None:
     check_number("discount", discount, 0, 1, "[)")
 

@@ -33,6 +33,9 @@ def check_agent(agent: Agent, mdp: FiniteMDP | None = None) -> None:
     mdp = _probe_task() if mdp is None else mdp
     with _rule("an agent has init, act, update and q_values"):
         check_protocol(agent)
+    if hasattr(agent, "validate"):
+        with _rule("the agent's settings fit the task; pass mdp= to check it on another"):
+            agent.validate(mdp.spec)
     with fixed_numerics():
         with _rule("the methods trace, with the right shapes"):
             check_shapes(group_settings([agent])[0], mdp.spec)
@@ -45,7 +48,12 @@ def check_agent(agent: Agent, mdp: FiniteMDP | None = None) -> None:
             for state in (fresh, trained):
                 _expect(np.isfinite(agent.q_values(state)).all(), "some are NaN or infinite")
         with _rule("update does not bootstrap from a terminal state"):
-            _check_termination(agent, trained, mdp)
+            ended = _looks_ahead(agent, trained, mdp, terminated=True)
+            _expect(not ended, "the value depends on the next state")
+        with _rule("update bootstraps through a time limit, if it does through other steps"):
+            cut = _looks_ahead(agent, trained, mdp, terminated=False, truncated=True)
+            going = _looks_ahead(agent, trained, mdp, terminated=False)
+            _expect(cut or not going, "it treats truncated as terminated")
     with _rule("the agent runs in a sweep, and repeats there"):
         first, second = (sweep(agent, mdp, steps=_STEPS, epoch_steps=50, seeds=2) for _ in range(2))
         _expect(first.equals(second), "the same sweep gave two results")
@@ -129,12 +137,12 @@ def _check_actions(agent: Agent, state: Any, mdp: FiniteMDP) -> None:
     _expect(masks[np.arange(_DRAWS), masked].all(), "it ignored the mask")
 
 
-def _check_termination(agent: Agent, state: Any, mdp: FiniteMDP) -> None:
-    """Which state a terminating step lands in must make no difference to the pair's value."""
+def _looks_ahead(agent: Agent, state: Any, mdp: FiniteMDP, **flags: bool) -> bool:
+    """Whether the state that a step lands in makes a difference to the pair's new value."""
     key, reward = jax.random.key(2), mdp.spec.reward_range[1]
     steps = [
-        _transition(agent, 0, 0, reward, reached, terminated=True)
+        _transition(agent, 0, 0, reward, reached, **flags)
         for reached in range(min(mdp.num_states, 5))
     ]
     values = [agent.q_values(agent.update(key, state, step))[0, 0] for step in steps]
-    _expect(np.allclose(values, values[0], rtol=1e-4), "the value depends on the next state")
+    return not np.allclose(values, values[0], rtol=1e-4)

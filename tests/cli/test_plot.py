@@ -32,7 +32,10 @@ def test_labels_stay_text_in_the_table(command):
 
 def test_a_large_grid_shows_its_lowest_regrets_and_says_so(command):
     returns = np.arange(30).reshape(3, 10, 1, 1) * np.ones((2, 2))
-    wq.save_results(made_up_results(returns, ("x", "y", "seed", "epoch")), "a")
+    results = made_up_results(returns, ("x", "y", "seed", "epoch"))
+    # A run that diverged has no regret at all, which is not the lowest.
+    results["regret"][0, 0] = np.nan
+    wq.save_results(results, "a")
     assert "the 12 of 30 settings with the lowest regret" in command("plot a --out a.svg")
     drawn = re.findall(r"x=(\d), y=(\d)", Path("a.svg").read_text())
     assert sorted(int(x + y) for x, y in drawn) == list(range(18, 30))

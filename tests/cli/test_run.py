@@ -156,3 +156,9 @@ def test_a_folder_that_cannot_be_made_shows_before_the_run(command, monkeypatch)
     Path("file").touch()
     monkeypatch.delattr(run, "run_plan")
     assert "cannot use file/here as a folder" in command(f"{SHORT} --out file/here", status=2)
+
+
+def test_files_in_one_folder_keep_their_own_plots(command):
+    command(f"{SHORT} --out a.nc")
+    command(f"{SHORT} --out b.nc")
+    assert sorted(os.listdir()) == ["a-curves.png", "a.nc", "b-curves.png", "b.nc"]

@@ -230,3 +230,8 @@ def test_an_update_from_another_family_or_particle_count_is_refused():
         wq.wtd_update(wq.Particles([0, 1]), wq.Gaussian(0, 1), 0, 0.5, 0.5)
     with pytest.raises(ValueError, match="q has 2 particles and v_next has 1"):
         wq.wtd_update(wq.Particles([0, 1]), wq.Particles([0]), 0, 0.5, 0.5)
+
+
+def test_a_list_of_posteriors_is_told_how_to_become_one():
+    with pytest.raises(TypeError, match="along its leading axis"):
+        wq.barycenter([wq.Gaussian(0, 1)] * 2, [0.5, 0.5])

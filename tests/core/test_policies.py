@@ -170,3 +170,18 @@ def test_a_delta_that_is_no_tail_probability_is_refused(delta):
 def test_random_argmax_refuses_bad_shapes(scores, mask, message):
     with pytest.raises(ValueError, match=message):
         wq.random_argmax(keys()[0], scores, mask)
+
+
+@pytest.mark.parametrize("scores", [[1, 2, np.nan], [np.nan, 1, 2], [np.nan] * 3])
+def test_even_among_nans_the_pick_is_on_offer(scores):
+    keys = jax.random.split(jax.random.key(0), 50)
+    picks = jax.vmap(lambda key: wq.random_argmax(key, scores, [False, True, True]))(keys)
+    assert set(picks.tolist()) <= {1, 2}
+
+
+@pytest.mark.parametrize("q", [wq.Gaussian(0, 1), wq.Particles([0, 1])])
+@pytest.mark.parametrize("level", [90, -0.1, np.nan])
+def test_a_level_outside_0_to_1_is_refused(q, level):
+    for method in (q.quantile, q.upper_bound):
+        with pytest.raises(ValueError, match=r"must lie in \[0, 1\]"):
+            method(level)

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -50,3 +51,16 @@ def test_a_setting_is_never_silently_reset_to_its_default():
 
     with pytest.raises(ValueError, match="does not keep its argument 'renamed'"):
         with_settings(Forgetful(renamed=5), {"kept": 3})
+
+
+def test_labels_read_as_the_values_were_written():
+    priors = [wq.Gaussian([0.1, 2], 0.5), None]
+    dims = make_grid({"delta": jnp.array([0.05, 0.1]), "prior": priors}, None).dims
+    assert dims["delta"].tolist() == [0.05, 0.1]
+    assert dims["prior"].tolist() == ["Gaussian(mean=[0.1, 2.0], std=[0.5, 0.5])", "None"]
+
+
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+def test_a_key_is_not_taken_for_two_seeds(make_key):
+    with pytest.raises(TypeError, match="not a JAX key"):
+        make_seeds(make_key(7))

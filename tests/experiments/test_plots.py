@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
@@ -89,3 +91,26 @@ def test_an_empty_panel_says_why():
 def test_what_cannot_be_drawn_is_refused(results, options, message):
     with pytest.raises(ValueError, match=message):
         wq.plot_curves(results, **options)
+
+
+def test_different_tasks_of_one_name_get_their_own_panels():
+    def on_chain(length):
+        record = json.dumps({"tasks": {"chain": {"num_states": length}}})
+        return made_up_results([[1, 2]]).assign_attrs(experiment=record)
+
+    figure = wq.plot_curves({"a": on_chain(5), "b": on_chain(9), "c": on_chain(5)})
+    lines = {axes.get_title().splitlines()[0]: len(axes.lines) for axes in figure.axes}
+    assert lines == {"chain": 3, "chain (b)": 2}
+
+
+def test_a_list_of_settings_is_labelled_by_its_values():
+    results = made_up_results(np.ones((2, 1, 2)), ("setting", "seed", "epoch")).assign_coords(
+        delta=("setting", [0.1, np.nan]), estimator=("setting", ["unchanged", "mean"])
+    )
+    labels = legend_of(wq.plot_curves(results))[:2]
+    assert labels == ["setting=0, delta=0.1", "setting=1, estimator=mean"]
+
+
+def test_a_list_of_results_is_told_to_become_a_dict():
+    with pytest.raises(TypeError, match=r"\{label: Dataset\}, got a list"):
+        wq.plot_curves([made_up_results([[1]])])

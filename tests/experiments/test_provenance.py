@@ -1,6 +1,10 @@
+import functools
+import importlib
 import json
 
+import jax
 import numpy as np
+import pytest
 
 import wqljax as wq
 from wqljax.experiments.provenance import describe
@@ -19,3 +23,45 @@ def test_large_arrays_are_short_to_record_and_still_told_apart():
     changed[500_000] = 1
     assert describe(zeros) == describe(zeros.copy()) != describe(changed)
     assert len(json.dumps(describe(zeros))) < 200
+
+
+class Guarded:
+    def __init__(self, rate):
+        self._rate, self.itself, self.random = rate, self, np.random.default_rng(0)
+
+    @property
+    def rate(self):
+        return self._rate
+
+    def decay(self, visits):
+        return visits**-self.rate
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [
+        Guarded,
+        lambda rate: Guarded(rate).decay,
+        lambda rate: functools.partial(pow, rate),
+        lambda rate: jax.tree_util.Partial(pow, exp=rate),
+        lambda rate: lambda visits: visits**-rate,
+        lambda rate: lambda visits, power=rate: visits**-power,
+        lambda rate: jax.jit(lambda visits: visits**-rate),
+    ],
+    ids=["property", "method", "partial", "Partial", "closure", "default", "jit"],
+)
+def test_a_setting_is_recorded_wherever_it_is_kept(holding):
+    first, again, other = (json.dumps(describe(holding(rate))) for rate in (0.2, 0.2, 0.9))
+    assert first == again != other
+
+
+def test_an_edit_to_a_base_class_in_another_module_is_recorded(tmp_path, monkeypatch):
+    (tmp_path / "my_base.py").write_text("class Base:\n    rate = 0.1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    class Mine(importlib.import_module("my_base").Base):
+        pass
+
+    before = describe(Mine())
+    (tmp_path / "my_base.py").write_text("class Base:\n    rate = 0.25\n")
+    assert describe(Mine()) != before

@@ -34,7 +34,6 @@ def counting_job(strides, seeds, epochs, size=1):
         group=group,
         seeds=np.array(seeds),
         epochs=epochs,
-        keep_final=True,
         digest=lambda reports: reports,
     )
 

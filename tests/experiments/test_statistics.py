@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import scipy.stats
+import xarray as xr
 
 import wqljax as wq
 from tests.support import made_up_results
@@ -65,3 +66,10 @@ def test_each_task_is_scored_on_its_own_scale():
 def test_a_confidence_outside_0_to_1_is_refused(confidence):
     with pytest.raises(ValueError, match=r"confidence must lie in \(0, 1\)"):
         wq.summarize(made_up_results([[1], [2]]), confidence)
+
+
+def test_seeds_that_were_run_later_can_be_joined_on():
+    whole = made_up_results([[10, 20], [20, 30], [30, 30]])
+    joined = xr.concat([whole.sel(seed=[0]), whole.sel(seed=[1, 2])], "seed", data_vars="all")
+    assert wq.summarize(joined).equals(wq.summarize(whole))
+    assert list(wq.plot_curves(joined).axes[0].lines[1].get_ydata()) == [30, 30]

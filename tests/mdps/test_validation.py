@@ -171,3 +171,18 @@ def test_terminal_flags_may_be_zeros_and_ones():
 def test_bad_policies(policy, message):
     with refused(message):
         wq.evaluate_policy(build(), policy)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "warns"), [([0, 5], True), ([1, -1], True), ([-1, -1], False), ([3, 0], False)]
+)
+def test_a_reward_put_on_a_terminal_state_gets_a_warning(rewards, warns, recwarn):
+    wq.FiniteMDP.from_arrays([[[0, 1]], [[0, 0]]], np.c_[rewards], terminal=[False, True])
+    assert ["terminal state 1 is never paid" in str(w.message) for w in recwarn] == [True] * warns
+
+
+def test_the_solver_names_what_is_not_a_task():
+    with pytest.raises(TypeError, match=r"write chain\(\)"):
+        wq.solve(wq.mdps.chain)
+    with pytest.raises(TypeError, match="expected a FiniteMDP, got a str"):
+        wq.evaluate_policy("chain", [0])

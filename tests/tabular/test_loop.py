@@ -50,7 +50,7 @@ class Diarist:
 
 @functools.cache
 def run(reset_each_epoch=True, on_policy=False):
-    loop, agent = Loop(EPOCH_STEPS, reset_each_epoch, False), Diarist(on_policy=on_policy)
+    loop, agent = Loop(EPOCH_STEPS, reset_each_epoch, False, False), Diarist(on_policy=on_policy)
     with fixed_numerics():
         task = Task(Simulator.of(MDP), jnp.asarray(REGRETS.ravel()))
         first = jax.jit(loop.start)((MDP.spec, task), agent, 0)

@@ -105,10 +105,10 @@ def test_numeric_axes_compile_once_and_choices_once_each(compilations):
         wq.sweep(agent, mdp, steps=steps, epoch_steps=37, seeds=4, grid=grid, batch_width=2)
         return len(compilations)
 
-    # One program starts the runs, and one advances them.
-    assert count(delta=[0.1, 0.2, 0.3], q_max=[100, 200.5]) == 2
+    # One program each starts, advances and finishes the runs.
+    assert count(delta=[0.1, 0.2, 0.3], q_max=[100, 200.5]) == 3
     assert count(step_size_power=[0, 0.5], steps=370) == 0
-    assert count(estimator=["optimistic", "mean"], delta=[0.1, 0.2]) == 2
+    assert count(estimator=["optimistic", "mean"], delta=[0.1, 0.2]) == 3
     # Only the start knows a task's spec.
     assert count(wq.mdps.chain(slip=0.1, discount=0.9, horizon=10)) == 1
 

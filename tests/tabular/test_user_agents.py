@@ -67,7 +67,7 @@ class Solving(Greedy):
 
 class KeepingAKey(Greedy):
     def init(self, key, spec):
-        return {"q": super().init(key, spec), "key": key, "nothing": jnp.zeros(0)}
+        return {"q": super().init(key, spec), "key": key}
 
     def act(self, key, state, observation, mask=None):
         return super().act(key, state["q"], observation)
@@ -77,6 +77,11 @@ class KeepingAKey(Greedy):
 
     def q_values(self, state):
         return state["q"]
+
+
+class KeepingNoHistory(KeepingAKey):
+    def init(self, key, spec):
+        return super().init(key, spec) | {"history": jnp.zeros(0)}
 
 
 class CallingBack(Greedy):
@@ -91,7 +96,8 @@ def run(agent, **options):
 
 
 @pytest.mark.parametrize(
-    "kind", [Greedy, Sorting, Multiplying, Scattering, Solving, KeepingAKey, CallingBack]
+    "kind",
+    [Greedy, Sorting, Multiplying, Scattering, Solving, KeepingAKey, KeepingNoHistory, CallingBack],
 )
 def test_any_jax_code_runs_in_a_sweep(kind):
     assert run(kind()).regret.values.tolist() == [[3 + 2, 0]] * 3
@@ -136,3 +142,27 @@ def test_a_mistake_in_an_agent_is_named_before_anything_compiles(
     with pytest.raises(TypeError, match=f"Broken.{method}.*{message}"):
         run(type("Broken", (Greedy,), {method: code})())
     assert not compilations
+
+
+def test_runs_that_diverge_are_void_and_spoil_no_others():
+    @wq.frozen
+    class Rooting(Greedy):
+        under_root: float = 1.0
+
+        def update(self, key, state, transition):
+            return super().update(key, state, transition) * jnp.sqrt(self.under_root)
+
+    with pytest.warns(UserWarning, match="3 of 6 runs ended with NaN"):
+        results = run(Rooting(), grid={"under_root": [-1, 1]})
+    np.testing.assert_array_equal(wq.summarize(results).regret, [np.nan, 3 + 2])
+    assert wq.score(results).isnull().values.tolist() == [[True] * 3, [False] * 3]
+
+
+def test_a_subclass_of_wql_runs_once_it_is_frozen_and_is_told_so():
+    class Stubborn(wq.WQL):
+        def act(self, key, state, observation, mask=None):
+            return jnp.int32(1)
+
+    with pytest.raises(TypeError, match=r"put @wq\.frozen above class Stubborn"):
+        Stubborn()
+    assert (run(wq.frozen(Stubborn)()).regret == 10 * 2).all()

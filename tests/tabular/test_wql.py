@@ -248,3 +248,8 @@ def test_a_state_or_action_out_of_range_is_refused_rather_than_clamped():
         agent.act(KEY, state, 4)
     with pytest.raises(ValueError, match="action must be one integer from 0 to 2"):
         agent.update(KEY, state, wq.Transition(0, -1, 0.0, 0))
+
+
+def test_the_derived_prior_of_a_form_without_optimism_ignores_delta():
+    agents = [wq.WQL(exploration="posterior", estimator="mean", delta=d) for d in (0.01, 0.4)]
+    np.testing.assert_array_equal(*(agent.q_values(agent.init(KEY, SPEC)) for agent in agents))

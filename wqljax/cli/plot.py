@@ -8,7 +8,7 @@ import xarray as xr
 from wqljax.checks import check_choice
 from wqljax.cli.tables import print_scores
 from wqljax.experiments.plots import MOST_CURVES, plot_curves
-from wqljax.experiments.storage import load_results, results_file
+from wqljax.experiments.storage import FILE_NAME, load_results, results_file
 
 _BEST_SHOWN = 12
 
@@ -20,7 +20,7 @@ def execute(options: argparse.Namespace) -> None:
         picture = Path(options.out)
         check_choice("picture format", picture.suffix.lower(), [".png", ".svg", ".pdf"])
     elif len(loaded) == 1:
-        picture = results_file(options.folders[0]).with_name(f"{kind}.png")
+        picture = picture_beside(results_file(options.folders[0]), kind)
     else:
         picture = Path(f"{kind}.png")
 
@@ -30,6 +30,11 @@ def execute(options: argparse.Namespace) -> None:
         print_scores(results)
         print()
     print(f"Plot: {picture}{note}")
+
+
+def picture_beside(file: Path, kind: str) -> Path:
+    """Named after the file, unless that is the folder's own results.nc."""
+    return file.with_name(f"{kind}.png" if file.name == FILE_NAME else f"{file.stem}-{kind}.png")
 
 
 def draw(loaded: dict[str, xr.Dataset], picture: Path, variable: str = "online_return") -> str:
@@ -49,7 +54,9 @@ def draw(loaded: dict[str, xr.Dataset], picture: Path, variable: str = "online_r
 def _total_regrets(results: xr.Dataset) -> xr.DataArray:
     """Per agent and setting."""
     regret = results["regret"]
-    return regret.sum([dim for dim in ("task", "seed", "epoch") if dim in regret.dims])
+    return regret.sum(
+        [dim for dim in ("task", "seed", "epoch") if dim in regret.dims], skipna=False
+    )
 
 
 def _lowest_regret(results: xr.Dataset, count: int) -> xr.Dataset:

@@ -15,7 +15,7 @@ import xarray as xr
 from wqljax.checks import check_choice
 from wqljax.cli.assignments import parse_grid, parse_settings
 from wqljax.cli.catalogue import find_agent, find_task
-from wqljax.cli.plot import draw
+from wqljax.cli.plot import draw, picture_beside
 from wqljax.cli.tables import print_scores
 from wqljax.experiments.devices import use_cpu_devices
 from wqljax.experiments.grid import settings_of, with_settings
@@ -47,10 +47,12 @@ def execute(options: argparse.Namespace) -> None:
     else:
         results = stored
         print(f"Already run, by wqljax {stored.attrs['wqljax_version']}: showing what is stored.")
+        if any(":" in name for name in options.agent):
+            print("If you have edited code that your agent only imports, choose another --out.")
 
     print()
     print_scores(results)
-    picture = file.with_name("curves.png")
+    picture = picture_beside(file, "curves")
     has_returns = results["online_return"].notnull().all("seed").any()
     note = draw({"": results}, picture, "online_return" if has_returns else "regret")
     print(f"\nResults: {file}\nPlot:    {picture}{note}")

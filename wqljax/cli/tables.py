@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from wqljax.experiments.labels import label_of, recorded_name
+from wqljax.experiments.labels import each_point, recorded_name
 from wqljax.experiments.statistics import summarize
 
 
@@ -25,11 +25,8 @@ def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 def print_scores(results: xr.Dataset) -> None:
     summary = summarize(results)
-    rows = []
-    for index, row in summary.iterrows():
-        values = index if isinstance(index, tuple) else (index,)
-        named = zip(summary.index.names, values, strict=True)
-        label = ", ".join(label_of(dim, value) for dim, value in named if dim)
+    rows, points = [], each_point(results["regret"], list(filter(None, summary.index.names)))
+    for (label, _), (_, row) in zip(points, summary.iterrows(), strict=True):
         cells = [
             _with_margin(row[name], row[f"{name}_high"] - row[name], decimals)
             for name, decimals in (("score", 3), ("mean_return", None), ("regret", None))
@@ -41,6 +38,9 @@ def print_scores(results: xr.Dataset) -> None:
     seeds = int(summary["seeds"].iloc[0])
     method = f"± is the 95% interval over {seeds:,} seeds" if seeds > 1 else "One seed: no interval"
     print(f"\n{method}. Score: 0 is the uniform policy, 1 the exact optimum.")
+    if summary["regret"].isna().any():
+        print("n/a regret: a run's values became NaN.")
+    summary = summary[summary["regret"].notna()]
     if summary["mean_return"].isna().any():
         print("n/a: some epoch ended no episode. Compare by regret, or lengthen the epochs.")
     elif summary["score"].isna().any():

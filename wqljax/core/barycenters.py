@@ -4,15 +4,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from wqljax.checks import SUM_TOLERANCE, check_weights, is_traced
+from wqljax.checks import SUM_TOLERANCE, check_fractions, check_weights, is_traced
 from wqljax.core.gaussian import Gaussian
 from wqljax.core.numerics import ordered_sum
 from wqljax.core.particles import Particles
-from wqljax.core.posterior import AnyPosterior, check_one_state, check_same_family
+from wqljax.core.posterior import AnyPosterior, check_one_state, check_posterior, check_same_family
 from wqljax.pytrees import assemble
 
 
@@ -26,6 +25,7 @@ def barycenter(q: AnyPosterior, weights: Any) -> AnyPosterior:
     >>> float(centre.mean), float(centre.std)
     (1.0, 1.5)
     """
+    check_posterior(q)
     shares = jnp.asarray(weights, _dtype(q))
     if not q.shape or shares.shape != q.shape[:1]:
         raise ValueError(
@@ -51,7 +51,7 @@ def v_posterior(q: AnyPosterior, policy: Any) -> AnyPosterior:
 
 def wtd_target(v_next: AnyPosterior, reward: ArrayLike, discount: ArrayLike) -> AnyPosterior:
     """reward + discount·V(s′). Pass a discount of 0 when s′ is terminal. Stops no gradient."""
-    _check_fraction("discount", discount)
+    check_fractions("discount", discount)
     reward, discount = (jnp.asarray(x, _dtype(v_next)) for x in (reward, discount))
     if isinstance(v_next, Particles):
         values = reward[..., None] + discount[..., None] * v_next.values
@@ -73,7 +73,7 @@ def wtd_update(
     (0.5, 3.5)
     """
     check_same_family(q, v_next)
-    _check_fraction("step_size", step_size)
+    check_fractions("step_size", step_size)
     target = wtd_target(v_next, reward, discount)
     step = jnp.asarray(step_size, _dtype(q))
     if isinstance(q, Gaussian):
@@ -86,16 +86,6 @@ def wtd_update(
             "a barycenter needs the same number"
         )
     return _with_shared_weights(_mix(q.values, target.values, step[..., None]), q._weights, target)
-
-
-def _check_fraction(name: str, value: ArrayLike) -> None:
-    """Outside [0, 1], a discount or a step could unsort particles or make a std negative."""
-    if is_traced(value):
-        return
-    numbers = np.ravel(np.asarray(value))
-    outside = numbers[~((numbers >= 0) & (numbers <= 1))]
-    if outside.size:
-        raise ValueError(f"{name} must lie in [0, 1], got {outside[0]:g}")
 
 
 def _mix(old: Array, target: Array, step: Array) -> Array:

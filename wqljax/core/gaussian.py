@@ -11,7 +11,7 @@ from jax import Array
 from jax.scipy.special import ndtri
 from jax.typing import ArrayLike
 
-from wqljax.checks import check_value_range, is_traced
+from wqljax.checks import check_fractions, check_value_range, is_traced
 from wqljax.core.numerics import as_floats
 from wqljax.pytrees import assemble, register_fields
 
@@ -57,11 +57,13 @@ class Gaussian:
 
     def quantile(self, p: ArrayLike) -> Array:
         """mean + std·Φ⁻¹(p)."""
+        check_fractions("p", p)
         z = ndtri(jnp.asarray(p, self.mean.dtype))
         return self.mean + self.std * jnp.where((self.std == 0) & jnp.isinf(z), 0, z)
 
     def upper_bound(self, delta: ArrayLike) -> Array:
         """The (1 - delta)-quantile, also where 1 - delta would round to 1."""
+        check_fractions("delta", delta)
         return self.mean - self.std * ndtri(jnp.asarray(delta, self.mean.dtype))
 
     def sample(self, key: Array) -> Array:

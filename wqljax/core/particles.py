@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from wqljax.checks import check_count, check_value_range, check_weights, is_traced
+from wqljax.checks import check_count, check_fractions, check_value_range, check_weights, is_traced
 from wqljax.core.numerics import (
     as_floats,
     index_leading_axes,
@@ -103,6 +103,7 @@ class Particles:
 
     def quantile(self, p: ArrayLike) -> Array:
         """The first particle whose cumulative weight reaches `p`."""
+        check_fractions("p", p)
         dtype = self.values.dtype
         # Without the slack, rounding could move the 0.9-quantile of 20 from the 18th to the 19th.
         level = jnp.asarray(p, dtype) * (1 - 8 * float(jnp.finfo(dtype).eps))
@@ -113,8 +114,10 @@ class Particles:
 
     def upper_bound(self, delta: ArrayLike) -> Array:
         """The (1 - delta)-quantile."""
+        check_fractions("delta", delta)
         dtype = self.values.dtype
-        return self.quantile(1 - jnp.asarray(delta, dtype) - float(jnp.finfo(dtype).eps))
+        level = 1 - jnp.asarray(delta, dtype) - float(jnp.finfo(dtype).eps)
+        return self.quantile(jnp.maximum(level, 0))
 
     def sample(self, key: Array) -> Array:
         """One independent draw from each posterior."""

@@ -91,10 +91,11 @@ def greedy_policy(scores: Array, mask: Any) -> Array:
 
 
 def _is_best(scores: Array, mask: Any) -> Array:
+    """Asks which scores are not beaten, so that even among NaNs some action on offer is picked."""
     if mask is None:
-        return scores >= ordered_reduce(_larger, scores)
+        return ~(scores < ordered_reduce(_larger, scores))
     offered = _offered(mask, scores.shape)
-    return offered & (scores >= ordered_reduce(_larger, jnp.where(offered, scores, -jnp.inf)))
+    return offered & ~(scores < ordered_reduce(_larger, jnp.where(offered, scores, -jnp.inf)))
 
 
 def _larger(x: Array, y: Array) -> Array:

@@ -17,9 +17,14 @@ def check_same_family(p: Posterior, q: Posterior) -> None:
         )
 
 
-def check_one_state(q: Posterior) -> None:
+def check_posterior(q: Posterior) -> None:
     if not isinstance(q, Posterior):
-        raise TypeError(f"expected Gaussian or Particles posteriors, got {type(q).__name__}")
+        hint = ": hold several in one, along its leading axis" if type(q) in (list, tuple) else ""
+        raise TypeError(f"expected Gaussian or Particles posteriors, got {type(q).__name__}{hint}")
+
+
+def check_one_state(q: Posterior) -> None:
+    check_posterior(q)
     if len(q.shape) != 1:
         raise ValueError(
             f"expected one state's posteriors, of shape [actions], got shape {list(q.shape)}; "

@@ -21,6 +21,8 @@ RESERVED_NAMES = frozenset(
     | {f"{kind}_return" for kind in ("online", "greedy", "uniform", "best")}
 )
 MOST_RUNS = 10_000_000
+# In a text column of a list of settings, marks a setting that leaves that name alone.
+UNCHANGED = "unchanged"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +49,8 @@ def make_grid(
 
 def make_seeds(seeds: int | Iterable[int]) -> np.ndarray:
     """A count means 0, 1, ...; anything else lists the seeds."""
+    if isinstance(seeds, jax.Array) and _is_key(seeds):
+        raise TypeError("seeds takes a count or a list of integers, not a JAX key")
     if np.ndim(seeds) == 0 and not _is_collection(seeds):  # type: ignore[arg-type]
         return np.arange(check_count("seeds", seeds, 1, MOST_RUNS))
     listed = [check_count("a seed", seed, 0, 2**32 - 1) for seed in _plain_list(seeds)]
@@ -96,7 +100,11 @@ def _constructor_arguments(subject: Any) -> list[str]:
     if dataclasses.is_dataclass(subject) and isinstance(subject, Mapping):
         # chex's dataclasses hide their signature.
         return [field.name for field in dataclasses.fields(subject) if field.init]
-    parameters = inspect.signature(type(subject)).parameters.values()
+    try:
+        parameters = inspect.signature(type(subject)).parameters.values()
+    except ValueError:
+        # Many classes that are written in C have none.
+        return []
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
 
 
@@ -132,7 +140,7 @@ def _listed(settings: Iterable[Mapping[str, Any]]) -> Grid:
     for name in dict.fromkeys(name for point in points for name in point):
         _check_name(name)
         are_numbers = all(_is_number(point[name]) for point in points if name in point)
-        unset = np.nan if are_numbers else "unchanged"
+        unset = np.nan if are_numbers else UNCHANGED
         columns[name] = _labels([point.get(name, unset) for point in points])
     return Grid(points, {"setting": np.arange(len(points))}, columns, {"settings": points})
 
@@ -145,8 +153,16 @@ def _labels(values: Sequence[Any]) -> np.ndarray:
 
 
 def _text(value: Any) -> str:
-    with np.printoptions(threshold=10_000):
-        return " ".join(repr(value).split())
+    def as_lists(leaf: Any) -> Any:
+        is_array = isinstance(leaf, np.ndarray | jax.Array) and leaf.ndim > 0
+        return [as_lists(row) for row in np.asarray(leaf)] if is_array else _plain(leaf)
+
+    return " ".join(repr(jax.tree.map(as_lists, value)).split())
+
+
+def _is_key(array: jax.Array) -> bool:
+    is_raw_key = array.dtype == np.uint32 and array.shape[-1:] == (2,)
+    return is_raw_key or jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def _is_number(value: Any) -> bool:
@@ -167,6 +183,9 @@ def _plain_list(values: Any) -> list[Any]:
 
 def _plain(value: Any) -> Any:
     is_scalar = isinstance(value, np.generic | np.ndarray | jax.Array) and value.ndim == 0
+    if is_scalar and value.dtype == np.float32:
+        # The same float32, but as 0.1 and not 0.10000000149, which `.sel` would not find.
+        return float(str(np.float32(value)))
     return value.item() if is_scalar else value
 
 

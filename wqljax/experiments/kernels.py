@@ -46,7 +46,9 @@ def compile_batch(
     """Compile `function(shared, run)`. `loops` says that it goes through many small steps."""
     if runs_in_turn(devices):
         lowered = _spread(_as_one_kernel(_in_turn(function)), devices).lower(shared, batch)
-        if not _NEEDS_RUNTIME.search(lowered.as_text()):
+        # jax 0.11 crashes on a native loop that holds an empty array.
+        is_empty = (0 in x.shape for x in jax.tree.leaves((shared, batch, lowered.out_info)))
+        if not any(is_empty) and not _NEEDS_RUNTIME.search(lowered.as_text()):
             # Some scatters and matrix products turn out to need the runtime as well.
             with contextlib.suppress(jax.errors.JaxRuntimeError):
                 compiled = lowered.compile(_SAME_ON_ANY_DEVICE_COUNT)

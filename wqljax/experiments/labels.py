@@ -7,24 +7,46 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from wqljax.experiments.grid import UNCHANGED
+
 
 def each_point(array: xr.DataArray, dims: list[Hashable]) -> Iterator[tuple[str, xr.DataArray]]:
     """The label and the slice of `array` at every combination of `dims`."""
     for index in np.ndindex(*(array.sizes[dim] for dim in dims)):
         point = array.isel(dict(zip(dims, index, strict=True)))
-        names = [name for dim in dims for name in _levels(array, dim)]
-        yield ", ".join(label_of(name, point[name].item()) for name in names), point
+        yield ", ".join(_label_at(array, point, dim) for dim in dims), point
 
 
 def recorded_name(results: xr.Dataset, kind: str) -> str:
     """The label of the one "agent" or "task" of results that have no such dim."""
     if kind in results.coords:
         return str(results[kind].item())
-    recorded = json.loads(results.attrs.get("experiment", "{}")).get(f"{kind}s", [])
-    return next(iter(recorded), kind)
+    return next(iter(recorded(results, f"{kind}s")), kind)
 
 
-def label_of(dim: Hashable, value: Any) -> str:
+def recorded(results: xr.Dataset, part: str) -> Any:
+    """The "agents" or "tasks" in the record of the experiment; empty if it has none."""
+    return json.loads(results.attrs.get("experiment", "{}")).get(part, {})
+
+
+def task_constant(results: xr.Dataset, name: str) -> xr.DataArray:
+    """`best_return` or `uniform_return`, less the copies that `xr.concat` of more seeds makes."""
+    return results[name].isel(seed=0, epoch=0, missing_dims="ignore", drop=True)
+
+
+def _label_at(array: xr.DataArray, point: xr.DataArray, dim: Hashable) -> str:
+    labels = []
+    for level in _levels(array, dim):
+        labels.append(_label(level, point[level].item()))
+        if level == "setting":
+            # A setting's number says nothing, so its values follow.
+            along = [name for name, coord in array.coords.items() if coord.dims == (dim,)]
+            values = {name: point[name].item() for name in along if name not in array.indexes}
+            labels += [_label(name, x) for name, x in values.items() if x == x and x != UNCHANGED]
+    return ", ".join(labels)
+
+
+def _label(dim: Hashable, value: Any) -> str:
     if dim in ("agent", "task"):
         return str(value)
     return f"{dim}={value:.6g}" if isinstance(value, float) else f"{dim}={value}"

@@ -17,12 +17,12 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from wqljax.checks import check_choice
-from wqljax.experiments.labels import each_point, recorded_name
+from wqljax.experiments.labels import each_point, recorded, recorded_name, task_constant
 from wqljax.experiments.statistics import mean_and_interval
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and dashes for print.
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9")
-_DASHES = ("-", "--", "-.", (0, (1, 1)))
+_DASHES = ("-", "--", "-.", ":")
 MOST_CURVES = len(_COLOURS) * len(_DASHES)
 MOST_PANELS = 24
 _AXIS_TITLES = {
@@ -93,18 +93,28 @@ def plot_curves(
 
 
 def _panels(labelled: Mapping[str, xr.Dataset], variable: str) -> dict[str, list[_Curve]]:
-    panels = defaultdict(list)
+    if not isinstance(labelled, Mapping):
+        kind = type(labelled).__name__
+        raise TypeError(f"expected a sweep's Dataset or {{label: Dataset}}, got a {kind}")
+    panels, titles = defaultdict(list), dict[tuple[str, str], str]()
     for source, results in labelled.items():
         check_choice("variable", variable, [name for name in _AXIS_TITLES if name in results])
-        values = results[variable].assign_coords(best_return=results["best_return"])
+        values, best_returns = results[variable], task_constant(results, "best_return")
         if "epoch" not in values.dims:
             raise ValueError("a curve needs the epoch dim")
+        by_task: Any = ["task"] if "task" in values.dims else []
         others = [dim for dim in values.dims if dim not in ("task", "seed", "epoch")]
-        for task, on_task in each_point(values, ["task"] if "task" in values.dims else []):
+        for task, on_task in each_point(values, by_task):
+            task = task or recorded_name(results, "task")
+            best = best_returns.sel(
+                {dim: on_task[dim] for dim in by_task if dim in best_returns.dims}
+            )
+            # Different tasks may have one name, and must not share a panel.
+            identity = (task, str(recorded(results, "tasks").get(task)))
+            title = titles.setdefault(identity, f"{task} ({source})" if task in panels else task)
             for point, runs in each_point(on_task, others):
                 label = ": ".join(filter(None, (source, point))) or recorded_name(results, "agent")
-                curve = _Curve(label, runs, float(runs["best_return"]))
-                panels[task or recorded_name(results, "task")].append(curve)
+                panels[title].append(_Curve(label, runs, float(best.max())))
     if not panels:
         raise ValueError("there are no results to plot")
     return panels
@@ -133,7 +143,7 @@ def _draw_panel(
         mean, low, high = mean_and_interval(curve.values, confidence)
         steps, rank = curve.values["step"], labels.index(curve.label)
         colour = _COLOURS[rank % len(_COLOURS)]
-        dashes: Any = _DASHES[(rank % len(_COLOURS) + rank // len(_COLOURS)) % len(_DASHES)]
+        dashes = _DASHES[(rank % len(_COLOURS) + rank // len(_COLOURS)) % len(_DASHES)]
         # A point between two gaps has no line to show it.
         known = np.pad(np.isfinite(mean.values), 1)
         any_drawn |= bool(known.any())

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import hashlib
 import inspect
 from collections.abc import Mapping
@@ -10,10 +11,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from wqljax.experiments.grid import settings_of
+
 _LARGEST_LISTED_ARRAY = 10_000
 
 
-def describe(value: Any) -> Any:
+def describe(value: Any, within: tuple[int, ...] = ()) -> Any:
     """Plain data for `value`. Objects become {"type": ..., "settings": {...}}."""
     if isinstance(value, enum.Enum):
         return str(value)
@@ -21,21 +24,37 @@ def describe(value: Any) -> Any:
         return value
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         return _describe_array(value)
-    if inspect.isroutine(value) or inspect.isclass(value):
-        return _identify(value)
+    if inspect.ismodule(value):
+        return value.__name__
+    if inspect.isclass(value) or id(value) in within:
+        return _identify(value if inspect.isclass(value) else type(value))
+
+    inner = functools.partial(describe, within=(*within, id(value)))
+    if isinstance(value, Mapping) and not dataclasses.is_dataclass(value):
+        return {str(name): inner(item) for name, item in value.items()}
+    if isinstance(value, list | tuple | range) and not hasattr(value, "_asdict"):
+        return [inner(item) for item in value]
+    settings = {name.lstrip("_"): inner(item) for name, item in _settings(value).items()}
+    is_function = inspect.isfunction(value) or inspect.isbuiltin(value)
+    return _identify(value if is_function else type(value)) | {"settings": settings}
+
+
+def _settings(value: Any) -> dict[str, Any]:
+    """What can differ between two objects that have the same code."""
     if dataclasses.is_dataclass(value):
-        settings = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    elif isinstance(value, Mapping):
-        return {str(name): describe(item) for name, item in value.items()}
-    elif hasattr(value, "_asdict"):
-        settings = value._asdict()
-    elif isinstance(value, list | tuple | range):
-        return [describe(item) for item in value]
-    else:
-        kept = getattr(value, "__dict__", {})
-        settings = {name: item for name, item in kept.items() if not name.startswith("_")}
-    described = {name.lstrip("_"): describe(item) for name, item in settings.items()}
-    return _identify(type(value)) | {"settings": described}
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, functools.partial):
+        return {"func": value.func, "args": value.args, "keywords": value.keywords}
+    if inspect.ismethod(value):
+        return {"func": value.__func__, "self": value.__self__}
+    if inspect.isfunction(value):
+        defaults = {"defaults": value.__defaults__, "keywords": value.__kwdefaults__}
+        return defaults | {"closure": inspect.getclosurevars(value).nonlocals}
+    if hasattr(value, "__wrapped__"):
+        return {"wrapped": value.__wrapped__}
+    kept = getattr(value, "__dict__", {})
+    public = {name: item for name, item in kept.items() if not name.startswith("_")}
+    return public | settings_of(value)
 
 
 def _describe_array(value: Any) -> Any:
@@ -52,10 +71,18 @@ def _identify(code: Any) -> dict[str, str]:
     if module.partition(".")[0] == "wqljax":
         # Without the inner module, which a release is free to move.
         return {"type": f"wqljax.{name}"}
-    identity = {"type": f"{module}.{name}"}
     # With edited code, the same name and settings are a different experiment.
+    source = "".join(map(_users_source, getattr(code, "__mro__", [code])))
+    digest = {"source_sha256": hashlib.sha256(source.encode()).hexdigest()} if source else {}
+    return {"type": f"{module}.{name}"} | digest
+
+
+def _users_source(code: Any) -> str:
+    """The whole module that defines `code`, unless the results record its version instead."""
+    module = inspect.getmodule(code)
+    if module is None or module.__name__.partition(".")[0] in ("wqljax", "jax"):
+        return ""
     try:
-        source = inspect.getsource(inspect.getmodule(code))  # type: ignore[arg-type]
+        return inspect.getsource(module)
     except (OSError, TypeError):
-        return identity
-    return identity | {"source_sha256": hashlib.sha256(source.encode()).hexdigest()}
+        return ""

@@ -51,7 +51,6 @@ class Job:
     group: Group
     seeds: np.ndarray
     epochs: int
-    keep_final: bool
     # Turns [runs, epochs, ...] reports into what is stored, on the host, as they arrive.
     digest: Callable[[Arrays], Arrays]
 
@@ -144,7 +143,7 @@ def _run_batch(
         wanted = int(np.clip(count * _SECONDS_PER_CALL / (heard - began), 1, 8 * count))
 
     curves = {name: np.concatenate([piece[name] for piece in pieces], 1) for name in pieces[0]}
-    return curves | (to_host(call(_finish, (), (numbers, states))) if job.keep_final else {})
+    return curves | to_host(call(_finish, (), (numbers, states)))
 
 
 @functools.lru_cache(maxsize=256)

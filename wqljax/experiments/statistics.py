@@ -6,6 +6,7 @@ import scipy.special
 import xarray as xr
 
 from wqljax.checks import check_number
+from wqljax.experiments.labels import task_constant
 
 
 def score(results: xr.Dataset) -> xr.DataArray:
@@ -14,7 +15,7 @@ def score(results: xr.Dataset) -> xr.DataArray:
     NaN if any of the run's epochs ended no episode, or if the best return is no higher than the
     uniform policy's.
     """
-    uniform, best = results["uniform_return"], results["best_return"]
+    uniform, best = task_constant(results, "uniform_return"), task_constant(results, "best_return")
     gap = best - uniform
     gap = gap.where(gap > 1e-9 * np.maximum(abs(best), abs(uniform)))
     return ((_mean_return(results) - uniform) / gap).rename("score")
@@ -35,7 +36,7 @@ def summarize(results: xr.Dataset, confidence: float = 0.95) -> pd.DataFrame:
     for name, values in per_run.items():
         mean, low, high = mean_and_interval(values, confidence)
         columns |= {name: mean, f"{name}_low": low, f"{name}_high": high}
-    table = xr.Dataset(columns | {"best_return": results["best_return"]})
+    table = xr.Dataset(columns | {"best_return": task_constant(results, "best_return")})
     table = table.drop_vars([name for name, coord in table.coords.items() if not coord.dims])
     dims = [dim for dim in results["regret"].dims if dim in table.dims]
     if not dims:

@@ -82,6 +82,7 @@ class FiniteMDP:
         num_states, num_actions, _ = transitions.shape
         state, action, next_state = where = np.nonzero(transitions)
         is_terminal = validation.terminal_states(terminal, num_states)
+        validation.warn_of_unpaid_rewards(rewards, is_terminal)
         outcomes = Outcomes(
             state, action, next_state, transitions[where], rewards[where], is_terminal[next_state]
         )
@@ -158,6 +159,12 @@ class FiniteMDP:
             (outcomes.probability[going], (self._pairs[going], outcomes.next_state[going])),
             shape=(self.num_states * self.num_actions, self.num_states),
         )
+
+
+def check_task(mdp: object) -> None:
+    if not isinstance(mdp, FiniteMDP):
+        hint = f": write {mdp.__name__}()" if hasattr(mdp, "__name__") else ""
+        raise TypeError(f"expected a FiniteMDP, got a {type(mdp).__name__}{hint}")
 
 
 def build_mdp(

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 import scipy.sparse.linalg
 
-from wqljax.mdps.model import FiniteMDP
+from wqljax.mdps.model import FiniteMDP, check_task
 from wqljax.mdps.returns import episode_returns, policy_chain
 from wqljax.mdps.validation import policy_probabilities
 
@@ -48,6 +48,7 @@ def solve(mdp: FiniteMDP) -> Solution:
     >>> round(wq.solve(wq.mdps.chain()).start_value, 4)
     354.7681
     """
+    check_task(mdp)
     states, rewards = np.arange(mdp.num_states), mdp._expected_rewards
     q, slack = rewards, np.zeros_like(rewards)
     actions, tried = q.argmax(axis=1), set()
@@ -72,6 +73,7 @@ def solve(mdp: FiniteMDP) -> Solution:
 
 def evaluate_policy(mdp: FiniteMDP, policy: Any) -> Solution:
     """The exact values of a policy, given as [S] actions or [S, A] probabilities."""
+    check_task(mdp)
     probabilities = policy_probabilities(policy, mdp.num_states, mdp.num_actions)
     v, _ = _discounted_values(mdp, probabilities)
     return _solution(mdp, _backup(mdp, mdp._expected_rewards, v), v, probabilities, probabilities)

@@ -1,5 +1,6 @@
 """Turn a user's arrays into checked float64 ones, or say what is wrong with them."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,24 @@ def terminal_states(terminal: Any, num_states: int) -> np.ndarray:
             f"got shape {list(flags.shape)}"
         )
     return flags.astype(bool)
+
+
+def warn_of_unpaid_rewards(rewards: np.ndarray, terminal: np.ndarray) -> None:
+    """Textbooks often put a goal's reward on the goal itself, where no step is ever taken."""
+    if not terminal.any():
+        return
+    live = ~terminal[:, None, None]
+    lowest, highest = rewards.min(where=live, initial=0), rewards.max(where=live, initial=0)
+    # A cost that every step has is no mistake, so only a reward beyond all others is reported.
+    for state in np.flatnonzero(terminal):
+        beyond = rewards[state][(rewards[state] < lowest) | (rewards[state] > highest)]
+        if beyond.size:
+            warnings.warn(
+                f"the reward {beyond[0]:g} of terminal state {state} is never paid; to pay it on "
+                f"entering that state, give [S, A, S] rewards and set rewards[:, :, {state}]",
+                stacklevel=3,
+            )
+            return
 
 
 def start_probabilities(initial: Any, num_states: int) -> np.ndarray:

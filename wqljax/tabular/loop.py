@@ -64,6 +64,7 @@ class Loop:
     epoch_steps: int
     reset_each_epoch: bool
     mark_greedy_actions: bool
+    keep_posteriors: bool
 
     def start(self, context: tuple[TaskSpec, Task], agent: Agent, seed: Array) -> State:
         """Make the agent, and take the first step."""
@@ -102,12 +103,16 @@ class Loop:
         return (streams, run), report
 
     def finish(self, agent: Any, state: State) -> dict[str, Array]:
-        """The final Q-posteriors, or the point estimates of an agent that keeps none."""
+        """Whether the agent diverged, and on request its Q-posteriors or point estimates."""
         _, run = state
+        values = agent.q_values(run.agent_state)
+        final = {"diverged": jnp.isnan(values).any()}
+        if not self.keep_posteriors:
+            return final
         if not hasattr(agent, "posteriors"):
-            return {"q_mean": agent.q_values(run.agent_state)}
+            return final | {"q_mean": values}
         q = agent.posteriors(run.agent_state)
-        final = {"q_mean": q.mean, "q_std": q.std}
+        final.update(q_mean=q.mean, q_std=q.std)
         if isinstance(q, Particles):
             final.update(q_particles=q.values, q_weights=q.weights)
         return final

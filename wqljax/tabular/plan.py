@@ -13,7 +13,7 @@ from wqljax.experiments.batching import Group, group_settings
 from wqljax.experiments.grid import MOST_RUNS, Grid, make_grid, make_seeds, with_settings
 from wqljax.experiments.provenance import describe
 from wqljax.experiments.runner import fixed_numerics
-from wqljax.mdps.model import FiniteMDP
+from wqljax.mdps.model import FiniteMDP, check_task
 from wqljax.tabular.preflight import check_shapes
 from wqljax.tabular.protocol import Agent, check_protocol
 
@@ -79,9 +79,7 @@ def plan_sweep(
     for subject in agents.values():
         check_protocol(subject)
     for task in tasks.values():
-        if not isinstance(task, FiniteMDP):
-            hint = f": write {task.__name__}()" if hasattr(task, "__name__") else ""
-            raise TypeError(f"expected a FiniteMDP, got a {type(task).__name__}{hint}")
+        check_task(task)
 
     steps, epoch_steps = _checked_lengths(steps, epoch_steps, tasks.values())
     layout, seed_values = make_grid(grid, settings), make_seeds(seeds)

@@ -1,6 +1,7 @@
 """Every seed of every setting of every agent on every task, in one call."""
 
 import functools
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -59,7 +60,7 @@ def sweep(
 
     >>> import wqljax as wq
     >>> grid = {"delta": [0.05, 0.1]}
-    >>> results = wq.sweep(wq.WQL(), wq.mdps.chain(), steps=3_000, seeds=4, grid=grid)
+    >>> results = wq.sweep(wq.WQL(q_max=400), wq.mdps.chain(), steps=3_000, seeds=4, grid=grid)
     >>> dict(results.regret.sizes)
     {'delta': 2, 'seed': 4, 'epoch': 3}
     """
@@ -94,6 +95,7 @@ def run_plan(
         # One width for all, so that the one that the results record repeats them.
         width = batch_width or min(fitting_width(job) for _, job in jobs)
         outcomes = [(number, job.group, run_job(job, width, on_epochs)) for number, job in jobs]
+    _void_diverged_runs([arrays for *_, arrays in outcomes], plan.runs)
     best_returns = [solution.episode_return for solution in solutions]
     return assemble_results(plan, outcomes, list(map(uniform_return, tasks)), best_returns, width)
 
@@ -102,13 +104,12 @@ def _job(plan: Plan, mdp: FiniteMDP, solution: Solution, group: Group) -> Job:
     regrets = (solution.v[:, None] - solution.q).astype(np.float32).ravel()
     task = Task(Simulator.of(mdp), regrets)
     return Job(
-        program=Loop(plan.epoch_steps, plan.reset_each_epoch, plan.greedy_return),
+        program=Loop(plan.epoch_steps, plan.reset_each_epoch, plan.greedy_return, plan.posteriors),
         start_context=(mdp.spec, task),
         context=task,
         group=group,
         seeds=plan.seeds,
         epochs=plan.epochs,
-        keep_final=plan.posteriors,
         digest=functools.partial(_digest, mdp),
     )
 
@@ -122,3 +123,17 @@ def _digest(mdp: FiniteMDP, reports: Arrays) -> Arrays:
     if "is_greedy" in reports:
         reports["greedy_return"] = greedy_returns(mdp, reports.pop("is_greedy"))
     return reports
+
+
+def _void_diverged_runs(all_arrays: list[Arrays], runs: int) -> None:
+    """An agent of NaNs sticks to one action, and may top a grid search by luck."""
+    for arrays in all_arrays:
+        for name in arrays.keys() & {"online_return", "regret", "greedy_return"}:
+            arrays[name][arrays["diverged"]] = np.nan
+    count = sum(int(arrays["diverged"].sum()) for arrays in all_arrays)
+    if count:
+        warnings.warn(
+            f"{count:,} of {runs:,} runs ended with NaN in their q_values, so their returns and "
+            "regret are NaN. results.regret.isnull().any('epoch') shows which",
+            stacklevel=4,
+        )

@@ -69,6 +69,8 @@ class WQL:
     step_size: float | Callable[[Array], Array] | None = None
 
     def __post_init__(self) -> None:
+        if jax.tree_util.all_leaves([self]):
+            raise TypeError(f"put @wq.frozen above class {type(self).__name__}, as WQL has it")
         checks.check_choice("family", self.family, _FAMILIES)
         checks.check_choice("exploration", self.exploration, ["optimistic", "posterior"])
         checks.check_choice("estimator", self.estimator, ["mean", "optimistic", "posterior"])
@@ -104,7 +106,9 @@ class WQL:
         self.validate(spec)
         prior = self.prior
         if prior is None:
-            prior = derived_prior(self._prior_on, spec, self.delta, self.q_min, self.q_max)
+            # A form without optimism has no use for delta, and must not depend on it.
+            delta = self.delta if "optimistic" in (self.exploration, self.estimator) else WQL.delta
+            prior = derived_prior(self._prior_on, spec, delta, self.q_min, self.q_max)
         shape = (spec.num_states, spec.num_actions)
         table = PosteriorTable.filled(prior, shape)
         return WQLState(table, jnp.zeros(shape, jnp.uint32), jnp.asarray(spec.discount, float))
