@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import wqljax as wq
 from wqljax.tabular.predraw import loop_with_predraws
 
 KEYS = jax.random.split(jax.random.key(0), 6)
@@ -56,3 +57,18 @@ def test_key_only_draws_leave_the_loop():
     traced = jax.make_jaxpr(lambda: loop_with_predraws(key_only_draws, KEYS, jnp.ones(3), 5))()
     assert "random_bits" in str(traced)
     assert "random_bits" not in str(traced.eqns[-1].params)
+
+
+def test_an_agents_draws_and_its_work_on_settings_leave_the_loop():
+    def act_repeatedly(agent, state):
+        def step(key, action):
+            return agent.act(key, state, action) + jnp.cos(agent.delta).astype(int)
+
+        return loop_with_predraws(step, KEYS, jnp.int32(0), jnp.int32(5))
+
+    agent = wq.WQL(exploration="posterior")
+    traced = jax.make_jaxpr(act_repeatedly)(agent, agent.init(KEYS[0], wq.mdps.chain().spec))
+    (loop,) = (str(eqn.params) for eqn in traced.eqns if eqn.primitive.name == "while")
+    for work in ("= erf_inv", "= cos"):
+        assert work in str(traced)
+        assert work not in loop

@@ -45,6 +45,13 @@ def weighted_square_sum(weights: Array, x: Array) -> Array:
     return ordered_sum(weights * x * x, -1)
 
 
+def positive_power(base: Array, exponent: Any) -> Array:
+    """base^exponent, in whichever form this JAX makes fastest on a CPU."""
+    if jax.__version_info__ < (0, 12):
+        return base**exponent
+    return jnp.exp(exponent * jnp.log(base))
+
+
 def safe_sqrt(x: Array) -> Array:
     """The square root, with gradient 0 at 0."""
     return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))

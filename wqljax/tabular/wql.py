@@ -1,6 +1,5 @@
 """Wasserstein Q-Learning."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
@@ -13,6 +12,7 @@ from jax import Array, lax
 from wqljax import checks
 from wqljax.core.barycenters import v_posterior, wtd_update
 from wqljax.core.gaussian import Gaussian
+from wqljax.core.numerics import positive_power
 from wqljax.core.particles import Particles
 from wqljax.core.policies import greedy_policy, posterior_policy, random_argmax, sole_best
 from wqljax.core.posterior import Posterior
@@ -20,6 +20,7 @@ from wqljax.indexing import entry, with_entry
 from wqljax.mdps.spec import TaskSpec
 from wqljax.pytrees import frozen, static
 from wqljax.tabular.posterior_table import PosteriorTable
+from wqljax.tabular.predraw import jit_unless_traced
 from wqljax.tabular.priors import derived_prior
 from wqljax.tabular.protocol import Transition
 
@@ -135,8 +136,7 @@ class WQL:
         """[S, A] Q-posteriors."""
         return state.table.whole()
 
-    # Compiled, so that a plain Python loop is quick too.
-    @functools.partial(jax.jit, inline=True)
+    @jit_unless_traced
     def _act(self, key: Array, state: WQLState, observation: Any, mask: Any) -> Array:
         q = state.table.get(observation)
         if self.exploration == "optimistic":
@@ -144,7 +144,7 @@ class WQL:
         draw_key, tie_key = jax.random.split(key)
         return random_argmax(tie_key, q.sample(draw_key), mask)
 
-    @functools.partial(jax.jit, inline=True)
+    @jit_unless_traced
     def _update(self, state: WQLState, transition: Transition) -> WQLState:
         pair = (transition.observation, transition.action)
         visits = with_entry(state.visits, entry(state.visits, *pair) + 1, *pair)
@@ -174,7 +174,7 @@ class WQL:
 
     def _step_size(self, visits: Array) -> Any:
         if self.step_size is None:
-            return visits**-self.step_size_power
+            return positive_power(visits, -self.step_size_power)
         if callable(self.step_size):
             # Outside [0, 1] a step would unsort particles or make a std negative.
             return jnp.clip(self.step_size(visits), 0, 1)
