@@ -81,7 +81,10 @@ class KeepingAKey(Greedy):
 
 class KeepingNoHistory(KeepingAKey):
     def init(self, key, spec):
-        return super().init(key, spec) | {"history": jnp.zeros(0)}
+        return super().init(key, spec) | {
+            "history": jnp.zeros((0, 2)),
+            "spare_keys": jax.random.split(key, 0),
+        }
 
 
 class CallingBack(Greedy):
@@ -108,6 +111,17 @@ def test_any_class_that_keeps_its_arguments_can_be_swept(kind):
     regret = run(kind(), grid={"start": [0.0, 10.0]}).regret.sum("epoch")
     # From a pessimistic start the first arm is never left.
     assert regret.values.tolist() == [[20 * 3] * 3, [3 + 2] * 3]
+
+
+def test_a_setting_may_be_an_empty_array():
+    @wq.frozen
+    class Adding(Greedy):
+        extras: jax.Array
+
+        def init(self, key, spec):
+            return super().init(key, spec) + self.extras.sum()
+
+    assert run(Adding(extras=jnp.zeros(0))).regret.values.tolist() == [[3 + 2, 0]] * 3
 
 
 def test_changing_an_agent_is_never_hidden_by_compiled_code():

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -44,11 +45,27 @@ def compile_batch(
     function: RunFunction, devices: Sequence[Any], shared: Any, batch: Any, *, loops: bool
 ) -> RunFunction:
     """Compile `function(shared, run)`. `loops` says that it goes through many small steps."""
+
+    # jax 0.11 crashes on an empty argument that is split among devices, so each run makes its own.
+    def without_empty(batch: Any) -> Any:
+        return jax.tree.map(lambda x: x if x.size else None, batch)
+
+    def restore(whole: Any, part: Any) -> Any:
+        return part if whole.size else jnp.zeros(whole.shape[1:], whole.dtype)
+
+    def one_run(shared: Any, run: Any) -> Any:
+        return function(shared, jax.tree.map(restore, batch, run))
+
+    compiled = _compile(one_run, devices, shared, without_empty(batch), loops=loops)
+    return lambda shared, batch: compiled(shared, without_empty(batch))
+
+
+def _compile(
+    function: RunFunction, devices: Sequence[Any], shared: Any, batch: Any, *, loops: bool
+) -> RunFunction:
     if runs_in_turn(devices):
         lowered = _spread(_as_one_kernel(_in_turn(function)), devices).lower(shared, batch)
-        # jax 0.11 crashes on a native loop that holds an empty array.
-        is_empty = (0 in x.shape for x in jax.tree.leaves((shared, batch, lowered.out_info)))
-        if not any(is_empty) and not _NEEDS_RUNTIME.search(lowered.as_text()):
+        if not _NEEDS_RUNTIME.search(lowered.as_text()):
             # Some scatters and matrix products turn out to need the runtime as well.
             with contextlib.suppress(jax.errors.JaxRuntimeError):
                 compiled = lowered.compile(_SAME_ON_ANY_DEVICE_COUNT)
