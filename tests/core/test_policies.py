@@ -185,3 +185,29 @@ def test_a_level_outside_0_to_1_is_refused(q, level):
     for method in (q.quantile, q.upper_bound):
         with pytest.raises(ValueError, match=r"must lie in \[0, 1\]"):
             method(level)
+
+
+def computed_posteriors(family, centres, spreads):
+    """Products and sums that XLA may fuse into each of their readers, and round differently."""
+    if family == "gaussian":
+        return wq.Gaussian(centres * spreads + spreads * spreads, 0 * spreads)
+    return wq.Particles(centres[:, None] + spreads[:, None] * np.float32([-1, 0, 1]))
+
+
+@each_policy
+@each_family
+@pytest.mark.parametrize("actions", [3, 13])
+def test_posteriors_computed_in_the_same_jit_get_a_true_policy(policy, family, actions):
+    rng = np.random.default_rng(0)
+    centres = rng.normal(size=(200, actions)).astype("float32")
+    spreads = rng.uniform(size=(200, actions)).astype("float32")
+    # Rows that are wholly tied, then rows whose particles have tied means, then ordinary ones.
+    centres[:100], spreads[:50] = centres[:100, :1], spreads[:50, :1]
+    one_state = jax.jit(lambda c, s: policy(computed_posteriors(family, c, s)))
+    alone = np.array([one_state(*row) for row in zip(centres, spreads, strict=True)])
+    for shares in alone, np.asarray(jax.jit(jax.vmap(one_state))(centres, spreads)):
+        assert_allclose(shares.sum(axis=1), 1, rtol=1e-5)
+        assert_allclose(shares[:50], 1 / actions, rtol=1e-5)
+        if policy is POLICIES["mean"]:
+            means = centres * spreads + spreads**2 if family == "gaussian" else centres
+            assert_allclose((shares * means).sum(axis=1), means.max(axis=1), atol=1e-5)

@@ -15,6 +15,26 @@ def as_floats(*values: Any) -> list[Array]:
     return [array.astype(dtype) for array in arrays]
 
 
+@jax.custom_jvp
+def computed_once(x: Array) -> Array:
+    """`x`, with the same bits for every reader. Use it before comparing `x` with itself.
+
+    XLA repeats cheap arithmetic inside each reader, fusing a multiply and an add in some and not
+    in others, so that no entry may equal the maximum. It never repeats a reduction with two
+    results. `lax.optimization_barrier` would be plainer, but jax 0.10 drops it on a CPU.
+    """
+
+    def keep_later(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        return lax.select(a[1] > b[1], a[0], b[0]), lax.max(a[1], b[1])
+
+    copies = jnp.broadcast_to(x, (2, *x.shape))
+    places = lax.broadcasted_iota(jnp.int32, copies.shape, 0)
+    return lax.reduce((copies, places), (jnp.zeros((), x.dtype), jnp.int32(-1)), keep_later, [0])[0]
+
+
+computed_once.defjvps(lambda tangent, _result, _x: tangent)
+
+
 def ordered_reduce(combine: Callable[[Array, Array], Array], x: Array, axis: int = 0) -> Array:
     """Reduce by halves, in an order that the length of the axis alone decides.
 

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from wqljax.checks import check_delta
 from wqljax.core.gaussian import Gaussian
-from wqljax.core.numerics import as_floats, ordered_reduce, ordered_sum
+from wqljax.core.numerics import as_floats, computed_once, ordered_reduce, ordered_sum
 from wqljax.core.posterior import Posterior, check_one_state
 from wqljax.core.win_probability import gaussian_wins, particle_wins
 
@@ -48,7 +48,7 @@ def posterior_policy(q: Posterior, mask: Any = None) -> Array:
     policy, `random_argmax` of `q.sample(key)` is much cheaper.
     """
     check_one_state(q)
-    offered = _offered(mask, q.shape)
+    offered, q = _offered(mask, q.shape), jax.tree.map(computed_once, q)
     wins = gaussian_wins(q, offered) if isinstance(q, Gaussian) else particle_wins(q, offered)
     return wins / ordered_sum(wins)
 
@@ -92,6 +92,7 @@ def greedy_policy(scores: Array, mask: Any) -> Array:
 
 def _is_best(scores: Array, mask: Any) -> Array:
     """Asks which scores are not beaten, so that even among NaNs some action on offer is picked."""
+    scores = computed_once(scores)
     if mask is None:
         return ~(scores < ordered_reduce(_larger, scores))
     offered = _offered(mask, scores.shape)

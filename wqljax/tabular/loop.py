@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from wqljax.core.numerics import computed_once
 from wqljax.core.particles import Particles
 from wqljax.indexing import entry
 from wqljax.mdps.simulator import Simulator
@@ -98,7 +99,7 @@ class Loop:
             "illegal_actions": sums.illegal_actions,
         }
         if self.mark_greedy_actions:
-            values = agent.q_values(run.agent_state)
+            values = computed_once(jnp.asarray(agent.q_values(run.agent_state)))
             report["is_greedy"] = values == values.max(axis=1, keepdims=True)
         return (streams, run), report
 
