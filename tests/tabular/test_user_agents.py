@@ -180,3 +180,25 @@ def test_a_subclass_of_wql_runs_once_it_is_frozen_and_is_told_so():
     with pytest.raises(TypeError, match=r"put @wq\.frozen above class Stubborn"):
         Stubborn()
     assert (run(wq.frozen(Stubborn)()).regret == 10 * 2).all()
+
+
+class Blending(Greedy):
+    """Its values are products and sums that XLA may round differently for each reader."""
+
+    def init(self, key, spec):
+        return jax.random.uniform(key, (2, spec.num_states, spec.num_actions))
+
+    def act(self, key, state, observation, mask=None):
+        return 0
+
+    def update(self, key, state, transition):
+        return state
+
+    def q_values(self, state):
+        return state[0] * state[1] + state[1] * state[1]
+
+
+def test_computed_values_have_a_greedy_action_in_every_run():
+    results = wq.sweep(Blending(), BANDIT, steps=5, epoch_steps=5, seeds=64, greedy_return=True)
+    # Five pulls of one arm.
+    assert set(results.greedy_return.values.ravel()) == {5, 10, 20}
