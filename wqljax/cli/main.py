@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -22,11 +23,16 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0, 2 for a user's mistake, or 130 after Ctrl-C."""
+    """Returns the exit status: 0, 1 for a closed pipe, 2 for a mistake, 130 after Ctrl-C."""
     try:
         options = _parse(sys.argv[1:] if argv is None else list(argv))
         # Only now, since loading JAX would make --help slow.
         importlib.import_module(f"wqljax.cli.{options.command}").execute(options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # Python flushes again at exit, and would report the same failure there.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
     except (ValueError, OSError, MemoryError) as error:
         print("wqljax: error:", *str(error).split(), file=sys.stderr)
         return 2

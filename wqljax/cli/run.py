@@ -164,13 +164,15 @@ def _run_and_save(plan: Plan, file: Path) -> xr.Dataset:
         raise OSError(f"cannot use {file.parent} as a folder for results: {error}") from None
     began = time.perf_counter()
     results = run_plan(plan)
-    print(
-        f"{plan.runs * plan.steps:,} steps in {time.perf_counter() - began:.1f} s, compilation "
-        f"included, on {results.attrs['devices']} {results.attrs['backend'].upper()} device(s)."
-    )
+    seconds = time.perf_counter() - began
     try:
         save_results(results, file)
     except FileExistsError:
         spare = save_results(results, tempfile.mkdtemp(prefix="run-", dir=file.parent))
         raise FileExistsError(f"{file} appeared during the run; results are in {spare}") from None
+    # Only after saving, since printing fails if the reader has left.
+    print(
+        f"{plan.runs * plan.steps:,} steps in {seconds:.1f} s, compilation "
+        f"included, on {results.attrs['devices']} {results.attrs['backend'].upper()} device(s)."
+    )
     return results
