@@ -21,8 +21,10 @@ if TYPE_CHECKING:
         posterior_policy,
         random_argmax,
     )
+    from wqljax.experiments.bootstrap import aggregate, bootstrap, probability_of_improvement
     from wqljax.experiments.devices import use_cpu_devices
-    from wqljax.experiments.plots import plot_curves
+    from wqljax.experiments.plots import plot_curves, plot_heatmap, plot_posteriors
+    from wqljax.experiments.selection import select_best
     from wqljax.experiments.statistics import score, summarize
     from wqljax.experiments.storage import load_results, save_results
     from wqljax.mdps.model import FiniteMDP
@@ -40,8 +42,10 @@ _HOMES = {
     "core.gaussian": ("Gaussian",),
     "core.particles": ("Particles",),
     "core.policies": ("mean_policy", "optimistic_policy", "posterior_policy", "random_argmax"),
+    "experiments.bootstrap": ("aggregate", "bootstrap", "probability_of_improvement"),
     "experiments.devices": ("use_cpu_devices",),
-    "experiments.plots": ("plot_curves",),
+    "experiments.plots": ("plot_curves", "plot_heatmap", "plot_posteriors"),
+    "experiments.selection": ("select_best",),
     "experiments.statistics": ("score", "summarize"),
     "experiments.storage": ("load_results", "save_results"),
     "mdps.model": ("FiniteMDP",),
@@ -62,7 +66,9 @@ __all__ = [
     "Solution",
     "TaskSpec",
     "Transition",
+    "aggregate",
     "barycenter",
+    "bootstrap",
     "evaluate_policy",
     "frozen",
     "load_results",
@@ -70,11 +76,15 @@ __all__ = [
     "mean_policy",
     "optimistic_policy",
     "plot_curves",
+    "plot_heatmap",
+    "plot_posteriors",
     "posterior_policy",
+    "probability_of_improvement",
     "random_argmax",
     "save_results",
     "schedules",
     "score",
+    "select_best",
     "solve",
     "static",
     "summarize",

@@ -1,4 +1,4 @@
-"""Names for the rows of a table and the lines of a plot."""
+"""The dims and labels of results, and names for the rows of a table and the lines of a plot."""
 
 import json
 from collections.abc import Hashable, Iterator
@@ -8,6 +8,27 @@ import numpy as np
 import xarray as xr
 
 from wqljax.experiments.grid import UNCHANGED
+
+
+def check_results(results: Any) -> None:
+    if not isinstance(results, xr.Dataset):
+        raise TypeError(f"expected a sweep's Dataset, got a {type(results).__name__}")
+    for name in ("online_return", "regret", "uniform_return", "best_return"):
+        if name not in results:
+            raise ValueError(f"expected a sweep's Dataset, but this one has no {name!r}")
+
+
+def check_distinct_seeds(name: str, runs: xr.Dataset | xr.DataArray) -> None:
+    """Joining sweeps that overlap would count one run as two."""
+    seeds, counts = np.unique(runs["seed"].values, return_counts=True)
+    if counts.max() > 1:
+        raise ValueError(f"{name} has seed {seeds[counts.argmax()]} more than once")
+
+
+def grid_dims(results: xr.Dataset) -> list[str]:
+    """The dims along which settings vary: the grid's axes, or `setting`."""
+    dims = map(str, results["regret"].dims)
+    return [dim for dim in dims if dim not in ("agent", "task", "seed", "epoch")]
 
 
 def each_point(array: xr.DataArray, dims: list[Hashable]) -> Iterator[tuple[str, xr.DataArray]]:
@@ -34,6 +55,10 @@ def task_constant(results: xr.Dataset, name: str) -> xr.DataArray:
     return results[name].isel(seed=0, epoch=0, missing_dims="ignore", drop=True)
 
 
+def value_label(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
 def _label_at(array: xr.DataArray, point: xr.DataArray, dim: Hashable) -> str:
     labels = []
     for level in _levels(array, dim):
@@ -49,7 +74,7 @@ def _label_at(array: xr.DataArray, point: xr.DataArray, dim: Hashable) -> str:
 def _label(dim: Hashable, value: Any) -> str:
     if dim in ("agent", "task"):
         return str(value)
-    return f"{dim}={value:.6g}" if isinstance(value, float) else f"{dim}={value}"
+    return f"{dim}={value_label(value)}"
 
 
 def _levels(array: xr.DataArray, dim: Hashable) -> list[Hashable]:

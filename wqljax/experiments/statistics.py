@@ -27,13 +27,8 @@ def summarize(results: xr.Dataset, confidence: float = 0.95) -> pd.DataFrame:
     Columns: `seeds`, `best_return`, and `score`, `mean_return` and `regret` (the run's total),
     each of the three followed by its `_low` and `_high`.
     """
-    per_run = {
-        "score": score(results),
-        "mean_return": _mean_return(results),
-        "regret": _as_dim(results["regret"], "epoch").astype(float).sum("epoch", skipna=False),
-    }
     columns: dict[str, object] = {"seeds": results.sizes.get("seed", 1)}
-    for name, values in per_run.items():
+    for name, values in run_totals(results).items():
         mean, low, high = mean_and_interval(values, confidence)
         columns |= {name: mean, f"{name}_low": low, f"{name}_high": high}
     table = xr.Dataset(columns | {"best_return": task_constant(results, "best_return")})
@@ -42,6 +37,15 @@ def summarize(results: xr.Dataset, confidence: float = 0.95) -> pd.DataFrame:
     if not dims:
         return pd.DataFrame({name: [column.item()] for name, column in table.items()})
     return table.to_dataframe(dim_order=dims)
+
+
+def run_totals(results: xr.Dataset) -> dict[str, xr.DataArray]:
+    """The numbers that sum up each run: its `score`, `mean_return` and total `regret`."""
+    return {
+        "score": score(results),
+        "mean_return": _mean_return(results),
+        "regret": _as_dim(results["regret"], "epoch").astype(float).sum("epoch", skipna=False),
+    }
 
 
 def mean_and_interval(

@@ -1,0 +1,102 @@
+"""What every figure shares: panels, titles, the legend and saving."""
+
+import contextlib
+import math
+import os
+import textwrap
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from wqljax.experiments.labels import each_point, recorded_name
+
+MOST_PANELS = 24
+_LABEL_WIDTH = 70
+
+
+def plain_text() -> contextlib.AbstractContextManager[None]:
+    """Labels are the user's text: a $ in one must not start a formula."""
+    return mpl.rc_context({"text.parse_math": False})
+
+
+def titled_panels(
+    results: xr.Dataset, array: xr.DataArray, dims: list[Hashable], ax: Axes | None
+) -> list[tuple[str, xr.DataArray]]:
+    """The title and the slice of `array` at each point of `dims`, if there is room for them."""
+    count = math.prod(array.sizes[dim] for dim in dims)
+    if not count:
+        raise ValueError("there are no results to plot")
+    if count > (MOST_PANELS if ax is None else 1):
+        limit = f"a figure holds at most {MOST_PANELS}" if ax is None else "one ax shows only one"
+        choices = ", ".join(f"{dim}=..." for dim in dims if array.sizes[dim] > 1)
+        raise ValueError(f"these results need {count} panels, and {limit}; use .sel({choices})")
+    names = [recorded_name(results, kind) for kind in ("agent", "task") if kind not in dims]
+    return [
+        (", ".join(filter(None, (*names, label))), point)
+        for label, point in each_point(array, dims)
+    ]
+
+
+def new_axes(
+    panels: int, labels: Sequence[str] = (), inches: tuple[float, float] = (4.6, 3.8)
+) -> list[Axes]:
+    """A new figure's panels, each `inches` wide and high, above room for a legend of `labels`."""
+    columns = min(panels, 2 if panels == 4 else 3)
+    rows = math.ceil(panels / columns)
+    width, height = inches[0] * columns, inches[1] * rows
+    if labels:
+        width = max(7.0, width)
+        legend_lines = 1 + sum(math.ceil(len(label) / _LABEL_WIDTH) for label in labels)
+        height += 0.22 * math.ceil(legend_lines / _legend_columns(width, labels))
+    figure = Figure(figsize=(width, height), layout="constrained")
+    return [figure.add_subplot(rows, columns, index + 1) for index in range(panels)]
+
+
+def set_title(axes: Axes, subject: str, method: str) -> None:
+    axes.set_title(f"{textwrap.fill(subject, 48)}\n{method}", fontsize="medium")
+
+
+def add_note(axes: Axes, note: str) -> None:
+    """Say why a panel is empty."""
+    axes.text(0.5, 0.3, textwrap.fill(note, 40), ha="center", transform=axes.transAxes)
+
+
+def add_legend(axes: Axes, handles: dict[str, Any], inside: bool) -> None:
+    """A legend inside `axes`, or else below all the panels of its figure."""
+    entries = (list(handles.values()), [textwrap.fill(label, _LABEL_WIDTH) for label in handles])
+    if inside:
+        axes.legend(*entries, frameon=False, handlelength=3)
+    else:
+        figure = _figure_of(axes)
+        columns = _legend_columns(figure.get_figwidth(), list(handles))
+        figure.legend(
+            *entries, loc="outside lower center", ncols=columns, frameon=False, handlelength=3
+        )
+
+
+def finish(axes: Axes, path: str | os.PathLike[str] | None) -> Figure:
+    """The figure that holds `axes`, saved if there is a path."""
+    figure = _figure_of(axes)
+    if path is not None:
+        file = Path(path).expanduser()
+        file.parent.mkdir(parents=True, exist_ok=True)
+        # Many publishers refuse the Type 3 fonts that are Matplotlib's default.
+        with mpl.rc_context({"pdf.fonttype": 42}):
+            figure.savefig(file, dpi=150)
+    return figure
+
+
+def _figure_of(axes: Axes) -> Figure:
+    figure = axes.get_figure(root=True)
+    assert figure is not None
+    return figure
+
+
+def _legend_columns(inches: float, labels: Sequence[str]) -> int:
+    widest = min(_LABEL_WIDTH, max([12, *map(len, labels)]))
+    return max(1, int(inches / (0.08 * widest + 0.85)))
