@@ -11,7 +11,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from wqljax import mdps, schedules, testing
-    from wqljax.core.barycenters import barycenter, v_posterior, wtd_target, wtd_update
+    from wqljax.core.barycenters import barycenter, mwtd_update, v_posterior, wtd_target, wtd_update
     from wqljax.core.distance import wasserstein, wasserstein_squared
     from wqljax.core.gaussian import Gaussian
     from wqljax.core.particles import Particles
@@ -31,13 +31,21 @@ if TYPE_CHECKING:
     from wqljax.mdps.solver import Solution, evaluate_policy, solve
     from wqljax.mdps.spec import TaskSpec
     from wqljax.pytrees import frozen, static
+    from wqljax.tabular.baselines.bootstrapped_q import BootstrappedQ
+    from wqljax.tabular.baselines.delayed_q import DelayedQ
+    from wqljax.tabular.baselines.mbie_eb import MBIEEB
+    from wqljax.tabular.baselines.psrl import PSRL
+    from wqljax.tabular.baselines.q_learning import QLearning
+    from wqljax.tabular.mwql import MWQL
+    from wqljax.tabular.prediction import WassersteinTD
     from wqljax.tabular.protocol import Agent, Transition
+    from wqljax.tabular.sarsa import WassersteinExpectedSARSA, WassersteinSARSA
     from wqljax.tabular.sweep import sweep
     from wqljax.tabular.wql import WQL
 
 _SUBMODULES = ("mdps", "schedules", "testing")
 _HOMES = {
-    "core.barycenters": ("barycenter", "v_posterior", "wtd_target", "wtd_update"),
+    "core.barycenters": ("barycenter", "mwtd_update", "v_posterior", "wtd_target", "wtd_update"),
     "core.distance": ("wasserstein", "wasserstein_squared"),
     "core.gaussian": ("Gaussian",),
     "core.particles": ("Particles",),
@@ -52,20 +60,37 @@ _HOMES = {
     "mdps.solver": ("Solution", "evaluate_policy", "solve"),
     "mdps.spec": ("TaskSpec",),
     "pytrees": ("frozen", "static"),
+    "tabular.baselines.bootstrapped_q": ("BootstrappedQ",),
+    "tabular.baselines.delayed_q": ("DelayedQ",),
+    "tabular.baselines.mbie_eb": ("MBIEEB",),
+    "tabular.baselines.psrl": ("PSRL",),
+    "tabular.baselines.q_learning": ("QLearning",),
+    "tabular.mwql": ("MWQL",),
+    "tabular.prediction": ("WassersteinTD",),
+    "tabular.sarsa": ("WassersteinExpectedSARSA", "WassersteinSARSA"),
     "tabular.protocol": ("Agent", "Transition"),
     "tabular.sweep": ("sweep",),
     "tabular.wql": ("WQL",),
 }
 
 __all__ = [
+    "MBIEEB",
+    "MWQL",
+    "PSRL",
     "WQL",
     "Agent",
+    "BootstrappedQ",
+    "DelayedQ",
     "FiniteMDP",
     "Gaussian",
     "Particles",
+    "QLearning",
     "Solution",
     "TaskSpec",
     "Transition",
+    "WassersteinExpectedSARSA",
+    "WassersteinSARSA",
+    "WassersteinTD",
     "aggregate",
     "barycenter",
     "bootstrap",
@@ -74,6 +99,7 @@ __all__ = [
     "load_results",
     "mdps",
     "mean_policy",
+    "mwtd_update",
     "optimistic_policy",
     "plot_curves",
     "plot_heatmap",

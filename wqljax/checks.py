@@ -27,6 +27,11 @@ def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
         raise ValueError(unknown_name(name, value, choices))
 
 
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, got {value!r}")
+
+
 def check_count(name: str, value: Any, minimum: int = 1, maximum: int = 2**31 - 1) -> int:
     """`value` as an int. Whole floats pass, since people write 1e5 steps."""
     whole = isinstance(value, numbers.Real) and float(value).is_integer()

@@ -1,9 +1,11 @@
-"""Wasserstein barycenters, and the V-posterior and WTD update that are made of them."""
+"""Wasserstein barycenters, and the V-posterior and WTD updates that are made of them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -74,18 +76,50 @@ def wtd_update(
     """
     check_same_family(q, v_next)
     check_fractions("step_size", step_size)
-    target = wtd_target(v_next, reward, discount)
-    step = jnp.asarray(step_size, _dtype(q))
+    return _combine(_mix, q, wtd_target(v_next, reward, discount), step_size, "v_next")
+
+
+def mwtd_update(
+    inner: AnyPosterior,
+    v_next: AnyPosterior,
+    reward: ArrayLike,
+    discount: ArrayLike,
+    step_size: ArrayLike,
+    bonus: AnyPosterior,
+    bonus_weight: ArrayLike,
+) -> tuple[AnyPosterior, AnyPosterior]:
+    """Modified WTD: `inner` after `wtd_update`, and that plus bonus_weight·bonus.
+
+    Keep the first for the next update; act on the second, and form `v_next` from it. `bonus` has
+    mean 0. Quantile functions add, so stds add, not variances.
+
+    >>> old, bonus = Gaussian(0.0, 4.0), Gaussian(0.0, 3.0)
+    >>> inner, total = mwtd_update(old, Gaussian(2.0, 4.0), 1.0, 0.5, 0.25, bonus, 0.5)
+    >>> float(inner.std), float(total.mean), float(total.std)
+    (3.5, 0.5, 5.0)
+    """
+    check_same_family(inner, bonus)
+    if not is_traced(bonus) and np.any(abs(bonus.mean) > SUM_TOLERANCE * bonus.std):
+        raise ValueError(f"bonus must have mean 0, got {bonus.mean}")
+    if not is_traced(bonus_weight) and not np.all(np.asarray(bonus_weight) >= 0):
+        raise ValueError(f"bonus_weight must not be negative or NaN, got {bonus_weight}")
+    inner = wtd_update(inner, v_next, reward, discount, step_size)
+    return inner, _combine(lambda x, y, beta: x + beta * y, inner, bonus, bonus_weight, "bonus")
+
+
+def _combine(
+    rule: Callable[[Array, Array, Array], Array], q: Any, other: Any, weight: Any, name: str
+) -> Any:
+    """`rule(x, y, weight)` of the means and of the stds, or of the particles rank by rank."""
+    weight = jnp.asarray(weight, _dtype(q))
     if isinstance(q, Gaussian):
-        return _gaussian(_mix(q.mean, target.mean, step), _mix(q.std, target.std, step))
-    assert isinstance(q, Particles)
-    assert isinstance(target, Particles)
-    if q.num_particles != target.num_particles:
+        return _gaussian(rule(q.mean, other.mean, weight), rule(q.std, other.std, weight))
+    if q.num_particles != other.num_particles:
         raise ValueError(
-            f"q has {q.num_particles} particles and v_next has {target.num_particles}; "
+            f"q has {q.num_particles} particles and {name} has {other.num_particles}; "
             "a barycenter needs the same number"
         )
-    return _with_shared_weights(_mix(q.values, target.values, step[..., None]), q._weights, target)
+    return _with_shared_weights(rule(q.values, other.values, weight[..., None]), q._weights, other)
 
 
 def _mix(old: Array, target: Array, step: Array) -> Array:

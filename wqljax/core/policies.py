@@ -48,7 +48,7 @@ def posterior_policy(q: Posterior, mask: Any = None) -> Array:
     policy, `random_argmax` of `q.sample(key)` is much cheaper.
     """
     check_one_state(q)
-    offered, q = _offered(mask, q.shape), jax.tree.map(computed_once, q)
+    offered, q = on_offer(mask, q.shape), jax.tree.map(computed_once, q)
     wins = gaussian_wins(q, offered) if isinstance(q, Gaussian) else particle_wins(q, offered)
     return wins / ordered_sum(wins)
 
@@ -90,13 +90,30 @@ def greedy_policy(scores: Array, mask: Any) -> Array:
     return best / ordered_sum(best)
 
 
+def highest(scores: Array, mask: Any) -> Array:
+    """The highest score on offer."""
+    if mask is not None:
+        scores = jnp.where(on_offer(mask, scores.shape), scores, -jnp.inf)
+    return ordered_reduce(_larger, scores)
+
+
+def argmax_by_lots(scores: Array, lots: Array, mask: Any) -> Array:
+    """`random_argmax` with `lots` uniform in [0, 1): quicker where ties are common."""
+    return jnp.where(_is_best(scores, mask), lots, -1).argmax().astype(jnp.int32)
+
+
+def softmax_draw(key: Array, logits: Array, mask: Any) -> Array:
+    """An action on offer, with probability proportional to exp(logits)."""
+    noise_key, tie_key = jax.random.split(key)
+    noise = jax.random.gumbel(noise_key, logits.shape, logits.dtype)
+    return random_argmax(tie_key, logits + noise, mask)
+
+
 def _is_best(scores: Array, mask: Any) -> Array:
     """Asks which scores are not beaten, so that even among NaNs some action on offer is picked."""
     scores = computed_once(scores)
-    if mask is None:
-        return ~(scores < ordered_reduce(_larger, scores))
-    offered = _offered(mask, scores.shape)
-    return offered & ~(scores < ordered_reduce(_larger, jnp.where(offered, scores, -jnp.inf)))
+    unbeaten = ~(scores < highest(scores, mask))
+    return unbeaten if mask is None else unbeaten & on_offer(mask, scores.shape)
 
 
 def _larger(x: Array, y: Array) -> Array:
@@ -104,7 +121,7 @@ def _larger(x: Array, y: Array) -> Array:
     return lax.select(x > y, x, y)
 
 
-def _offered(mask: Any, shape: tuple[int, ...]) -> Array:
+def on_offer(mask: Any, shape: tuple[int, ...]) -> Array:
     if mask is None:
         return jnp.ones(shape, bool)
     mask = jnp.asarray(mask, bool)

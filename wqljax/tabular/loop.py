@@ -27,6 +27,9 @@ class Task(NamedTuple):
     simulator: Simulator
     # v*(s) - q*(s, a), by pair. It scores the agent and is never shown to it.
     regrets: Any
+    # Only if the average loss is recorded: v*(s), and the discount.
+    values: Any = None
+    discount: Any = None
 
 
 class Run(NamedTuple):
@@ -36,6 +39,8 @@ class Run(NamedTuple):
     episode_length: Array
     # What the episode earned before the pending step.
     episode_return: Array
+    # Σ discount^k over the episode's steps before the pending one, if the loss is recorded.
+    reward_weight: Array | None
 
 
 # A key for each stream of randomness, and the run.
@@ -47,6 +52,7 @@ class _Sums(NamedTuple):
     episodes: Array
     regret: Array
     illegal_actions: Array
+    loss: Array | None
 
 
 class _StepInputs(NamedTuple):
@@ -66,6 +72,7 @@ class Loop:
     reset_each_epoch: bool
     mark_greedy_actions: bool
     keep_posteriors: bool
+    tracked_states: tuple[int, ...] = ()
 
     def start(self, context: tuple[TaskSpec, Task], agent: Agent, seed: Array) -> State:
         """Make the agent, and take the first step."""
@@ -75,7 +82,7 @@ class Loop:
         observation, length = task.simulator.reset(start_bits), jnp.int32(1)
         action = _act(keys[2], agent, state, observation)
         pending = _take(outcome_bits, task, observation, action, length)
-        return keys[3:], Run(state, pending, length, jnp.float32(0))
+        return keys[3:], Run(state, pending, length, jnp.float32(0), _no_sums(task).loss)
 
     def advance(self, task: Task, agent: Agent, state: State, epoch: Array) -> tuple[State, Any]:
         """Run one epoch, and return what it reports."""
@@ -91,31 +98,32 @@ class Loop:
             return run, totals, jax.tree.map(lambda p, t, s: p - (t - s), part, totals, sums)
 
         blocks = -(-self.epoch_steps // _BLOCK_STEPS)
-        run, sums, _ = lax.fori_loop(0, blocks, add_block, (run, _no_sums(), _no_sums()))
+        run, sums, _ = lax.fori_loop(0, blocks, add_block, (run, _no_sums(task), _no_sums(task)))
         report = {
             "online_return": sums.returns / sums.episodes,
             "episodes": sums.episodes,
             "regret": sums.regret,
             "illegal_actions": sums.illegal_actions,
         }
+        if sums.loss is not None:
+            report["loss"] = sums.loss
         if self.mark_greedy_actions:
-            values = computed_once(jnp.asarray(agent.q_values(run.agent_state)))
-            report["is_greedy"] = values == values.max(axis=1, keepdims=True)
+            scores = getattr(agent, "greedy_scores", agent.q_values)(run.agent_state)
+            scores = computed_once(jnp.asarray(scores))
+            report["is_greedy"] = scores == scores.max(axis=1, keepdims=True)
+        if self.tracked_states:
+            for name, table in _beliefs(agent, run.agent_state).items():
+                if name in ("mean", "std"):
+                    rows = [table[at] for at in self.tracked_states]
+                    report[f"tracked_{name}"] = jnp.stack(rows)
         return (streams, run), report
 
     def finish(self, agent: Any, state: State) -> dict[str, Array]:
         """Whether the agent diverged, and on request its Q-posteriors or point estimates."""
         _, run = state
-        values = agent.q_values(run.agent_state)
-        final = {"diverged": jnp.isnan(values).any()}
-        if not self.keep_posteriors:
-            return final
-        if not hasattr(agent, "posteriors"):
-            return final | {"q_mean": values}
-        q = agent.posteriors(run.agent_state)
-        final.update(q_mean=q.mean, q_std=q.std)
-        if isinstance(q, Particles):
-            final.update(q_particles=q.values, q_weights=q.weights)
+        final = {"diverged": jnp.isnan(agent.q_values(run.agent_state)).any()}
+        if self.keep_posteriors:
+            final |= {f"q_{name}": x for name, x in _beliefs(agent, run.agent_state).items()}
         return final
 
     def _run_block(
@@ -129,7 +137,7 @@ class Loop:
         inputs = _StepInputs(act_keys, update_keys, next_keys, outcome_bits, start_states, is_cut)
         count = jnp.minimum(self.epoch_steps - first, len(steps))
         step = functools.partial(_step, task, agent)
-        return loop_with_predraws(step, inputs, (run, _no_sums()), count)
+        return loop_with_predraws(step, inputs, (run, _no_sums(task)), count)
 
 
 def _step(
@@ -145,11 +153,18 @@ def _step(
     ended = taken.terminated | taken.truncated
     earned = run.episode_return + taken.reward
     pair = taken.observation * task.simulator.num_actions + taken.action
+    loss, weight = sums.loss, run.reward_weight
+    if loss is not None:
+        # A reward counts toward the discounted return of every step of its episode so far.
+        weight = 1 + task.discount * weight
+        loss += entry(task.values, taken.observation) - weight * taken.reward
+        weight = jnp.where(ended, 0, weight)
     sums = _Sums(
         sums.returns + jnp.where(ended, earned, 0),
         sums.episodes + ended,
         sums.regret + entry(task.regrets, pair),
         sums.illegal_actions + (taken.action.astype(jnp.uint32) >= task.simulator.num_actions),
+        loss,
     )
 
     # An episode that the epoch cuts short is not counted, but the agent must know it is over.
@@ -166,7 +181,7 @@ def _step(
         action = jnp.where(ended, action, taken.next_action)
     length = jnp.where(ended, 0, run.episode_length) + 1
     pending = _take(inputs.outcome_bits, task, observation, action, length)
-    return Run(state, pending, length, jnp.where(ended, 0, earned)), sums
+    return Run(state, pending, length, jnp.where(ended, 0, earned), weight), sums
 
 
 def _act(key: Array, agent: Agent, state: Any, observation: Array) -> Array:
@@ -179,5 +194,15 @@ def _take(bits: Array, task: Task, observation: Array, action: Array, length: Ar
     return Transition(observation, action, reward, reached, terminated, truncated)
 
 
-def _no_sums() -> _Sums:
-    return _Sums(jnp.float32(0), jnp.int32(0), jnp.float32(0), jnp.int32(0))
+def _no_sums(task: Task) -> _Sums:
+    loss = None if task.values is None else jnp.float32(0)
+    return _Sums(jnp.float32(0), jnp.int32(0), jnp.float32(0), jnp.int32(0), loss)
+
+
+def _beliefs(agent: Any, state: Any) -> dict[str, Array]:
+    """The agent's Q-posteriors as named arrays, or its point estimates if it has none."""
+    if not hasattr(agent, "posteriors"):
+        return {"mean": agent.q_values(state)}
+    q = agent.posteriors(state)
+    particles = {"particles": q.values, "weights": q.weights} if isinstance(q, Particles) else {}
+    return {"mean": q.mean, "std": q.std} | particles

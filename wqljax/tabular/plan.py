@@ -37,6 +37,8 @@ class Plan:
     reset_each_epoch: bool
     greedy_return: bool
     posteriors: bool
+    average_loss: bool
+    track_states: tuple[int, ...]
 
     @property
     def epochs(self) -> int:
@@ -50,13 +52,15 @@ class Plan:
         """JSON of everything that decides the results. Equal texts mean the same experiment."""
         is_count = np.array_equal(self.seeds, np.arange(len(self.seeds)))
         options = ("steps", "epoch_steps", "reset_each_epoch", "greedy_return", "posteriors")
+        # Named only when in use, so that a stored experiment without them is still recognised.
+        extras = [name for name in ("average_loss", "track_states") if getattr(self, name)]
         return json.dumps(
             {
                 "agents": describe(self.agents),
                 "tasks": {label: mdp._describe() for label, mdp in self.tasks.items()},
                 **describe(self.grid.given),
                 "seeds": len(self.seeds) if is_count else self.seeds.tolist(),
-                **{name: getattr(self, name) for name in options},
+                **{name: getattr(self, name) for name in (*options, *extras)},
             }
         )
 
@@ -73,6 +77,8 @@ def plan_sweep(
     reset_each_epoch: bool,
     greedy_return: bool,
     posteriors: bool,
+    average_loss: bool = False,
+    track_states: Iterable[int] | None = None,
 ) -> Plan:
     agents = _by_label("agent", agent, type(agent).__name__)
     tasks = _by_label("task", mdp, getattr(mdp, "name", ""))
@@ -83,11 +89,17 @@ def plan_sweep(
 
     steps, epoch_steps = _checked_lengths(steps, epoch_steps, tasks.values())
     layout, seed_values = make_grid(grid, settings), make_seeds(seeds)
+    tracked = _checked_states(track_states, tasks)
     _check_size(
-        len(agents) * len(tasks) * len(layout.points) * len(seed_values), steps, epoch_steps
+        len(agents) * len(tasks) * len(layout.points) * len(seed_values),
+        steps // epoch_steps,
+        len(tracked) * max(task.num_actions for task in tasks.values()),
     )
+    if average_loss:
+        _check_unbroken(reset_each_epoch, tasks)
 
     variants = [with_settings(base, point) for base in agents.values() for point in layout.points]
+    variants = [x.for_run_length(steps) if hasattr(x, "for_run_length") else x for x in variants]
     for task in tasks.values():
         for variant in variants:
             if hasattr(variant, "validate"):
@@ -110,6 +122,8 @@ def plan_sweep(
         reset_each_epoch=bool(reset_each_epoch),
         greedy_return=bool(greedy_return),
         posteriors=bool(posteriors),
+        average_loss=bool(average_loss),
+        track_states=tracked,
     )
 
 
@@ -149,12 +163,35 @@ def _checked_lengths(
     return steps, epoch_steps
 
 
-def _check_size(runs: int, steps: int, epoch_steps: int) -> None:
+def _checked_states(states: Iterable[int] | None, tasks: dict[str, FiniteMDP]) -> tuple[int, ...]:
+    if states is None:
+        return ()
+    if not isinstance(states, Iterable):
+        raise TypeError(f"track_states must be a list of states, like [0], got {states!r}")
+    last = min(task.num_states for task in tasks.values()) - 1
+    return tuple(dict.fromkeys(check_count("a tracked state", at, 0, last) for at in states))
+
+
+def _check_unbroken(reset_each_epoch: bool, tasks: dict[str, FiniteMDP]) -> None:
+    """A cut would drop the rewards that v* counts, and even the optimal policy would lose."""
+    fixes = ["reset_each_epoch=False"] if reset_each_epoch else []
+    if any(task.horizon is not None for task in tasks.values()):
+        fixes.append("mdp.replace(horizon=None)")
+    if fixes:
+        raise ValueError(f"average_loss needs a run that is never cut: pass {' and '.join(fixes)}")
+
+
+def _check_size(runs: int, epochs: int, tracked_pairs: int) -> None:
     if runs > MOST_RUNS:
         raise ValueError(f"this sweep has {runs:,} runs; the limit is {MOST_RUNS:,}")
-    recorded = runs * (steps // epoch_steps)
+    recorded = runs * epochs
     if recorded > MOST_RECORDED_EPOCHS:
         raise ValueError(
             f"this sweep would record {recorded:,} epochs over all runs; the limit is "
             f"{MOST_RECORDED_EPOCHS:,}. Raise epoch_steps"
+        )
+    if recorded * tracked_pairs > MOST_RECORDED_EPOCHS:
+        raise ValueError(
+            f"this sweep would record {recorded * tracked_pairs:,} tracked posteriors; the limit "
+            f"is {MOST_RECORDED_EPOCHS:,}. Track fewer states, or raise epoch_steps"
         )

@@ -38,6 +38,8 @@ class Agent(Protocol):
 
     - `validate(spec)`, which a sweep calls with plain settings before anything compiles;
     - `posteriors(state)`, the [S, A] `Gaussian` or `Particles` that a sweep can record;
+    - `greedy_scores(state)`, the [S, A] scores that `greedy_return` follows in place of `q_values`;
+    - `for_run_length(steps)`, the agent that a sweep of that length runs in its place;
     - `on_policy = True`, to receive `next_action` in each transition.
     """
 

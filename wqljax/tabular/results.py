@@ -11,15 +11,19 @@ import wqljax
 from wqljax.experiments.batching import Group
 from wqljax.experiments.runner import Arrays
 from wqljax.experiments.storage import FORMAT_VERSION
+from wqljax.mdps.solver import Solution
 from wqljax.tabular.plan import Plan
 
-_PAIR = ("state", "action")
+_PAIR, _TRACKED = ("state", "action"), ("tracked_state", "action")
 # Each variable's dims after `seed`, and its meaning.
 _VARIABLES = {
     "online_return": (("epoch",), "mean return of the episodes that ended in the epoch"),
     "episodes": (("epoch",), "episodes that ended in the epoch"),
     "regret": (("epoch",), "sum of v*(s) - q*(s, a) over the epoch's steps"),
     "greedy_return": (("epoch",), "exact return of the greedy policy at the epoch's end"),
+    "average_loss": (("epoch",), "mean over the steps so far of v*(s) less the discounted rewards"),
+    "tracked_mean": (("epoch", *_TRACKED), "mean of the Q-posterior at the epoch's end"),
+    "tracked_std": (("epoch", *_TRACKED), "its standard deviation"),
     "q_mean": (_PAIR, "mean of the final Q-posterior"),
     "q_std": (_PAIR, "standard deviation of the final Q-posterior"),
     "q_particles": ((*_PAIR, "particle"), "particles of the final Q-posterior"),
@@ -31,11 +35,17 @@ def assemble_results(
     plan: Plan,
     outcomes: list[tuple[int, Group, Arrays]],
     uniform_returns: list[float],
-    best_returns: list[float],
+    solutions: list[Solution],
     batch_width: int,
 ) -> xr.Dataset:
     """`outcomes` holds each job's task number, group and arrays."""
     lead: dict[str, Any] = {"agent": list(plan.agents), "task": list(plan.tasks), **plan.grid.dims}
+    epochs = np.arange(plan.epochs)
+    steps = (epochs + 1) * plan.epoch_steps
+    for *_, arrays in outcomes:
+        if "loss" in arrays:
+            arrays["average_loss"] = np.float32(arrays["loss"].cumsum(-1, dtype=float) / steps)
+
     variables: dict[str, Any] = {}
     for name, (dims, meaning) in _VARIABLES.items():
         parts = [(task, group, arrays[name]) for task, group, arrays in outcomes if name in arrays]
@@ -48,16 +58,20 @@ def assemble_results(
         uniform_returns,
         {"long_name": "uniform policy's return"},
     )
+    best_returns = [solution.episode_return for solution in solutions]
     variables["best_return"] = ("task", best_returns, {"long_name": "optimal policy's return"})
 
-    epochs = np.arange(plan.epochs)
     coords = {
         **lead,
         **{name: ("setting", column) for name, column in plan.grid.columns.items()},
         "seed": plan.seeds,
         "epoch": epochs,
-        "step": ("epoch", (epochs + 1) * plan.epoch_steps),
+        "step": ("epoch", steps),
     }
+    if plan.track_states:
+        coords["tracked_state"] = list(plan.track_states)
+        optimal = _tracked_optimal_values(plan, solutions)
+        variables["tracked_q_star"] = (("task", *_TRACKED), optimal, {"long_name": "exact q*"})
     results = xr.Dataset(variables, coords, _attributes(plan, batch_width))
     numbered = [dim for dim in (*_PAIR, "particle") if dim in results.dims]
     results = results.assign_coords({dim: np.arange(results.sizes[dim]) for dim in numbered})
@@ -80,6 +94,14 @@ def _merge(plan: Plan, parts: list[tuple[int, Group, np.ndarray]]) -> np.ndarray
         where: Any = (agent, task, point, *map(slice, values.shape[1:]))
         merged[where] = values
     return merged
+
+
+def _tracked_optimal_values(plan: Plan, solutions: list[Solution]) -> np.ndarray:
+    actions = max(solution.q.shape[1] for solution in solutions)
+    optimal = np.full((len(solutions), len(plan.track_states), actions), np.nan)
+    for rows, solution in zip(optimal, solutions, strict=True):
+        rows[:, : solution.q.shape[1]] = solution.q[list(plan.track_states)]
+    return optimal
 
 
 def _attributes(plan: Plan, batch_width: int) -> dict[str, Any]:

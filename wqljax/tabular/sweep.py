@@ -34,6 +34,8 @@ def sweep(
     reset_each_epoch: bool = True,
     greedy_return: bool = False,
     posteriors: bool = False,
+    average_loss: bool = False,
+    track_states: Iterable[int] | None = None,
     batch_width: int | None = None,
     progress: bool | None = None,
 ) -> xr.Dataset:
@@ -51,6 +53,9 @@ def sweep(
         reset_each_epoch: start a new episode with every epoch. False gives unbroken runs.
         greedy_return: also record the exact return of the greedy policy after each epoch.
         posteriors: also record the final Q-posteriors.
+        average_loss: also record the average loss so far. The run must be unbroken, on a task
+            with no horizon.
+        track_states: also record these states' Q-posteriors after each epoch.
         batch_width: how many runs share a device at a time. By default, chosen to fit.
         progress: whether to show a bar. By default, only on a terminal.
 
@@ -75,6 +80,8 @@ def sweep(
         reset_each_epoch=reset_each_epoch,
         greedy_return=greedy_return,
         posteriors=posteriors,
+        average_loss=average_loss,
+        track_states=track_states,
     )
     width = None if batch_width is None else check_count("batch_width", batch_width, 1, 2**20)
     return run_plan(plan, width, progress)
@@ -96,15 +103,17 @@ def run_plan(
         width = batch_width or min(fitting_width(job) for _, job in jobs)
         outcomes = [(number, job.group, run_job(job, width, on_epochs)) for number, job in jobs]
     _void_diverged_runs([arrays for *_, arrays in outcomes], plan.runs)
-    best_returns = [solution.episode_return for solution in solutions]
-    return assemble_results(plan, outcomes, list(map(uniform_return, tasks)), best_returns, width)
+    return assemble_results(plan, outcomes, list(map(uniform_return, tasks)), solutions, width)
 
 
 def _job(plan: Plan, mdp: FiniteMDP, solution: Solution, group: Group) -> Job:
     regrets = (solution.v[:, None] - solution.q).astype(np.float32).ravel()
     task = Task(Simulator.of(mdp), regrets)
+    if plan.average_loss:
+        task = task._replace(values=np.float32(solution.v), discount=np.float32(mdp.discount))
+    records = (plan.greedy_return, plan.posteriors, plan.track_states)
     return Job(
-        program=Loop(plan.epoch_steps, plan.reset_each_epoch, plan.greedy_return, plan.posteriors),
+        program=Loop(plan.epoch_steps, plan.reset_each_epoch, *records),
         start_context=(mdp.spec, task),
         context=task,
         group=group,
@@ -128,7 +137,7 @@ def _digest(mdp: FiniteMDP, reports: Arrays) -> Arrays:
 def _void_diverged_runs(all_arrays: list[Arrays], runs: int) -> None:
     """An agent of NaNs sticks to one action, and may top a grid search by luck."""
     for arrays in all_arrays:
-        for name in arrays.keys() & {"online_return", "regret", "greedy_return"}:
+        for name in arrays.keys() & {"online_return", "regret", "greedy_return", "loss"}:
             arrays[name][arrays["diverged"]] = np.nan
     count = sum(int(arrays["diverged"].sum()) for arrays in all_arrays)
     if count:

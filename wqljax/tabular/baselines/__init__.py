@@ -1,0 +1,1 @@
+"""The agents that WQL is compared with."""

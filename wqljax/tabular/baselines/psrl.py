@@ -1,0 +1,174 @@
+"""Posterior sampling for reinforcement learning (Osband, Russo and Van Roy, 2013)."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from wqljax import checks
+from wqljax.core.numerics import ordered_cumsum, ordered_sum
+from wqljax.core.policies import random_argmax
+from wqljax.indexing import entry, with_entry
+from wqljax.mdps.spec import TaskSpec
+from wqljax.pytrees import frozen, static
+from wqljax.tabular.baselines.counted_model import (
+    CountedModel,
+    check_size,
+    iterate_values,
+    weighted_values,
+)
+from wqljax.tabular.built_in import BuiltInAgent
+from wqljax.tabular.priors import reward_top_and_span
+from wqljax.tabular.protocol import Transition
+
+# The mean share of the prior's mass that the last imagined outcome may take for all later ones.
+_LARGEST_REMAINDER = 0.01
+
+
+class PSRLState(NamedTuple):
+    # The optimal values of the model that is being followed.
+    q: Array
+    model: CountedModel
+    steps_followed: Array
+    discount: Array
+    prior_reward: Array
+    reward_span: Array
+
+
+class SampledModel(NamedTuple):
+    rewards: Array
+    # [S + 1, S, A] weights of the counted model's outcomes.
+    seen_weights: Array
+    # [imagined_outcomes, S, A]
+    imagined: Array
+    imagined_weights: Array
+    # [S, A] sums of both kinds of weight, which turn them into probabilities.
+    totals: Array
+
+
+@frozen
+class PSRL(BuiltInAgent):
+    """Each episode, draw a model from the posterior, solve it, and follow it.
+
+    A pair's outcome, a state or termination, has a symmetric Dirichlet prior. Its mean reward has
+    a Gaussian prior, centred on the reward range and as wide as it.
+
+    Attributes:
+        concentration: the weight of the whole Dirichlet prior, in observations.
+        reward_noise: the std that a reward is assumed to have, as a share of the reward range.
+        interval: the most steps for which one model is followed, if the episode goes on.
+        tolerance: value iteration stops once no value moves by more than this share of the
+            reward range.
+        imagined_outcomes: the prior's share of a drawn model lies on this many outcomes. They are
+            the first sticks of its stick-breaking form, so a draw never visits all the states.
+    """
+
+    concentration: float = 1.0
+    reward_noise: float = 0.1
+    interval: int = 10_000
+    tolerance: float = 1e-3
+    imagined_outcomes: int = static(default=8)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.check_number("concentration", self.concentration, 0, 100, "(]")
+        checks.check_number("reward_noise", self.reward_noise, 1e-9, 1e9)
+        if not checks.is_traced(self.interval):
+            self.__dict__.update(interval=checks.check_count("interval", self.interval))
+        checks.check_number("tolerance", self.tolerance, 0, math.inf, "[)")
+        sticks = checks.check_count("imagined_outcomes", self.imagined_outcomes, 1, 1_000)
+        self.__dict__.update(imagined_outcomes=sticks)
+        if not checks.is_traced(self.concentration):
+            kept = self.concentration / (1 + self.concentration)
+            needed = 1 + math.ceil(math.log(_LARGEST_REMAINDER) / math.log(kept))
+            if sticks < needed:
+                raise ValueError(
+                    f"concentration={self.concentration:g} needs imagined_outcomes of at least "
+                    f"{needed}, got {sticks}"
+                )
+
+    def validate(self, spec: TaskSpec) -> None:
+        """Raise ValueError if the task's model would not fit."""
+        check_size("PSRL", spec)
+
+    def init(self, key: Array, spec: TaskSpec) -> PSRLState:
+        """The first episode follows a model drawn from the prior."""
+        self.validate(spec)
+        top, span = reward_top_and_span(spec)
+        state = PSRLState(
+            jnp.zeros((spec.num_states, spec.num_actions)),
+            CountedModel.empty(spec),
+            jnp.int32(0),
+            *(jnp.asarray(x, float) for x in (spec.discount, top - span / 2, span)),
+        )
+        return state._replace(q=self._solve(state, self._draw_model(key, state)))
+
+    def q_values(self, state: PSRLState) -> Array:
+        """[S, A] optimal values of the model that is being followed."""
+        return state.q
+
+    def _act(self, key: Array, state: PSRLState, observation: Any, mask: Any) -> Array:
+        return random_argmax(key, entry(state.q, observation), mask)
+
+    def _update(self, key: Array, state: PSRLState, transition: Transition) -> PSRLState:
+        steps = state.steps_followed + 1
+        is_due = transition.terminated | transition.truncated | (steps >= self.interval)
+        state = state._replace(
+            model=state.model.observe(transition), steps_followed=jnp.where(is_due, 0, steps)
+        )
+
+        def replan(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            q, due = carry
+            # A key that waits on the loop keeps XLA from drawing the model ahead, at every step.
+            sampled = self._draw_model(jax.random.fold_in(key, due), state)
+            return self._solve(state._replace(q=q), sampled), due - 1
+
+        # A loop of one turn or none: under vmap, `lax.cond` would plan at every step.
+        q, _ = lax.while_loop(lambda carry: carry[1] > 0, replan, (state.q, jnp.int32(is_due)))
+        return state._replace(q=q)
+
+    def _draw_model(self, key: Array, state: PSRLState) -> SampledModel:
+        """Dirichlet(prior + counts) is Gamma(counts) on the outcomes seen, plus a Gamma-weighted
+        draw from the prior alone, normalised.
+        """
+        model, shape = state.model, state.q.shape
+        reward_key, seen_key, prior_key, stick_key, outcome_key = jax.random.split(key, 5)
+
+        evidence = model.visits.astype(float) / self.reward_noise**2
+        mean = model.mean_reward + (state.prior_reward - model.mean_reward) / (1 + evidence)
+        std = state.reward_span / jnp.sqrt(1 + evidence)
+        rewards = mean + std * jax.random.normal(reward_key, shape)
+
+        def draw_row(row: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            weights, totals = carry
+            counts = entry(model.counts, row).astype(float)
+            drawn = jax.random.gamma(jax.random.fold_in(seen_key, row), jnp.maximum(counts, 1))
+            drawn = jnp.where(counts > 0, drawn, 0)
+            return with_entry(weights, drawn, row), totals + drawn
+
+        blank = jnp.zeros(model.counts.shape), jnp.zeros(shape)
+        seen_weights, totals = lax.fori_loop(0, model.width, draw_row, blank)
+
+        prior_weight = jax.random.gamma(prior_key, self.concentration, shape)
+        prior_weight = jnp.where(model.visits == 0, 1, prior_weight)
+        breaks = jax.random.exponential(stick_key, (*shape, self.imagined_outcomes - 1))
+        left = jnp.moveaxis(jnp.exp(-ordered_cumsum(breaks) / self.concentration), -1, 0)
+        left = jnp.concatenate([jnp.ones((1, *shape)), left, jnp.zeros((1, *shape))])
+        weights = prior_weight * (left[:-1] - left[1:])
+        imagined = jax.random.randint(outcome_key, weights.shape, 0, shape[0] + 1, jnp.uint32)
+        return SampledModel(rewards, seen_weights, imagined, weights, totals + ordered_sum(weights))
+
+    def _solve(self, state: PSRLState, sampled: SampledModel) -> Array:
+        model = state.model
+
+        def backup(v: Array) -> Array:
+            ahead = weighted_values(v, model.outcomes, sampled.seen_weights, model.width)
+            ahead += weighted_values(
+                v, sampled.imagined, sampled.imagined_weights, self.imagined_outcomes
+            )
+            return sampled.rewards + state.discount * ahead / sampled.totals
+
+        tolerance = self.tolerance * state.reward_span
+        return iterate_values(backup, state.q, model.offered, tolerance, True)
