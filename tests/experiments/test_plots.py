@@ -14,14 +14,27 @@ def legend_of(figure):
     return [text.get_text() for text in figure.legends[0].get_texts()]
 
 
+def band_at(axes, step):
+    corners = axes.collections[0].get_paths()[0].vertices
+    return np.unique(corners[corners[:, 0] == step, 1])
+
+
+def on_task(returns, name, **description):
+    record = json.dumps({"tasks": {name: description}})
+    return made_up_results(returns).assign_attrs(experiment=record)
+
+
+def with_loss(losses):
+    return made_up_results(losses).assign(average_loss=(("seed", "epoch"), losses))
+
+
 def test_a_curve_is_the_mean_with_its_t_interval_beside_the_best_return():
     (axes,) = wq.plot_curves(made_up_results([[10, 25], [12, 25], [14, 25]])).axes
     mean, best = axes.lines
     assert mean.get_xydata().tolist() == [[1_000, 12], [2_000, 25]]
     assert list(best.get_ydata()) == [30, 30]
-    band = axes.collections[0].get_paths()[0].vertices
     margin = 4.302653 * 2 / np.sqrt(3)
-    assert np.unique(band[band[:, 0] == 1_000, 1]) == pytest.approx([12 - margin, 12 + margin])
+    assert band_at(axes, 1_000) == pytest.approx([12 - margin, 12 + margin])
     assert "mean of 3 seeds, 95% interval" in axes.get_title()
 
 
@@ -65,6 +78,7 @@ def test_the_ending_picks_the_format(name, start, tmp_path):
 def test_it_draws_on_the_users_axes():
     figure = Figure()
     unused, chosen = figure.subplots(1, 2)
+    chosen.set_xticks([0, 2_000])
     assert wq.plot_curves(made_up_results([[1, 2]]), ax=chosen) is figure
     assert (len(unused.lines), len(chosen.lines)) == (0, 2)
 
@@ -86,6 +100,14 @@ def test_an_empty_panel_says_why():
         (made_up_results([[1]]).isel(epoch=0), {}, "needs the epoch dim"),
         (made_up_results(np.ones((25, 1, 1)), BY_AGENT), {}, "at most 24 curves"),
         ({}, {}, "no results to plot"),
+        ({"a": []}, {}, "no results to plot"),
+        (made_up_results([[1]]), {"statistic": "median"}, "Choose from: mean, iqm"),
+        (made_up_results([[1]]), {"variable": "average_loss"}, "unknown variable"),
+        (
+            made_up_results([[1, 2]]).isel(epoch=[1]),
+            {"variable": "cumulative_regret"},
+            "every epoch",
+        ),
     ],
 )
 def test_what_cannot_be_drawn_is_refused(results, options, message):
@@ -95,8 +117,7 @@ def test_what_cannot_be_drawn_is_refused(results, options, message):
 
 def test_different_tasks_of_one_name_get_their_own_panels():
     def on_chain(length):
-        record = json.dumps({"tasks": {"chain": {"num_states": length}}})
-        return made_up_results([[1, 2]]).assign_attrs(experiment=record)
+        return on_task([[1, 2]], "chain", num_states=length)
 
     figure = wq.plot_curves({"a": on_chain(5), "b": on_chain(9), "c": on_chain(5)})
     lines = {axes.get_title().splitlines()[0]: len(axes.lines) for axes in figure.axes}
@@ -114,3 +135,64 @@ def test_a_list_of_settings_is_labelled_by_its_values():
 def test_a_list_of_results_is_told_to_become_a_dict():
     with pytest.raises(TypeError, match=r"\{label: Dataset\}, got a list"):
         wq.plot_curves([made_up_results([[1]])])
+
+
+def test_a_label_must_have_results():
+    with pytest.raises(TypeError, match="'a' must have a Dataset or a list of them, got a str"):
+        wq.plot_curves({"a": ["results.nc"]})
+
+
+def test_the_iqm_has_a_bootstrap_band():
+    # The IQM of two values is their mean. A quarter of the resamples repeat each of them.
+    (axes,) = wq.plot_curves(made_up_results([[10, 0], [20, 0]]), statistic="iqm").axes
+    assert band_at(axes, 1_000).tolist() == [10, 20]
+    assert "IQM of 2 seeds, 95% bootstrap interval" in axes.get_title()
+    (axes,) = wq.plot_curves(made_up_results([[0], [2], [4], [90]]), statistic="iqm").axes
+    assert axes.lines[0].get_ydata() == [3]
+
+
+def test_regret_is_added_up_within_each_run():
+    results = made_up_results([[90, 70, 99], [70, 90, 99]])
+    (axes,) = wq.plot_curves(results, variable="cumulative_regret").axes
+    assert list(axes.lines[0].get_ydata()) == [20, 40, 41]
+    assert band_at(axes, 2_000).tolist() == [40]
+
+
+def test_average_loss_has_log_axes_that_survive_values_below_zero(tmp_path):
+    results = with_loss([[100, 1, -3], [100, 3, 1]])
+    (axes,) = wq.plot_curves(results, tmp_path / "a.svg", variable="average_loss").axes
+    assert (axes.get_xscale(), axes.get_yscale()) == ("log", "log")
+    np.testing.assert_array_equal(axes.lines[0].get_ydata(), [100, 2, np.nan])
+    floor, _ = axes.get_ylim()
+    assert 0.1 < floor < 2
+    assert band_at(axes, 2_000) == pytest.approx([floor, 2 + 12.7062])
+    assert "gaps" in axes.get_ylabel()
+    assert b"mathdefault" not in (tmp_path / "a.svg").read_bytes()
+
+
+def test_a_loss_that_is_never_positive_says_so():
+    (note,) = wq.plot_curves(with_loss([[0, -1]]), variable="average_loss").axes[0].texts
+    assert "no value is above 0" in note.get_text()
+
+
+def test_eight_agents_keep_their_own_styles_over_lists_of_tasks():
+    tasks = [on_task(np.ones((3, 9)), "chain"), on_task(np.ones((2, 4)), "taxi")]
+    tasks = [results.assign_coords(delta=0.1) for results in tasks]
+    figure = wq.plot_curves(dict.fromkeys("abcdefg", tasks) | {"h": tasks[::-1]})
+    assert [axes.get_title()[:15] for axes in figure.axes] == [
+        "chain\nmean of 3",
+        "taxi\nmean of 2 ",
+    ]
+    assert legend_of(figure) == [*"abcdefgh", "best return"]
+    on_chain, on_taxi = (
+        [(line.get_color(), line.get_marker()) for line in axes.lines[:8]] for axes in figure.axes
+    )
+    assert on_chain == on_taxi
+    assert [len(set(styles)) for styles in zip(*on_chain, strict=True)] == [8, 8]
+
+
+def test_tasks_of_one_name_in_a_list_are_numbered():
+    chains = [on_task([[1]], "chain", num_states=length) for length in (5, 9, 9)]
+    figure = wq.plot_curves({"a": chains, "b": chains})
+    lines = {axes.get_title().splitlines()[0]: len(axes.lines) for axes in figure.axes}
+    assert lines == {"chain": 3, "chain (2)": 3, "chain (3)": 3}

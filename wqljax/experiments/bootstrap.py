@@ -96,7 +96,7 @@ def probability_of_improvement(
     return result
 
 
-def _as_sample(name: str, values: xr.DataArray) -> xr.DataArray:
+def _as_sample(name: str, values: Any) -> xr.DataArray:
     if not isinstance(values, xr.DataArray):
         raise TypeError(
             f"{name} must be an xarray.DataArray such as wq.score(results), "
@@ -169,7 +169,7 @@ def _middle_half(weights: np.ndarray, total: int) -> np.ndarray:
 
 
 def _share_of_wins(
-    shared: list[tuple[np.ndarray, ...]], values: list[np.ndarray], counts: list[np.ndarray]
+    shared: list[Any], values: list[np.ndarray], counts: list[np.ndarray]
 ) -> np.ndarray:
     """Samples alternate between x and y. `shared` says where each task has seeds of both."""
     wins, pairs = [], []

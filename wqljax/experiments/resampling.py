@@ -1,6 +1,6 @@
 """The percentile bootstrap over seeds, for any statistic of samples that may share some."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 import xarray as xr
@@ -92,9 +92,12 @@ def _resampled_counts(
 def _count_first(stream: np.ndarray, is_own: np.ndarray) -> np.ndarray:
     """[resample, pool] counts of the first draws that are a sample's own, one for each seed."""
     rows, pool = len(stream), len(is_own)
-    taken = is_own[stream]
-    taken &= taken.cumsum(axis=1) <= is_own.sum()
-    slots = (stream + pool * np.arange(rows)[:, None])[taken]
+    slots = stream + pool * np.arange(rows)[:, None]
+    if is_own.all():
+        slots = slots[:, :pool].ravel()
+    else:
+        taken = is_own[stream]
+        slots = slots[taken & (taken.cumsum(axis=1) <= is_own.sum())]
     return np.bincount(slots, minlength=rows * pool).reshape(rows, pool).astype(float)
 
 
@@ -115,11 +118,14 @@ def _tabulate(samples: list[xr.DataArray]) -> tuple[xr.DataArray, list[np.ndarra
     return layout, tables
 
 
-def _disputed_labels(sample: xr.DataArray, samples: list[xr.DataArray]) -> list[str]:
+def _disputed_labels(sample: xr.DataArray, samples: list[xr.DataArray]) -> list[Hashable]:
     """Coordinates, such as a selected agent's name, that are not true of all the samples."""
-    return [
-        str(name)
-        for name, coord in sample.coords.items()
-        if name not in sample.indexes
-        and any(not coord.variable.equals(s[name].variable) for s in samples if name in s.coords)
-    ]
+
+    def holds_for(other: xr.DataArray, name: Hashable) -> bool:
+        if name in other.coords:
+            return other[name].variable.equals(sample[name].variable)
+        # Labels along a dim still say which cell is which.
+        return sample[name].ndim > 0
+
+    unindexed = [name for name in sample.coords if name not in sample.indexes]
+    return [name for name in unindexed if not all(holds_for(other, name) for other in samples)]

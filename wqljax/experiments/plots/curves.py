@@ -86,7 +86,7 @@ def _panels(labelled: Mapping[str, Any], variable: str) -> dict[str, list[_Curve
     if not isinstance(labelled, Mapping):
         kind = type(labelled).__name__
         raise TypeError(f"expected a sweep's Dataset or {{label: Dataset}}, got a {kind}")
-    panels, titles = defaultdict(list), dict[tuple[str, str, int], str]()
+    panels, titles = defaultdict[str, list[_Curve]](list), dict[tuple[str, str, int], str]()
     for source, given in labelled.items():
         is_list, seen = isinstance(given, list | tuple), Counter[tuple[str, str]]()
         for number, results in enumerate(given if is_list else [given], 1):
@@ -153,17 +153,22 @@ def _method(curves: list[_Curve], statistic: str, confidence: float) -> str:
 def _draw_panel(
     axes: Axes, curves: list[_Curve], bands: list[np.ndarray], labels: list[str], variable: str
 ) -> dict[str, Any]:
-    handles, is_log = {}, variable == "average_loss"
+    handles, axis_title, is_log = {}, _AXIS_TITLES[variable], variable == "average_loss"
     all_steps = [curve.values["step"].values for curve in curves]
     if is_log:
+        if any((line <= 0).any() for line, *_ in bands):
+            axis_title += " (gaps where ≤ 0)"
         bands = _fit_log_axes(axes, np.concatenate(all_steps), bands)
     else:
         axes.set_xlim(0, 1.02 * max(steps.max() for steps in all_steps))
+    # Bands add up where they overlap, and must not drown the lines.
+    opacity = 0.12 if lines.needs_markers(len(curves)) else 0.2
     for curve, steps, (line, low, high) in zip(curves, all_steps, bands, strict=True):
         style = _style(np.log(steps) if is_log else steps, line, curve.label, labels)
         (handles[curve.label],) = axes.plot(steps, line, **style)
-        opacity = lines.band_opacity(len(curves))
         axes.fill_between(steps, low, high, color=style["color"], alpha=opacity, linewidth=0)
+    if variable == "cumulative_regret":
+        axes.update_datalim([(0, 0)])
     if variable.endswith("_return"):
         for best in {curve.best_return for curve in curves if math.isfinite(curve.best_return)}:
             handles[_BEST] = axes.axhline(best, color="0.25", linewidth=0.8, zorder=1)
@@ -173,7 +178,7 @@ def _draw_panel(
             "average_loss": "no value is above 0, so a log axis can show none",
         }
         figures.add_note(axes, notes.get(variable, "every epoch has NaN in some seed"))
-    lines.style_axes(axes, _AXIS_TITLES[variable])
+    lines.style_axes(axes, axis_title)
     return handles
 
 
@@ -186,6 +191,7 @@ def _style(
     marked = known[1:-1] & ~known[:-2] & ~known[2:]
     if lines.needs_markers(len(labels)):
         marked |= lines.spaced_marks(positions, rank, len(labels))
+        return lines.line_style(rank) | {"markevery": marked, "linewidth": 1.2}
     return lines.line_style(rank) | ({"markevery": marked} if marked.any() else {"marker": "None"})
 
 

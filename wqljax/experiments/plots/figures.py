@@ -43,10 +43,17 @@ def titled_panels(
 
 
 def new_axes(
-    panels: int, labels: Sequence[str] = (), inches: tuple[float, float] = (4.6, 3.8)
+    panels: int,
+    labels: Sequence[str] = (),
+    inches: tuple[float, float] = (4.6, 3.8),
+    row_length: int = 0,
 ) -> list[Axes]:
-    """A new figure's panels, each `inches` wide and high, above room for a legend of `labels`."""
-    columns = min(panels, 2 if panels == 4 else 3)
+    """A new figure's panels, each `inches` wide and high, above room for a legend of `labels`.
+
+    Panels that vary in two ways form a table, if `row_length` says how and it fits on a page.
+    """
+    is_table = 1 < row_length <= 4 and row_length < panels
+    columns = row_length if is_table else min(panels, 2 if panels == 4 else 3)
     rows = math.ceil(panels / columns)
     width, height = inches[0] * columns, inches[1] * rows
     if labels:

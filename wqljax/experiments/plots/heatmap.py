@@ -57,11 +57,13 @@ def plot_heatmap(
     method = f"{'mean' if statistic == 'mean' else 'IQM'} of {seeds} seeds"
 
     with figures.plain_text():
-        all_axes = figures.new_axes(len(panels), inches=_inches(cells)) if ax is None else [ax]
+        layout: Any = {"inches": _inches(cells), "row_length": cells.sizes.get("task", 0)}
+        all_axes = figures.new_axes(len(panels), **layout) if ax is None else [ax]
         for axes, (title, panel) in zip(all_axes, panels, strict=True):
             # Only scores can be compared from one task to another.
             by_task = variable != "score" and "task" in cells.dims
-            _draw_panel(axes, panel, cells.sel(task=panel["task"]) if by_task else cells, variable)
+            on_scale = cells.sel(task=panel["task"].item()) if by_task else cells
+            _draw_panel(axes, panel, on_scale, variable)
             figures.set_title(axes, title, method if seeds > 1 else "one seed")
     return figures.finish(all_axes[0], path)
 

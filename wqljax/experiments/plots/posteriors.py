@@ -56,7 +56,8 @@ def plot_posteriors(
         )
 
     with figures.plain_text():
-        all_axes = figures.new_axes(len(panels), labels) if ax is None else [ax]
+        length = mean.sizes[others[-1]] if others else 0
+        all_axes = figures.new_axes(len(panels), labels, row_length=length) if ax is None else [ax]
         handles: dict[str, Any] = {}
         for axes, (title, panel) in zip(all_axes, panels, strict=True):
             handles |= _draw_panel(axes, panel, labels)
@@ -103,19 +104,21 @@ def _given_truth(run: xr.Dataset, truth: ArrayLike) -> xr.DataArray:
 def _draw_panel(axes: Axes, panel: xr.DataArray, labels: list[str]) -> dict[str, Any]:
     """`panel` holds the mean, the std and the truth, as [3, action, epoch]."""
     handles, steps = {}, panel["step"].values
-    ends = (steps.min() / 1.1, steps.max() * 1.1)
-    axes.set(xscale="log", xlim=ends)
-    for rank, (mean, std, truth) in enumerate(panel.values.swapaxes(0, 1)):
-        if np.isnan([mean, truth]).all():
-            continue
+    axes.set(xscale="log", xlim=(steps.min() / 1.1, steps.max() * 1.1))
+    actions = np.flatnonzero(np.isfinite(panel.values).any(axis=(0, 2))).tolist()
+    for place, action in enumerate(actions):
+        mean, std, truth = panel.values[:, action]
         # Dashes are kept for the truth, so markers tell the actions apart.
-        style = lines.line_style(rank) | {"linestyle": "-"}
-        marked = lines.spaced_marks(np.log(steps), rank, len(labels))
-        (handles[labels[rank]],) = axes.plot(steps, mean, markevery=marked, **style)
-        opacity = lines.band_opacity(len(labels))
-        axes.fill_between(steps, mean - std, mean + std, color=style["color"], alpha=opacity, lw=0)
-        axes.plot(ends, truth[[0, 0]], markevery=[1], clip_on=False, **style | _TRUTH_STYLE)
+        style: dict[str, Any] = lines.line_style(action) | {"linestyle": "-"}
+        colour, spacing = style["color"], (np.log(steps), place, len(actions))
+        marked = lines.spaced_marks(*spacing, marks=4)
+        (handles[labels[action]],) = axes.plot(steps, mean, markevery=marked, **style)
+        # Every band starts as the same prior, so each is faint and has an edge.
+        face, edge = (colour, 0.25 / len(actions)), (colour, 0.6)
+        axes.fill_between(steps, mean - std, mean + std, fc=face, ec=edge, linewidth=0.5)
+        style |= _TRUTH_STYLE | {"markeredgecolor": colour, "markeredgewidth": 1, "zorder": 3}
+        axes.plot(steps, truth, markevery=lines.spaced_marks(*spacing, marks=1), **style)
     if not handles:
-        figures.add_note(axes, "this task has no such state")
+        figures.add_note(axes, "nothing was recorded for this state")
     lines.style_axes(axes, "Q-value")
     return handles
