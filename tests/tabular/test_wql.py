@@ -8,23 +8,7 @@ from scipy import integrate, stats
 
 import wqljax as wq
 from tests.support import FORMS, each_of
-
-KEY = jax.random.key(0)
-STATES, ACTIONS, DISCOUNT = 4, 3, 0.9
-SPEC = wq.TaskSpec(num_states=STATES, num_actions=ACTIONS, discount=DISCOUNT, reward_range=(-1, 2))
-Z = stats.norm.ppf(0.9)
-
-
-def random_transitions(count, seed=0):
-    random = np.random.default_rng(seed)
-    return wq.Transition(
-        observation=random.integers(STATES, size=count),
-        action=random.integers(ACTIONS, size=count),
-        reward=random.uniform(-1, 2, count),
-        next_observation=random.integers(STATES, size=count),
-        terminated=random.random(count) < 0.1,
-        truncated=random.random(count) < 0.1,
-    )
+from tests.tabular.experience import ACTIONS, DISCOUNT, KEY, SPEC, STATES, Z, random_transitions
 
 
 def learn(agent, transitions):
@@ -77,7 +61,8 @@ def numpy_wql(form, transitions):
 @each_of(FORMS)
 def test_a_plain_numpy_loop_gives_the_same_posteriors(form):
     transitions = random_transitions(150)
-    q = learn(wq.WQL(q_min=-5, q_max=25, num_particles=5, **form), transitions)
+    size = {"num_particles": 5} if form["family"] == "particles" else {}
+    q = learn(wq.WQL(q_min=-5, q_max=25, **size, **form), transitions)
     learned = np.stack([q.mean, q.std], -1) if form["family"] == "gaussian" else q.values
     by_quadrature = (form["family"], form["estimator"]) == ("gaussian", "posterior")
     tolerance = 5e-3 if by_quadrature else 2e-5
@@ -253,3 +238,13 @@ def test_a_state_or_action_out_of_range_is_refused_rather_than_clamped():
 def test_the_derived_prior_of_a_form_without_optimism_ignores_delta():
     agents = [wq.WQL(exploration="posterior", estimator="mean", delta=d) for d in (0.01, 0.4)]
     np.testing.assert_array_equal(*(agent.q_values(agent.init(KEY, SPEC)) for agent in agents))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"num_particles": 5}, {"delta": 0.3, "exploration": "posterior", "estimator": "mean"}],
+)
+def test_a_setting_that_the_form_does_not_use_is_named(settings):
+    with pytest.warns(UserWarning, match=f"{next(iter(settings))} has no effect") as caught:
+        wq.WQL(**settings)
+    assert caught[0].filename == __file__

@@ -10,12 +10,31 @@ from typing import Any
 from wqljax.mdps.model import FiniteMDP
 from wqljax.mdps.paper import PAPER_TASKS, PaperTask
 from wqljax.names import unknown_name
+from wqljax.tabular.baselines.bootstrapped_q import BootstrappedQ
+from wqljax.tabular.baselines.delayed_q import DelayedQ
+from wqljax.tabular.baselines.mbie_eb import MBIEEB
+from wqljax.tabular.baselines.psrl import PSRL
+from wqljax.tabular.baselines.q_learning import QLearning
+from wqljax.tabular.mwql import MWQL
 from wqljax.tabular.protocol import Agent, check_protocol
+from wqljax.tabular.sarsa import WassersteinExpectedSARSA, WassersteinSARSA
 from wqljax.tabular.wql import WQL
 
 AGENTS: dict[str, Callable[[], Agent]] = {
     "wql": WQL,
     "pwql": functools.partial(WQL, family="particles"),
+    "mwql": MWQL,
+    "sarsa": WassersteinSARSA,
+    "expected_sarsa": WassersteinExpectedSARSA,
+    "ql": QLearning,
+    "double_ql": functools.partial(QLearning, double=True),
+    "boltzmann_ql": functools.partial(QLearning, exploration="boltzmann"),
+    "double_boltzmann_ql": functools.partial(QLearning, double=True, exploration="boltzmann"),
+    "bql": BootstrappedQ,
+    "single_bql": functools.partial(BootstrappedQ, double=False),
+    "delayed_ql": DelayedQ,
+    "mbie_eb": MBIEEB,
+    "psrl": PSRL,
 }
 
 

@@ -11,6 +11,11 @@ import wqljax
 from wqljax.names import unknown_name
 
 _TASK_HELP = "chain, river_swim, six_arms or taxi"
+_AGENT_HELP = (
+    "one or more of wql (the default), pwql, mwql, sarsa, expected_sarsa, ql, double_ql, "
+    "boltzmann_ql, double_boltzmann_ql, bql, single_bql, delayed_ql, mbie_eb, psrl, or your own "
+    "MODULE:CLASS"
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -49,7 +54,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     for name, add_flags, summary in (
         ("run", _add_run_flags, "run many seeds of agents on a task, and score them"),
         ("solve", _add_solve_flags, "print a task's exact optimal values and policy"),
-        ("plot", _add_plot_flags, "draw the learning curves of stored results"),
+        ("plot", _add_plot_flags, "draw stored results"),
     ):
         add_flags(commands.add_parser(name, help=summary, description=summary))
 
@@ -74,17 +79,25 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument
     add("task", metavar="TASK", help=_TASK_HELP)
-    add_list("--agent", "NAME", "wql (the default), pwql for particles, or your own MODULE:CLASS")
+    add_list("--agent", "NAME", _AGENT_HELP)
     add("--seeds", type=count, default=256, metavar="N", help="seeds 0 to N-1 (default: 256)")
     add("--steps", type=count, metavar="N", help="steps per run (default: the paper's)")
     add("--epoch-steps", type=count, metavar="N", help="steps per report (default: the paper's)")
-    add_list("--set", "NAME=V", "fix an agent's setting, as in estimator=mean")
+    add_list("--set", "NAME=V", "fix a setting of every agent, or as wql.delta=0.2, of one")
     add_list("--grid", "NAME=V,V", "try every combination of these values")
     add("--prior", metavar="KIND", help="paper (the default), or derived from the rewards")
     add("--discount", type=float, metavar="G", help="default: the task's own")
     add("--unbroken", action="store_true", help="do not reset the task at each epoch")
     add("--greedy-return", action="store_true", help="record the greedy policy's exact return")
     add("--posteriors", action="store_true", help="record the final Q-posteriors")
+    add("--average-loss", action="store_true", help="record it, on a run with no time limit")
+    add(
+        "--track-states",
+        nargs="+",
+        type=count,
+        metavar="S",
+        help="record these states' Q-posteriors after each epoch",
+    )
     add("--out", metavar="DIR", help="for results.nc and curves.png (default: results/TASK-ID)")
 
 
@@ -97,12 +110,15 @@ def _add_solve_flags(parser: argparse.ArgumentParser) -> None:
 def _add_plot_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folders", nargs="+", metavar="DIR", help="a folder with results.nc, or a .nc file")
+    add("--kind", default="curves", help="curves (the default), heatmap or posteriors")
     add(
         "--variable",
-        default="online_return",
         metavar="NAME",
-        help="online_return (the default), regret, episodes or greedy_return",
+        help="for curves: online_return (the default), regret, cumulative_regret, episodes, "
+        "greedy_return or average_loss. For a heatmap: score (the default), mean_return or regret",
     )
+    add("--statistic", metavar="NAME", help="mean (the default), or iqm")
+    add("--state", type=count, metavar="S", help="for posteriors (default: the first tracked)")
     add("--out", metavar="FILE", help="a .png, .svg or .pdf file (default: beside the results)")
 
 

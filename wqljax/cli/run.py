@@ -6,24 +6,22 @@ import hashlib
 import json
 import tempfile
 import time
+import warnings
 from pathlib import Path
-from typing import Any
 
 import jax
 import xarray as xr
 
-from wqljax.checks import check_choice
-from wqljax.cli.assignments import parse_grid, parse_settings
-from wqljax.cli.catalogue import find_agent, find_task
+from wqljax.cli.agents import choose_agents
+from wqljax.cli.assignments import parse_grid
+from wqljax.cli.catalogue import find_task
 from wqljax.cli.plot import draw, picture_beside
 from wqljax.cli.tables import print_scores
 from wqljax.experiments.devices import use_cpu_devices
-from wqljax.experiments.grid import settings_of, with_settings
 from wqljax.experiments.storage import load_results, results_file, save_results
 from wqljax.mdps.model import FiniteMDP
 from wqljax.mdps.paper import PaperTask
 from wqljax.tabular.plan import Plan, plan_sweep
-from wqljax.tabular.protocol import Agent
 from wqljax.tabular.sweep import run_plan
 
 
@@ -33,15 +31,18 @@ def execute(options: argparse.Namespace) -> None:
         use_cpu_devices()
     mdp, paper = find_task(options.task, options.discount)
     try:
-        plan, prior = _plan(options, mdp, paper)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            plan, notes = _plan(options, mdp, paper)
     except TypeError as error:
         # An agent that breaks the protocol is a user's mistake like any other.
         raise ValueError(error) from error
+    notes += dict.fromkeys(f"Warning: {warning.message}" for warning in caught)
 
     identity = hashlib.sha256(plan.experiment().encode()).hexdigest()[:8]
     file = results_file(options.out or Path("results", f"{mdp.name}-{identity}"))
     stored = _stored_results(file, plan)
-    _announce(options, plan, mdp, prior)
+    _announce(options, plan, mdp, notes)
     if stored is None:
         results = _run_and_save(plan, file)
     else:
@@ -54,34 +55,19 @@ def execute(options: argparse.Namespace) -> None:
     print_scores(results)
     picture = picture_beside(file, "curves")
     has_returns = results["online_return"].notnull().all("seed").any()
-    note = draw({"": results}, picture, "online_return" if has_returns else "regret")
+    variable = "online_return" if has_returns else "regret"
+    variable = "average_loss" if options.average_loss else variable
+    note = draw({"": results}, picture, variable=variable)
     print(f"\nResults: {file}\nPlot:    {picture}{note}")
 
 
-def _plan(options: argparse.Namespace, mdp: FiniteMDP, paper: PaperTask) -> tuple[Plan, str]:
-    """The sweep that the flags ask for, and where its prior comes from."""
-    settings, grid = parse_settings(options.set), parse_grid(options.grid)
-    for name in settings.keys() & grid.keys():
-        raise ValueError(f"{name!r} is in both --set and --grid")
-    names = options.agent or ["wql"]
-    if len(set(names)) < len(names):
-        raise ValueError("--agent names the same agent twice")
-
-    # The paper's ranges were picked for its discount.
-    kind = options.prior or ("paper" if mdp.discount == paper.build().discount else "derived")
-    check_choice("prior", kind, ["paper", "derived"])
-    ends = {"q_min": paper.q_min, "q_max": paper.q_max} if kind == "paper" else {}
-    # A swept end stays open: the paper's value, never used, could clash with the other end.
-    ends = {end: value for end, value in ends.items() if end not in grid}
-
-    found = {name: find_agent(name) for name in names}
-    takers = [name for name, agent in found.items() if _takes_a_range(agent)]
-    if options.prior and not takers:
-        raise ValueError("--prior is for agents with q_min and q_max, and none is chosen")
-    agents = {
-        name: with_settings(agent, (ends if name in takers else {}) | settings)
-        for name, agent in found.items()
-    }
+def _plan(options: argparse.Namespace, mdp: FiniteMDP, paper: PaperTask) -> tuple[Plan, list[str]]:
+    """The sweep that the flags ask for, and lines that say what they left to the defaults."""
+    grid = parse_grid(options.grid)
+    agents, notes = choose_agents(options, grid, mdp, paper)
+    if options.average_loss:
+        mdp = mdp.replace(horizon=None)
+        notes.append("Average loss: each run is unbroken, with no time limit")
     plan = plan_sweep(
         agents,
         mdp,
@@ -90,46 +76,26 @@ def _plan(options: argparse.Namespace, mdp: FiniteMDP, paper: PaperTask) -> tupl
         seeds=options.seeds,
         grid=grid,
         settings=None,
-        reset_each_epoch=not options.unbroken,
+        reset_each_epoch=not (options.unbroken or options.average_loss),
         greedy_return=options.greedy_return,
         posteriors=options.posteriors,
+        average_loss=options.average_loss,
+        track_states=options.track_states,
     )
     if len(agents) == 1:
         # As from Python, one agent makes no dim. Its name stays in the record.
         plan = dataclasses.replace(plan, labelled=())
-    return plan, _describe_prior(ends, settings, grid) if takers else ""
+    return plan, notes
 
 
-def _takes_a_range(agent: Agent) -> bool:
-    """Whether the agent has a prior range that nobody has set."""
-    own = settings_of(agent)
-    return all(own.get(end, 0) is None for end in ("q_min", "q_max")) and own.get("prior") is None
-
-
-def _describe_prior(ends: dict[str, float], settings: dict[str, Any], grid: dict[str, Any]) -> str:
-    if len(ends) == 2 and not ends.keys() & settings.keys():
-        return f"{ends['q_min']:,g} to {ends['q_max']:,g} (the paper's)"
-
-    def describe(end: str) -> str:
-        value = (ends | settings).get(end)
-        if end in grid:
-            return "from the grid"
-        if value is None:
-            return "derived from the rewards"
-        return f"{value:,g}" if end in settings else f"{value:,g} (the paper's)"
-
-    low, high = describe("q_min"), describe("q_max")
-    return low if low == high else f"q_min {low}, q_max {high}"
-
-
-def _announce(options: argparse.Namespace, plan: Plan, mdp: FiniteMDP, prior: str) -> None:
+def _announce(options: argparse.Namespace, plan: Plan, mdp: FiniteMDP, notes: list[str]) -> None:
     steps, epochs = (
         " (the paper's)" if given is None else "" for given in (options.steps, options.epoch_steps)
     )
     print(
         f"{mdp.name}: {plan.runs:,} runs of {plan.steps:,} steps{steps}, "
         f"in epochs of {plan.epoch_steps:,}{epochs}",
-        *([f"Prior: {prior}"] if prior else []),
+        *notes,
         sep="\n",
         flush=True,
     )

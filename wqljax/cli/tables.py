@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from wqljax.experiments.labels import each_point, recorded_name
-from wqljax.experiments.statistics import summarize
+from wqljax.experiments.statistics import mean_and_interval, summarize
 
 
 def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -25,7 +25,8 @@ def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 def print_scores(results: xr.Dataset) -> None:
     summary = summarize(results)
-    rows, points = [], each_point(results["regret"], list(filter(None, summary.index.names)))
+    dims = list(filter(None, summary.index.names))
+    rows, points = [], each_point(results["regret"], dims)
     for (label, _), (_, row) in zip(points, summary.iterrows(), strict=True):
         cells = [
             _with_margin(row[name], row[f"{name}_high"] - row[name], decimals)
@@ -33,7 +34,14 @@ def print_scores(results: xr.Dataset) -> None:
         ]
         label = label or recorded_name(results, "agent")
         rows.append([label, cells[0], cells[1], _with_margin(row["best_return"]), cells[2]])
-    print_table(["agent", "score", "mean return", "best return", "regret"], rows)
+    headers = ["agent", "score", "mean return", "best return", "regret"]
+    if "average_loss" in results:
+        headers.append("average loss")
+        final = results["average_loss"].isel(epoch=-1, missing_dims="ignore")
+        for cells, (_, losses) in zip(rows, each_point(final, dims), strict=True):
+            mean, _, high = map(float, mean_and_interval(losses, 0.95))
+            cells.append(_with_margin(mean, high - mean))
+    print_table(headers, rows)
 
     seeds = int(summary["seeds"].iloc[0])
     method = f"± is the 95% interval over {seeds:,} seeds" if seeds > 1 else "One seed: no interval"
@@ -41,7 +49,9 @@ def print_scores(results: xr.Dataset) -> None:
     if summary["regret"].isna().any():
         print("n/a regret: a run's values became NaN.")
     summary = summary[summary["regret"].notna()]
-    if summary["mean_return"].isna().any():
+    if summary["mean_return"].isna().any() and "average_loss" in results:
+        print("n/a: with no time limit, some epoch ended no episode.")
+    elif summary["mean_return"].isna().any():
         print("n/a: some epoch ended no episode. Compare by regret, or lengthen the epochs.")
     elif summary["score"].isna().any():
         print("n/a: the optimal policy's return is not above the uniform policy's.")

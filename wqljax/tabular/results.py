@@ -44,7 +44,8 @@ def assemble_results(
     steps = (epochs + 1) * plan.epoch_steps
     for *_, arrays in outcomes:
         if "loss" in arrays:
-            arrays["average_loss"] = np.float32(arrays["loss"].cumsum(-1, dtype=float) / steps)
+            totals = arrays["loss"].cumsum(-1, dtype=float)
+            arrays["average_loss"] = (totals / steps).astype(np.float32)
 
     variables: dict[str, Any] = {}
     for name, (dims, meaning) in _VARIABLES.items():

@@ -100,4 +100,4 @@ def iterate_values(backup: Any, q: Array, offered: Array, tolerance: Array, want
         moves = abs(values(q) - v) > jnp.maximum(tolerance, 4 * jnp.finfo(v.dtype).eps * abs(v))
         return q, moves.any() & (sweeps < _MOST_SWEEPS), sweeps + 1
 
-    return lax.while_loop(lambda carry: carry[1], sweep, (q, jnp.asarray(wanted), 0))[0]
+    return lax.while_loop(lambda carry: carry[1], sweep, (q, jnp.asarray(wanted), jnp.int32(0)))[0]

@@ -1,0 +1,100 @@
+"""The agents that the flags of `wqljax run` ask for, and where their settings come from."""
+
+import argparse
+from typing import Any
+
+from wqljax.checks import check_choice
+from wqljax.cli.assignments import parse_settings
+from wqljax.cli.catalogue import find_agent
+from wqljax.experiments.grid import settings_of, with_settings
+from wqljax.mdps.model import FiniteMDP
+from wqljax.mdps.paper import PaperTask
+from wqljax.tabular.baselines.paper import paper_settings
+from wqljax.tabular.protocol import Agent
+
+
+def choose_agents(
+    options: argparse.Namespace, grid: dict[str, Any], mdp: FiniteMDP, paper: PaperTask
+) -> tuple[dict[str, Agent], list[str]]:
+    """The agents by name, and lines that say what they take from the paper."""
+    names = options.agent or ["wql"]
+    if len(set(names)) < len(names):
+        raise ValueError("--agent names the same agent twice")
+    found = {name: find_agent(name) for name in names}
+    shared, own = _split_settings(parse_settings(options.set), grid, found)
+
+    # The paper's values were picked for its discount.
+    as_in_paper = mdp.discount == paper.build().discount
+    kind = options.prior or ("paper" if as_in_paper else "derived")
+    check_choice("prior", kind, ["paper", "derived"])
+    ends = {"q_min": paper.q_min, "q_max": paper.q_max} if kind == "paper" else {}
+    # A swept end stays open: the paper's value, never used, could clash with the other end.
+    ends = {end: value for end, value in ends.items() if end not in grid}
+
+    agents, priors, presets = {}, {}, []
+    for name, agent in found.items():
+        given, has_range = shared | own[name], _takes_a_range(agent)
+        agent = with_settings(agent, (ends if has_range else {}) | given)
+        preset = {} if ":" in name or "exploration" in grid else paper_settings(agent, mdp.name)
+        if has_range or "q_max" in preset:
+            priors[name] = _describe_prior(ends, given, grid)
+        for setting, value in preset.items():
+            applies = kind == "paper" if setting == "q_max" else as_in_paper
+            if applies and setting not in given | grid:
+                agent = with_settings(agent, {setting: value})
+                presets.append(f"{name}.{setting}={value:g}")
+        agents[name] = agent
+    if options.prior and not priors:
+        raise ValueError("--prior is for agents with q_min and q_max, and none is chosen")
+
+    lines = [f"Prior of {name}: {text}" for name, text in priors.items()]
+    if len(set(priors.values())) == 1:
+        lines = [f"Prior: {next(iter(priors.values()))}"]
+    return agents, lines + [f"Preset for {mdp.name}: {' '.join(presets)}"] * bool(presets)
+
+
+def _split_settings(
+    settings: dict[str, Any], grid: dict[str, Any], agents: dict[str, Agent]
+) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """Those for every agent, and those written AGENT.NAME. One that an agent lacks is refused."""
+    shared, own = dict(settings), {name: dict[str, Any]() for name in agents}
+    for name in agents:
+        prefix = f"{name.replace('-', '_')}."
+        for path in [path for path in shared if path.lower().startswith(prefix.lower())]:
+            own[name][path[len(prefix) :]] = shared.pop(path)
+        for path in grid:
+            if path.lower().startswith(prefix.lower()):
+                raise ValueError(f"--grid {path}: a grid is for every agent, so run {name} alone")
+        for setting in (shared | own[name]).keys() & grid.keys():
+            raise ValueError(f"{setting!r} is in both --set and --grid")
+
+    for path in shared | grid:
+        setting = path.partition(".")[0]
+        owners = [name for name, agent in agents.items() if setting in settings_of(agent)]
+        if 0 < len(owners) < len(agents):
+            others = ", ".join(name for name in agents if name not in owners)
+            way = f"run {owners[0]} alone" if path in grid else f"write {owners[0]}.{path}=VALUE"
+            raise ValueError(f"{setting!r} is a setting of {owners[0]}, not of {others}; {way}")
+    return shared, own
+
+
+def _takes_a_range(agent: Agent) -> bool:
+    """Whether the agent has a prior range that nobody has set."""
+    own = settings_of(agent)
+    return all(own.get(end, 0) is None for end in ("q_min", "q_max")) and own.get("prior") is None
+
+
+def _describe_prior(ends: dict[str, float], settings: dict[str, Any], grid: dict[str, Any]) -> str:
+    if len(ends) == 2 and not ends.keys() & settings.keys():
+        return f"{ends['q_min']:,g} to {ends['q_max']:,g} (the paper's)"
+
+    def describe(end: str) -> str:
+        value = (ends | settings).get(end)
+        if end in grid:
+            return "from the grid"
+        if value is None:
+            return "derived from the rewards"
+        return f"{value:,g}" if end in settings else f"{value:,g} (the paper's)"
+
+    low, high = describe("q_min"), describe("q_max")
+    return low if low == high else f"q_min {low}, q_max {high}"

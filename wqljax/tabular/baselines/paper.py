@@ -1,0 +1,25 @@
+"""The settings that the paper's authors chose for the baselines on each task."""
+
+from typing import Any
+
+from wqljax.mdps.paper import PAPER_TASKS
+from wqljax.tabular.baselines.delayed_q import DelayedQ
+from wqljax.tabular.baselines.mbie_eb import MBIEEB
+from wqljax.tabular.baselines.q_learning import QLearning
+from wqljax.tabular.protocol import Agent
+
+# Their m on taxi, 1900, was for an r_max of 7. With the task's own 15 it learns nothing, so taxi
+# has the best m of the paper benchmark's search.
+_DELAYED_M = {"chain": 17, "river_swim": 17, "six_arms": 25, "taxi": 1}
+_MBIE_BONUS = {"chain": 0.3, "river_swim": 0.4, "six_arms": 0.8, "taxi": 0.3}
+
+
+def paper_settings(agent: Agent, task: str) -> dict[str, Any]:
+    """What `agent` takes from the paper on `task`, apart from a prior range."""
+    if isinstance(agent, DelayedQ):
+        return {"m": _DELAYED_M[task]}
+    if isinstance(agent, MBIEEB):
+        return {"bonus": _MBIE_BONUS[task]}
+    if isinstance(agent, QLearning) and agent.exploration == "boltzmann":
+        return {"q_max": PAPER_TASKS[task].q_max}
+    return {}
