@@ -1,6 +1,6 @@
-"""Hold all 12 forms of WQL on the paper's four tasks to a separate implementation.
+"""Hold the 12 forms of WQL and the paper's baselines to a separate implementation.
 
-    python -m benchmarks.reference [--seeds N] [--task NAME...]
+    python -m benchmarks.reference [--seeds N] [--task NAME...] [--agent NAME...]
 
 reference.csv has the mean online return of a float64 scalar implementation, under the paper's
 settings. A row is met within 4 combined standard errors, or within 1% of the task's best return
@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import wqljax as wq
+from benchmarks.contestants import paper_agent
 from wqljax.mdps.paper import PAPER_TASKS
 
 FORM = ("family", "exploration", "estimator")
@@ -35,11 +36,14 @@ def reference_rows() -> list[dict[str, str]]:
         return list(csv.DictReader(file))
 
 
+def describe(row: dict[str, str]) -> str:
+    return " ".join(row[name] for name in FORM) if row["agent"] == "wql" else row["agent"]
+
+
 def compare(row: dict[str, str], seeds: int | None = None) -> Comparison:
     """Run a row's agent on seeds 0, 1, ...: as many as the reference used, unless told."""
     paper, seeds = PAPER_TASKS[row["task"]], seeds or int(row["seeds"])
-    form: dict = {name: row[name] for name in FORM}
-    agent = wq.WQL(q_min=paper.q_min, q_max=paper.q_max, **form)
+    agent = paper_agent(row["agent"], row["task"], **{name: row[name] for name in FORM if row[name]})
     results = wq.sweep(
         agent, paper.build(), steps=paper.steps, epoch_steps=paper.epoch_steps, seeds=seeds
     )
@@ -50,21 +54,24 @@ def compare(row: dict[str, str], seeds: int | None = None) -> Comparison:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description="Compare WQL with the reference results.")
+    parser = argparse.ArgumentParser(description="Compare the agents with the reference results.")
     parser.add_argument("--seeds", type=int, help="default: as many as each reference row")
     parser.add_argument("--task", nargs="+", choices=PAPER_TASKS, default=list(PAPER_TASKS))
+    names = list(dict.fromkeys(row["agent"] for row in reference_rows()))
+    parser.add_argument("--agent", nargs="+", choices=names, default=names)
     options = parser.parse_args()
     wq.use_cpu_devices()
 
     rows = [row for row in reference_rows() if row["task"] in options.task]
-    print("| task | family | exploration | estimator | wqljax | reference | tolerance | met |")
-    print("|---|---|---|---|--:|--:|--:|---|")
+    rows = [row for row in rows if row["agent"] in options.agent]
+    print("| task | agent | wqljax | reference | tolerance | met |")
+    print("|---|---|--:|--:|--:|---|")
     met = 0
     for row in rows:
         comparison = compare(row, options.seeds)
         met += comparison.met
         decimals = 0 if comparison.expected > 400 else 2
-        cells = [row[name] for name in ("task", *FORM)]
+        cells = [row["task"], describe(row)]
         cells += [f"{figure:,.{decimals}f}" for figure in comparison]
         print("|", " | ".join([*cells, "yes" if comparison.met else "NO"]), "|", flush=True)
     print(f"\n{met} of {len(rows)} rows met")

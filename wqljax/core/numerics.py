@@ -1,11 +1,13 @@
 """Arithmetic that gives the same bits at any batch width, and no NaN in its gradient."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+
+Arrays = TypeVar("Arrays")
 
 
 def as_floats(*values: Any) -> list[Array]:
@@ -35,20 +37,24 @@ def computed_once(x: Array) -> Array:
 computed_once.defjvps(lambda tangent, _result, _x: tangent)
 
 
-def ordered_reduce(combine: Callable[[Array, Array], Array], x: Array, axis: int = 0) -> Array:
-    """Reduce by halves, in an order that the length of the axis alone decides.
+def ordered_reduce(combine: Callable[[Arrays, Arrays], Arrays], x: Arrays, axis: int = 0) -> Arrays:
+    """Reduce an array, or a tuple of them, by halves, in an order that the length alone decides.
 
     XLA reorders its own reductions with the batch width, and one flipped bit can fork a run.
     """
-    length = x.shape[axis]
-    if length == 1:
-        return jnp.squeeze(x, axis)
+    length = jax.tree.leaves(x)[0].shape[axis]
     half = length // 2
-    first, second = (lax.slice_in_dim(x, at, at + half, axis=axis % x.ndim) for at in (0, half))
-    total = ordered_reduce(combine, combine(first, second), axis)
-    if length % 2:
-        return combine(total, lax.index_in_dim(x, length - 1, axis % x.ndim, keepdims=False))
-    return total
+
+    def part(start: int) -> Arrays:
+        return jax.tree.map(lambda a: lax.slice_in_dim(a, start, start + half, 1, axis % a.ndim), x)
+
+    def last() -> Arrays:
+        return jax.tree.map(lambda a: lax.index_in_dim(a, length - 1, axis % a.ndim, False), x)
+
+    if length == 1:
+        return last()
+    total = ordered_reduce(combine, combine(part(0), part(half)), axis)
+    return combine(total, last()) if length % 2 else total
 
 
 def ordered_sum(x: Array, axis: int = 0) -> Array:

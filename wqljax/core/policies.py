@@ -97,9 +97,24 @@ def highest(scores: Array, mask: Any) -> Array:
     return ordered_reduce(_larger, scores)
 
 
-def argmax_by_lots(scores: Array, lots: Array, mask: Any) -> Array:
-    """`random_argmax` with `lots` uniform in [0, 1): quicker where ties are common."""
-    return jnp.where(_is_best(scores, mask), lots, -1).argmax().astype(jnp.int32)
+def pick_at_best(values: Array, scores: Array, lots: Array, mask: Any) -> Array:
+    """`values` [A, ...] where `scores` [A, ...] are highest. A tie goes to the highest of `lots`.
+
+    With lots [A] uniform in [0, 1) this is `random_argmax` without its branch: quicker where ties
+    are common, and vectorised over the trailing axes.
+    """
+
+    def duel(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
+        wins = (a[1] > b[1]) | (~(a[1] < b[1]) & (a[2] > b[2]))
+        return tuple(jnp.where(wins, x, y) for x, y in zip(a, b, strict=True))
+
+    column = (-1, *[1] * (scores.ndim - 1))
+    lots = jnp.broadcast_to(lots.reshape(column), scores.shape)
+    if mask is not None:
+        offered = on_offer(mask, scores.shape[:1]).reshape(column)
+        scores, lots = jnp.where(offered, scores, -jnp.inf), jnp.where(offered, lots, -1)
+    entrants: tuple[Array, ...] = (values, scores, lots)
+    return ordered_reduce(duel, entrants)[0]
 
 
 def softmax_draw(key: Array, logits: Array, mask: Any) -> Array:

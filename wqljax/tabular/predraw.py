@@ -15,6 +15,7 @@ from jax.extend.core import Var
 
 from wqljax.checks import is_traced
 from wqljax.indexing import entry
+from wqljax.tabular.block_draws import evaluate_for_block
 
 Carry = TypeVar("Carry")
 Result = TypeVar("Result")
@@ -66,7 +67,7 @@ def loop_with_predraws(
     draw = whole.replace(invars=input_vars, eqns=ahead, outvars=handed)
     rest = whole.replace(invars=[*kept, *handed, *carry_vars], eqns=inside)
     prepared = jax.core.eval_jaxpr(prepare, traced.consts)
-    draws = jax.vmap(lambda *row: jax.core.eval_jaxpr(draw, traced.consts, *row))(*columns)
+    draws = evaluate_for_block(draw, traced.consts, columns)
 
     def body(index: Array, carry: Carry) -> Carry:
         row = [entry(column, index) for column in draws]

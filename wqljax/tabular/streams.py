@@ -24,13 +24,18 @@ def step_keys(key: Array, steps: Array) -> Array:
 
 
 def step_bits(key: Array, steps: Array) -> tuple[Array, Array]:
-    """Two random words for each step: those of `jax.random.fold_in(key, step)`.
-
-    On a CPU, JAX's own version loops over the rounds, and takes a tenth of a run's time.
-    """
+    """Two random words for each step: those of `jax.random.fold_in(key, step)`."""
     first, second = jax.random.key_data(key)
+    return threefry(first, second, steps)
+
+
+def threefry(first: Array, second: Array, counter: Array) -> tuple[Array, Array]:
+    """The generator's output for a key's two words and a counter below 2³².
+
+    On a CPU, JAX's own version loops over the rounds, and copies its state in each.
+    """
     schedule = (first, second, first ^ second ^ _PARITY)
-    x, y = first, second + steps.astype(jnp.uint32)
+    x, y = first, second + counter.astype(jnp.uint32)
     for group in range(1, 6):
         for rotation in _ROTATIONS[(group - 1) % 2]:
             x += y

@@ -1,5 +1,6 @@
 """The outcomes that an agent has seen, listed by pair so that planning skips all the others."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,13 +19,14 @@ _MOST_SWEEPS = 100_000
 
 
 class CountedModel(NamedTuple):
-    """Outcome S, one past the last state, stands for termination."""
+    """Pairs lie along one axis, which a CPU can vectorise. Outcome S stands for termination."""
 
     # [S, A]
+    offered: Array
+    # [pairs]
     visits: Array
     mean_reward: Array
-    offered: Array
-    # [S + 1, S, A]: each pair's outcomes in the order first seen, and how often each was.
+    # [S + 1, pairs]: each pair's outcomes in the order first seen, and how often each was.
     outcomes: Array
     counts: Array
     # The most outcomes that any pair has.
@@ -32,34 +34,36 @@ class CountedModel(NamedTuple):
 
     @classmethod
     def empty(cls, spec: TaskSpec) -> "CountedModel":
-        pairs = (spec.num_states, spec.num_actions)
-        lists = jnp.zeros((spec.num_states + 1, *pairs), jnp.uint32)
-        visits, offered = jnp.zeros(pairs, jnp.uint32), jnp.ones(pairs, bool)
-        return cls(visits, jnp.zeros(pairs), offered, lists, lists, jnp.int32(0))
+        offered = jnp.ones((spec.num_states, spec.num_actions), bool)
+        lists = jnp.zeros((spec.num_states + 1, offered.size), jnp.uint32)
+        return cls(offered, lists[0], jnp.zeros(offered.size), lists, lists, jnp.int32(0))
 
     def observe(self, transition: Transition) -> "CountedModel":
-        pair = (transition.observation, transition.action)
-        reached = jnp.where(transition.terminated, len(self.visits), transition.next_observation)
+        num_states, num_actions = self.offered.shape
+        pair = jnp.int32(transition.observation) * num_actions + jnp.int32(transition.action)
+        reached = jnp.where(
+            transition.terminated, num_states, jnp.int32(transition.next_observation)
+        )
         reached = reached.astype(jnp.uint32)
 
         def holds_another(slot: Array) -> Array:
-            is_used = entry(self.counts, slot, *pair) > 0
-            return is_used & (entry(self.outcomes, slot, *pair) != reached)
+            is_used = entry(self.counts, slot, pair) > 0
+            return is_used & (entry(self.outcomes, slot, pair) != reached)
 
         slot = lax.while_loop(holds_another, lambda slot: slot + 1, jnp.int32(0))
-        visits, count = count_visit(self.visits, *pair)
-        mean = entry(self.mean_reward, *pair)
+        visits, count = count_visit(self.visits, pair)
+        mean = entry(self.mean_reward, pair)
         offered = self.offered
         if transition.next_mask is not None:
-            row = on_offer(transition.next_mask, offered.shape[1:])
+            row = on_offer(transition.next_mask, (num_actions,))
             row = jnp.where(transition.terminated, entry(offered, transition.next_observation), row)
             offered = with_entry(offered, row, transition.next_observation)
         return CountedModel(
-            visits,
-            with_entry(self.mean_reward, mean + (transition.reward - mean) / count, *pair),
             offered,
-            with_entry(self.outcomes, reached, slot, *pair),
-            count_visit(self.counts, slot, *pair)[0],
+            visits,
+            with_entry(self.mean_reward, mean + (transition.reward - mean) / count, pair),
+            with_entry(self.outcomes, reached, slot, pair),
+            count_visit(self.counts, slot, pair)[0],
             jnp.maximum(self.width, slot + 1),
         )
 
@@ -74,7 +78,7 @@ def check_size(agent: str, spec: TaskSpec) -> None:
 
 
 def weighted_values(v: Array, outcomes: Array, weights: Array, width: Any) -> Array:
-    """[S, A] sums of weights·v[outcomes] over the first `width` rows, in their order."""
+    """[pairs] sums of weights·v[outcomes] over the first `width` rows, in their order."""
 
     def add_row(row: Array, total: Array) -> Array:
         reached = v.at[entry(outcomes, row)].get(mode="promise_in_bounds")
@@ -83,21 +87,25 @@ def weighted_values(v: Array, outcomes: Array, weights: Array, width: Any) -> Ar
     return lax.fori_loop(0, width, add_row, jnp.zeros(outcomes.shape[1:], v.dtype))
 
 
-def iterate_values(backup: Any, q: Array, offered: Array, tolerance: Array, wanted: Any) -> Array:
+def iterate_values(
+    backup: Callable[[Array], Array], q: Array, offered: Array, tolerance: Array, wanted: Any
+) -> Array:
     """If `wanted`, repeat q = backup(v) until no state's value moves by more than `tolerance`.
 
-    A loop of no turns stands in for `lax.cond`, which under vmap would always plan.
+    `q` is [S, A]; `backup` maps [S + 1] values to [pairs]. A loop of no turns stands in for
+    `lax.cond`, which under vmap would always plan.
     """
 
     def values(q: Array) -> Array:
-        return jnp.append(jax.vmap(highest)(q, offered), 0)
+        return jnp.append(jax.vmap(highest)(q.reshape(offered.shape), offered), 0)
 
-    def sweep(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        q, _, sweeps = carry
+    def sweep(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        _, old, _, sweeps = carry
+        q = backup(old)
         v = values(q)
-        q = backup(v)
         # Rounding can keep values moving for ever, by a few units in their last place.
-        moves = abs(values(q) - v) > jnp.maximum(tolerance, 4 * jnp.finfo(v.dtype).eps * abs(v))
-        return q, moves.any() & (sweeps < _MOST_SWEEPS), sweeps + 1
+        moves = abs(v - old) > jnp.maximum(tolerance, 4 * jnp.finfo(v.dtype).eps * abs(v))
+        return q, v, moves.any() & (sweeps < _MOST_SWEEPS), sweeps + 1
 
-    return lax.while_loop(lambda carry: carry[1], sweep, (q, jnp.asarray(wanted), jnp.int32(0)))[0]
+    first: tuple[Array, ...] = (q.ravel(), values(q), jnp.asarray(wanted), jnp.int32(0))
+    return lax.while_loop(lambda carry: carry[2], sweep, first)[0].reshape(q.shape)

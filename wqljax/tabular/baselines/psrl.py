@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.scipy.special import erfinv
 
 from wqljax import checks
-from wqljax.core.numerics import ordered_cumsum, ordered_sum
 from wqljax.core.policies import random_argmax
 from wqljax.indexing import entry, with_entry
 from wqljax.mdps.spec import TaskSpec
@@ -19,6 +19,7 @@ from wqljax.tabular.baselines.counted_model import (
     iterate_values,
     weighted_values,
 )
+from wqljax.tabular.baselines.gamma import gamma_draws, open_uniforms
 from wqljax.tabular.built_in import BuiltInAgent
 from wqljax.tabular.priors import reward_top_and_span
 from wqljax.tabular.protocol import Transition
@@ -39,12 +40,12 @@ class PSRLState(NamedTuple):
 
 class SampledModel(NamedTuple):
     rewards: Array
-    # [S + 1, S, A] weights of the counted model's outcomes.
+    # [S + 1, pairs] weights of the counted model's outcomes.
     seen_weights: Array
-    # [imagined_outcomes, S, A]
+    # [imagined_outcomes, pairs]
     imagined: Array
     imagined_weights: Array
-    # [S, A] sums of both kinds of weight, which turn them into probabilities.
+    # [pairs] sums of both kinds of weight, which turn them into probabilities.
     totals: Array
 
 
@@ -133,32 +134,39 @@ class PSRL(BuiltInAgent):
         """Dirichlet(prior + counts) is Gamma(counts) on the outcomes seen, plus a Gamma-weighted
         draw from the prior alone, normalised.
         """
-        model, shape = state.model, state.q.shape
-        reward_key, seen_key, prior_key, stick_key, outcome_key = jax.random.split(key, 5)
+        model, pairs, sticks = state.model, state.q.size, self.imagined_outcomes
+        uniform_key, gamma_key = jax.random.split(key)
+        uniforms = open_uniforms(uniform_key, 2 * sticks + 1, pairs)
 
         evidence = model.visits.astype(float) / self.reward_noise**2
         mean = model.mean_reward + (state.prior_reward - model.mean_reward) / (1 + evidence)
-        std = state.reward_span / jnp.sqrt(1 + evidence)
-        rewards = mean + std * jax.random.normal(reward_key, shape)
+        noise = 2**0.5 * erfinv(2 * uniforms[-1] - 1)
+        rewards = mean + state.reward_span / jnp.sqrt(1 + evidence) * noise
 
         def draw_row(row: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             weights, totals = carry
             counts = entry(model.counts, row).astype(float)
-            drawn = jax.random.gamma(jax.random.fold_in(seen_key, row), jnp.maximum(counts, 1))
+            drawn = gamma_draws(jax.random.fold_in(gamma_key, row), jnp.maximum(counts, 1))
             drawn = jnp.where(counts > 0, drawn, 0)
             return with_entry(weights, drawn, row), totals + drawn
 
-        blank = jnp.zeros(model.counts.shape), jnp.zeros(shape)
+        blank = jnp.zeros(model.counts.shape), jnp.zeros(pairs)
         seen_weights, totals = lax.fori_loop(0, model.width, draw_row, blank)
 
-        prior_weight = jax.random.gamma(prior_key, self.concentration, shape)
+        # Gamma(c) is Gamma(c + 1)·U^(1/c), and each stick leaves a share U^(1/c) of the rest.
+        shares = jnp.exp(jnp.log(uniforms[:sticks]) / self.concentration)
+        shapes = jnp.full(pairs, self.concentration + 1, float)
+        prior_weight = shares[-1] * gamma_draws(jax.random.fold_in(gamma_key, model.width), shapes)
         prior_weight = jnp.where(model.visits == 0, 1, prior_weight)
-        breaks = jax.random.exponential(stick_key, (*shape, self.imagined_outcomes - 1))
-        left = jnp.moveaxis(jnp.exp(-ordered_cumsum(breaks) / self.concentration), -1, 0)
-        left = jnp.concatenate([jnp.ones((1, *shape)), left, jnp.zeros((1, *shape))])
-        weights = prior_weight * (left[:-1] - left[1:])
-        imagined = jax.random.randint(outcome_key, weights.shape, 0, shape[0] + 1, jnp.uint32)
-        return SampledModel(rewards, seen_weights, imagined, weights, totals + ordered_sum(weights))
+        _, weights = lax.scan(
+            lambda rest, share: (rest * share, rest * (1 - share)),
+            prior_weight,
+            shares.at[-1].set(0),
+        )
+        imagined = jnp.minimum(uniforms[sticks : 2 * sticks] * len(model.counts), len(state.q))
+        return SampledModel(
+            rewards, seen_weights, imagined.astype(jnp.uint32), weights, totals + prior_weight
+        )
 
     def _solve(self, state: PSRLState, sampled: SampledModel) -> Array:
         model = state.model

@@ -9,7 +9,7 @@ from jax import Array
 
 from wqljax import checks
 from wqljax.core.numerics import computed_once, positive_power
-from wqljax.core.policies import argmax_by_lots, highest, softmax_draw
+from wqljax.core.policies import highest, pick_at_best, softmax_draw
 from wqljax.indexing import entry
 from wqljax.mdps.spec import TaskSpec
 from wqljax.pytrees import frozen, static
@@ -112,7 +112,7 @@ class QLearning(BuiltInAgent):
             decayed = positive_power(count, -(0.2 if power is None else power))
             draws = jax.random.uniform(key, (len(q) + 1,))
             explores = draws[-1] < (decayed if self.epsilon is None else self.epsilon)
-            return argmax_by_lots(jnp.where(explores, 0, q), draws[:-1], mask)
+            return pick_at_best(jnp.arange(len(q)), jnp.where(explores, 0, q), draws[:-1], mask)
 
         power = 0.5 if power is None else power
         heating = positive_power(count, power if self.exploration == "boltzmann" else -power)

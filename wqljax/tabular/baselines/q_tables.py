@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from wqljax.core.policies import argmax_by_lots, highest
+from wqljax.core.policies import highest, pick_at_best
 from wqljax.indexing import entry, with_entry
 from wqljax.tabular.protocol import Transition
 from wqljax.tabular.step_sizes import count_visit
@@ -52,8 +52,7 @@ class QTables(NamedTuple):
             draws = jax.random.uniform(key, (actions + 1,))
             table = draws[-1] < 0.5
             own, other = (jnp.where(table, q_next[:, 1 - k], q_next[:, k]) for k in (0, 1))
-            best = jax.vmap(argmax_by_lots, (1, None, None))(own, draws[:-1], mask)
-            v_next = jnp.take_along_axis(other, best[None], 0, mode="promise_in_bounds")[0]
+            v_next = pick_at_best(other, own, draws[:-1], mask)
 
         where = (transition.observation, transition.action, table)
         visits, count = count_visit(self.visits, *where, by=learners)
