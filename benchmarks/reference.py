@@ -43,7 +43,9 @@ def describe(row: dict[str, str]) -> str:
 def compare(row: dict[str, str], seeds: int | None = None) -> Comparison:
     """Run a row's agent on seeds 0, 1, ...: as many as the reference used, unless told."""
     paper, seeds = PAPER_TASKS[row["task"]], seeds or int(row["seeds"])
-    agent = paper_agent(row["agent"], row["task"], **{name: row[name] for name in FORM if row[name]})
+    agent = paper_agent(
+        row["agent"], row["task"], **{name: row[name] for name in FORM if row[name]}
+    )
     results = wq.sweep(
         agent, paper.build(), steps=paper.steps, epoch_steps=paper.epoch_steps, seeds=seeds
     )

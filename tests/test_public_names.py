@@ -9,16 +9,25 @@ import pytest
 import wqljax as wq
 from tests.support import ROOT, run_python
 
+_SARSA = "* family exploration q_min q_max delta step_size_power num_particles prior step_size"
 # Each name's arguments, in order. Those after the * are keywords.
 RELEASED = {
     "Agent": "",
+    "BootstrappedQ": "* q_min q_max num_heads double learning_probability step_size_power "
+    "step_size",
+    "DelayedQ": "* m epsilon1 r_max",
     "FiniteMDP": "",
     "FiniteMDP.from_arrays": "transitions rewards * initial terminal discount horizon name",
     "Gaussian": "mean std",
     "Gaussian.prior": "q_min q_max",
+    "MBIEEB": "* bonus interval tolerance r_max",
+    "MWQL": "* delta bonus_scale r_max run_length",
+    "PSRL": "* concentration reward_noise interval tolerance r_max",
     "Particles": "values weights",
     "Particles.from_unsorted": "values weights",
     "Particles.prior": "q_min q_max n",
+    "QLearning": "* double exploration exploration_power epsilon q_max temperature initial_value "
+    "step_size_power step_size",
     "Solution": "",
     "TaskSpec": "* num_states num_actions discount reward_range continuing_reward_range",
     "Transition": "observation action reward next_observation terminated truncated next_mask "
@@ -30,6 +39,10 @@ RELEASED = {
     "WQL.posteriors": "self state",
     "WQL.q_values": "self state",
     "WQL.update": "self key state transition",
+    "WassersteinExpectedSARSA": _SARSA,
+    "WassersteinSARSA": _SARSA,
+    "WassersteinTD": "* policy epsilon family q_min q_max step_size_power num_particles prior "
+    "step_size",
     "aggregate": "scores statistic * confidence resamples rng",
     "barycenter": "q weights",
     "bootstrap": "values statistic * confidence resamples rng",
@@ -41,6 +54,7 @@ RELEASED = {
     "mdps.six_arms": "* discount horizon",
     "mdps.taxi": "rows * payments discount horizon",
     "mean_policy": "q mask",
+    "mwtd_update": "inner v_next reward discount step_size bonus bonus_weight",
     "optimistic_policy": "q delta mask",
     "plot_curves": "results path * variable statistic confidence ax",
     "plot_heatmap": "results path * x y variable statistic ax",
@@ -56,7 +70,7 @@ RELEASED = {
     "static": "",
     "summarize": "results confidence",
     "sweep": "agent mdp * steps epoch_steps seeds grid settings reset_each_epoch greedy_return "
-    "posteriors batch_width progress",
+    "posteriors average_loss track_states batch_width progress",
     "testing.check_agent": "agent mdp",
     "use_cpu_devices": "count",
     "v_posterior": "q policy",

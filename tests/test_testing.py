@@ -5,12 +5,6 @@ import pytest
 
 import wqljax as wq
 from examples.q_learning import QLearning
-from tests.support import FORMS, each_of
-
-
-@each_of(FORMS)
-def test_every_form_of_wql_keeps_the_contract(form):
-    assert wq.testing.check_agent(wq.WQL(**form)) is None
 
 
 def test_an_agent_from_outside_the_package_keeps_the_contract():

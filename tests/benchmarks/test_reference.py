@@ -2,15 +2,17 @@
 
 import pytest
 
-from benchmarks.reference import FORM, compare, reference_rows
+from benchmarks.reference import compare, describe, reference_rows
 from tests.support import FORMS
 
-ROWS = {" ".join(row[name] for name in ("task", *FORM)): row for row in reference_rows()}
+ROWS = {f"{row['task']} {describe(row)}": row for row in reference_rows()}
 
 
-def test_the_table_has_every_form_on_every_task():
+def test_the_table_has_every_agent_on_every_task():
     tasks = ("chain", "river_swim", "six_arms", "taxi")
-    assert set(ROWS) == {" ".join([task, *form.values()]) for task in tasks for form in FORMS}
+    agents = [" ".join(form.values()) for form in FORMS]
+    agents += ["double_boltzmann_ql", "bql", "delayed_ql", "mbie_eb"]
+    assert set(ROWS) == {f"{task} {agent}" for task in tasks for agent in agents} - {"taxi mbie_eb"}
 
 
 @pytest.mark.parametrize(
@@ -24,6 +26,10 @@ def test_the_table_has_every_form_on_every_task():
         "six_arms gaussian optimistic optimistic",
         "six_arms particles optimistic mean",
         "taxi gaussian optimistic optimistic",
+        "chain bql",
+        "chain mbie_eb",
+        "river_swim delayed_ql",
+        "taxi double_boltzmann_ql",
     ],
 )
 def test_a_row_is_met(name):

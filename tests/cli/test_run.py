@@ -162,3 +162,43 @@ def test_files_in_one_folder_keep_their_own_plots(command):
     command(f"{SHORT} --out a.nc")
     command(f"{SHORT} --out b.nc")
     assert sorted(os.listdir()) == ["a-curves.png", "a.nc", "b-curves.png", "b.nc"]
+
+
+def test_several_agents_share_one_table_and_one_plot(command):
+    printed = command(f"{SHORT} --agent wql delayed_ql --set delayed-ql.m=3 --out here")
+    assert re.search(r"\nwql +\S+ ± .*\ndelayed_ql +\S+ ± ", printed)
+    assert recorded_settings("here", "delayed_ql")["m"] == 3
+    assert sorted(os.listdir("here")) == ["curves.png", "results.nc"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (
+            "--agent delayed_ql mbie_eb boltzmann_ql",
+            "Preset for six_arms: delayed_ql.m=25 mbie_eb.bonus=0.8 boltzmann_ql.q_max=600000\n",
+        ),
+        ("--agent delayed_ql mbie_eb --set mbie_eb.bonus=1", "six_arms: delayed_ql.m=25\n"),
+        ("--agent boltzmann_ql --prior derived", "Prior: derived from the rewards\n\n"),
+        ("--agent delayed_ql --discount 0.9", "(the paper's)\n\n"),
+        ("--agent wql bql --set bql.q_max=9", "Prior of bql: q_min 0 (the paper's), q_max 9\n"),
+        ("--set num_particles=5", "Warning: num_particles has no effect on a Gaussian WQL\n"),
+    ],
+)
+def test_it_says_what_each_agent_takes_from_the_paper(flags, said, command, monkeypatch):
+    monkeypatch.setattr(run, "_run_and_save", lambda plan, file: made_up_results([[1.0]]))
+    monkeypatch.setattr(run, "draw", lambda *arguments, **choices: "")
+    assert said in command(f"run six_arms {flags}")
+
+
+def test_average_loss_and_tracked_states_are_recorded_shown_and_drawn(command):
+    printed = command(f"{SHORT} --agent mwql --average-loss --track-states 4 0 --out here")
+    results = wq.load_results("here")
+    loss = results.average_loss.isel(epoch=-1).astype(float).mean().item()
+    assert re.search(rf"average loss\n.*\nmwql .* {loss:.2f} ± ", printed)
+    assert results.tracked_state.values.tolist() == [4, 0]
+    assert "here/posteriors.png" in command("plot here --kind posteriors --state 0")
+
+
+def test_an_experiment_of_the_first_release_keeps_its_folder(command):
+    assert "results/chain-795809d4/results.nc" in command(SHORT)

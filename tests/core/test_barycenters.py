@@ -235,3 +235,29 @@ def test_an_update_from_another_family_or_particle_count_is_refused():
 def test_a_list_of_posteriors_is_told_how_to_become_one():
     with pytest.raises(TypeError, match="along its leading axis"):
         wq.barycenter([wq.Gaussian(0, 1)] * 2, [0.5, 0.5])
+
+
+def test_mwtd_adds_the_weighted_bonus_to_the_wtd_update_rank_by_rank():
+    old, v_next = wq.Particles([0.0, 4.0, 8.0]), wq.Particles([2.0, 2.0, 6.0])
+    inner, total = wq.mwtd_update(old, v_next, 1.0, 0.5, 0.25, wq.Particles([-4.0, 1.0, 3.0]), 0.5)
+    assert inner.values.tolist() == [0.5, 3.5, 7]
+    assert total.values.tolist() == [-1.5, 4, 8.5]
+
+
+def test_mwtd_with_no_weight_on_the_bonus_is_wtd():
+    old, v_next = wq.Gaussian(1.0, 2.0), wq.Gaussian(4.0, 8.0)
+    for q in jax.jit(wq.mwtd_update)(old, v_next, 1.0, 0.5, 0.5, wq.Gaussian(0.0, 9.0), 0.0):
+        assert (q.mean, q.std) == (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("bonus", "weight", "error", "message"),
+    [
+        (wq.Gaussian(1.0, 1.0), 1.0, ValueError, "bonus must have mean 0"),
+        (wq.Gaussian(0.0, 1.0), -1.0, ValueError, "bonus_weight must not be negative"),
+        (wq.Particles([-1.0, 1.0]), 1.0, TypeError, "got Gaussian and Particles"),
+    ],
+)
+def test_a_wrong_bonus_is_refused(bonus, weight, error, message):
+    with pytest.raises(error, match=message):
+        wq.mwtd_update(wq.Gaussian(0.0, 1.0), wq.Gaussian(0.0, 1.0), 0.0, 0.5, 0.5, bonus, weight)

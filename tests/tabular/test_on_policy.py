@@ -63,7 +63,7 @@ def test_sarsa_asks_for_the_next_action():
 
 
 def prediction_errors(agent, mdp, policy, steps):
-    """Root mean square errors over seeds and pairs after steps / 100 and steps, and the last std."""
+    """RMS errors over seeds and pairs after steps / 100 and steps, and the last std."""
     states = np.flatnonzero(~mdp.terminal)
     results = wq.sweep(
         agent, mdp, steps=steps, epoch_steps=steps // 100, seeds=8, track_states=states
@@ -93,7 +93,9 @@ def test_prediction_converges_at_a_discount_of_0_99_where_wqls_step_size_does_no
     chain, uniform = wq.mdps.chain(), np.full((5, 2), 0.5)
     converging = prediction_errors(wq.WassersteinTD(), chain, uniform, 1_000_000)[1]
     noisy = prediction_errors(wq.WassersteinTD(step_size_power=0.2), chain, uniform, 1_000_000)[1]
-    assert converging < 0.002 * wq.evaluate_policy(chain, uniform).q.min() < noisy / 2
+    # Rewards have a std of about 2, so no estimator beats 2 / (1 - 0.99) / √1e6 = 0.2 by much.
+    assert converging < 0.4
+    assert noisy > 5 * converging
 
 
 @pytest.mark.parametrize(

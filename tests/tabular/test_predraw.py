@@ -30,6 +30,13 @@ def a_draw_as_the_result(key, total):
     return jax.random.uniform(key, (3,))
 
 
+def draws_of_other_kinds(key, total):
+    keys, other = jax.random.split(key, (2, 3)), jax.random.key(jax.random.bits(key), impl="rbg")
+    drawn = jax.vmap(jax.random.uniform)(keys[1]) + jax.random.randint(keys[0, 2], (2, 3), 0, 9)[1]
+    narrow = jax.random.bits(keys[0, 0], (3,), jnp.uint8)
+    return total + drawn + narrow + jax.random.key_data(other)[0] % 7
+
+
 def no_draw(key, total):
     return total + np.arange(3.0)
 
@@ -42,6 +49,7 @@ def no_draw(key, total):
         a_large_draw,
         a_draw_in_a_branch,
         a_draw_as_the_result,
+        draws_of_other_kinds,
         no_draw,
     ],
 )
@@ -55,8 +63,9 @@ def test_drawing_ahead_changes_no_value(step):
 
 def test_key_only_draws_leave_the_loop():
     traced = jax.make_jaxpr(lambda: loop_with_predraws(key_only_draws, KEYS, jnp.ones(3), 5))()
-    assert "random_bits" in str(traced)
-    assert "random_bits" not in str(traced.eqns[-1].params)
+    for work in ("random_bits", "= xor", "erf_inv"):
+        assert work not in str(traced.eqns[-1].params)
+    assert "erf_inv" in str(traced)
 
 
 def test_an_agents_draws_and_its_work_on_settings_leave_the_loop():

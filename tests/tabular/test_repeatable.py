@@ -11,6 +11,7 @@ from tests.support import FORMS, each_of
 from wqljax.experiments import kernels, runner
 
 SEED = 5
+pytestmark = pytest.mark.filterwarnings("ignore:delta has no effect")
 GRID = {"delta": [0.3, 0.1], "step_size_power": [0.2, 0.7]}
 
 
@@ -19,21 +20,37 @@ def run(agent, **options):
     return wq.sweep(agent, mdp, steps=600, epoch_steps=300, posteriors=True, **options)
 
 
-def assert_same_at_widths_1_16_and_512(agent):
+def assert_same_at_widths_1_16_and_512(agent, grid=GRID):
+    """The grid must hold the agent's own settings."""
     alone = run(agent, seeds=[SEED]).sel(seed=SEED)
-    in_grid = run(agent, seeds=8, grid=GRID, batch_width=16)
+    in_grid = run(agent, seeds=8, grid=grid, batch_width=16)
     in_crowd = run(agent, seeds=range(999, -1, -1), batch_width=512)
 
     assert alone.attrs["batch_width"] == 1
     assert not in_crowd.sel(seed=SEED + 1).q_mean.equals(alone.q_mean)
     xr.testing.assert_equal(in_crowd.sel(seed=SEED), alone)
-    first_eight = in_grid.sel(delta=0.1, step_size_power=0.2, drop=True)
+    first_eight = in_grid.sel({name: getattr(agent, name) for name in grid}, drop=True)
     xr.testing.assert_equal(first_eight, in_crowd.sel(seed=range(8)))
 
 
 @each_of(FORMS)
 def test_a_run_is_the_same_alone_in_a_grid_and_in_a_large_batch(form):
     assert_same_at_widths_1_16_and_512(wq.WQL(**form))
+
+
+OTHERS = {
+    "ql": (wq.QLearning(double=True, exploration="cooling"), {"step_size_power": [0.7, 0.2]}),
+    "bql": (wq.BootstrappedQ(), {"step_size_power": [0.7, 0.2]}),
+    "delayed_ql": (wq.DelayedQ(m=3), {"m": [1, 3]}),
+    "mbie_eb": (wq.MBIEEB(), {"bonus": [0.1, 0.4], "interval": [1, 7]}),
+    "psrl": (wq.PSRL(tolerance=0.1), {"concentration": [0.1, 1.0]}),
+    "mwql": (wq.MWQL(bonus_scale=1e-4), {"bonus_scale": [1.0, 1e-4]}),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_so_is_a_run_of_another_agent(name):
+    assert_same_at_widths_1_16_and_512(*OTHERS[name])
 
 
 @pytest.fixture
@@ -46,6 +63,13 @@ def accelerator_path(monkeypatch):
 @pytest.mark.usefixtures("accelerator_path")
 def test_the_vmapped_path_of_accelerators_repeats_too(form):
     assert_same_at_widths_1_16_and_512(wq.WQL(**form))
+
+
+@pytest.mark.usefixtures("accelerator_path")
+def test_runs_that_plan_at_different_steps_do_not_disturb_each_other_under_vmap():
+    alone = run(wq.MBIEEB(), seeds=[SEED], batch_width=4).sel(seed=SEED)
+    together = run(wq.MBIEEB(), seeds=[SEED], grid={"interval": [7, 1, 50]}, batch_width=4)
+    xr.testing.assert_equal(together.sel(interval=1, seed=SEED, drop=True), alone.drop_vars("seed"))
 
 
 def test_neighbouring_agents_and_tasks_change_nothing():

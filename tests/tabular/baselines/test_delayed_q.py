@@ -6,7 +6,7 @@ from tests.tabular.experience import KEY, each_step, history, random_transitions
 
 
 def numpy_delayed_q(transitions, m, epsilon1):
-    """Strehl, Li and Littman's form, with time stamps. Returns each step's values, and the stops."""
+    """Strehl, Li and Littman's form, with time stamps. Each step's values, and the stops."""
     q, learns = np.full((4, 3), 20.0), np.ones((4, 3), bool)
     began, targets, changed = np.zeros((4, 3)), {}, 0
     tables, stops = [], 0

@@ -18,6 +18,7 @@ from tests.tabular.experience import (
     last_state,
     random_transitions,
 )
+from wqljax.tabular.baselines.gamma import gamma_draws
 
 # Few enough that some pairs are untried. The rewards span 3.
 TRANSITIONS, SPAN = random_transitions(30, seed=3), 3
@@ -77,7 +78,7 @@ def test_planning_remembers_which_actions_a_state_offers():
     assert agent.q_values(agent.update(KEY, state, ending))[0, 0] == 1 + 0.5 * 4
 
 
-PSRL = wq.PSRL(concentration=0.8, reward_noise=0.5, tolerance=0, imagined_outcomes=12)
+PSRL = wq.PSRL(concentration=0.8, reward_noise=0.5, tolerance=0)
 
 
 @functools.cache
@@ -91,14 +92,13 @@ def drawn_models():
 
     drawn = jax.jit(lambda keys: jax.lax.map(draw, keys))(jax.random.split(KEY, 2_000))
     sampled, solutions = jax.tree.map(np.float64, drawn)
-    each = np.arange(STATES + 1)
-    weights = np.einsum(
-        "nksa,ksat->nsat", sampled.seen_weights, state.model.outcomes[..., None] == each
+    is_seen, is_imagined = (
+        np.eye(STATES + 1)[np.int32(x)] for x in (state.model.outcomes, sampled.imagined)
     )
-    weights += np.einsum(
-        "nksa,nksat->nsat", sampled.imagined_weights, sampled.imagined[..., None] == each
-    )
-    return weights / sampled.totals[..., None], sampled.rewards, solutions
+    weights = np.einsum("nkp,kpt->npt", sampled.seen_weights, is_seen)
+    weights += np.einsum("nkp,nkpt->npt", sampled.imagined_weights, is_imagined)
+    probabilities = (weights / sampled.totals[..., None]).reshape(*solutions.shape, -1)
+    return probabilities, sampled.rewards.reshape(solutions.shape), solutions
 
 
 def test_psrl_solves_its_sampled_models_exactly():
@@ -124,6 +124,13 @@ def test_psrl_draws_rewards_from_the_gaussian_posterior():
     mean = (0.5 / SPAN**2 + sums / noise) / precision
     standardised = (drawn_models()[1] - mean) * np.sqrt(precision)
     assert stats.kstest(standardised.ravel(), "norm").pvalue > 1e-3
+
+
+def test_gamma_draws_follow_scipys_distribution_at_every_count():
+    shapes = np.float32([1, 1.5, 20, 200, 1e4, 1e8])
+    drawn = gamma_draws(KEY, shapes.repeat(20_000)).reshape(len(shapes), -1)
+    for shape, row in zip(shapes, np.float64(drawn), strict=True):
+        assert stats.kstest(row, stats.gamma(float(shape)).cdf).pvalue > 1e-3
 
 
 def test_psrl_draws_anew_when_an_episode_ends_or_outlasts_the_interval():

@@ -91,7 +91,7 @@ def test_a_double_learner_breaks_a_tie_at_random_among_the_actions_on_offer():
     assert stats.chisquare(counts, [1_000, 500, 500]).pvalue > 1e-3
 
 
-Q = np.array([1.0, 3.0, 3.0])
+Q, GAP = np.array([[1.0, 3.0, 3.0], [4.0, 0.0, 1.0]])
 
 
 @pytest.mark.parametrize(
@@ -109,9 +109,7 @@ Q = np.array([1.0, 3.0, 3.0])
 )
 def test_it_explores_by_the_mean_of_its_tables_and_the_states_visits(settings, chances):
     agent = wq.QLearning(double=True, **settings)
-    state = with_values(
-        agent.init(KEY, SPEC), np.stack([Q + [4, 0, 1], Q - [4, 0, 1]], 1)[..., None]
-    )
+    state = with_values(agent.init(KEY, SPEC), np.stack([Q + GAP, Q - GAP], 1)[..., None])
     assert_acts_with(chances, agent, state._replace(state_visits=np.full(4, 31, np.uint32)))
 
 

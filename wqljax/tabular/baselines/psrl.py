@@ -9,10 +9,11 @@ from jax import Array, lax
 from jax.scipy.special import erfinv
 
 from wqljax import checks
+from wqljax.core.numerics import positive_power
 from wqljax.core.policies import random_argmax
 from wqljax.indexing import entry, with_entry
 from wqljax.mdps.spec import TaskSpec
-from wqljax.pytrees import frozen, static
+from wqljax.pytrees import frozen
 from wqljax.tabular.baselines.counted_model import (
     CountedModel,
     check_size,
@@ -21,11 +22,14 @@ from wqljax.tabular.baselines.counted_model import (
 )
 from wqljax.tabular.baselines.gamma import gamma_draws, open_uniforms
 from wqljax.tabular.built_in import BuiltInAgent
-from wqljax.tabular.priors import reward_top_and_span
+from wqljax.tabular.priors import check_r_max, reward_top_and_span
 from wqljax.tabular.protocol import Transition
 
-# The mean share of the prior's mass that the last imagined outcome may take for all later ones.
-_LARGEST_REMAINDER = 0.01
+# A draw from the prior is broken into sticks until, on average, this share of it is left. The last
+# stick takes that too. So a draw costs the same however many states there are.
+_REMAINDER = 1e-3
+_HIGHEST_CONCENTRATION = 10
+_MOST_STICKS = 2 + math.ceil(-math.log(_REMAINDER) / math.log1p(1 / _HIGHEST_CONCENTRATION))
 
 
 class PSRLState(NamedTuple):
@@ -42,9 +46,10 @@ class SampledModel(NamedTuple):
     rewards: Array
     # [S + 1, pairs] weights of the counted model's outcomes.
     seen_weights: Array
-    # [imagined_outcomes, pairs]
+    # [_MOST_STICKS, pairs]: the prior's outcomes, of which the first `sticks` rows are in use.
     imagined: Array
     imagined_weights: Array
+    sticks: Array
     # [pairs] sums of both kinds of weight, which turn them into probabilities.
     totals: Array
 
@@ -62,33 +67,23 @@ class PSRL(BuiltInAgent):
         interval: the most steps for which one model is followed, if the episode goes on.
         tolerance: value iteration stops once no value moves by more than this share of the
             reward range.
-        imagined_outcomes: the prior's share of a drawn model lies on this many outcomes. They are
-            the first sticks of its stick-breaking form, so a draw never visits all the states.
+        r_max: the top of the reward range; by default the task's.
     """
 
     concentration: float = 1.0
     reward_noise: float = 0.1
     interval: int = 10_000
     tolerance: float = 1e-3
-    imagined_outcomes: int = static(default=8)
+    r_max: float | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.check_number("concentration", self.concentration, 0, 100, "(]")
+        checks.check_number("concentration", self.concentration, 1e-9, _HIGHEST_CONCENTRATION)
         checks.check_number("reward_noise", self.reward_noise, 1e-9, 1e9)
         if not checks.is_traced(self.interval):
             self.__dict__.update(interval=checks.check_count("interval", self.interval))
         checks.check_number("tolerance", self.tolerance, 0, math.inf, "[)")
-        sticks = checks.check_count("imagined_outcomes", self.imagined_outcomes, 1, 1_000)
-        self.__dict__.update(imagined_outcomes=sticks)
-        if not checks.is_traced(self.concentration):
-            kept = self.concentration / (1 + self.concentration)
-            needed = 1 + math.ceil(math.log(_LARGEST_REMAINDER) / math.log(kept))
-            if sticks < needed:
-                raise ValueError(
-                    f"concentration={self.concentration:g} needs imagined_outcomes of at least "
-                    f"{needed}, got {sticks}"
-                )
+        check_r_max(self.r_max)
 
     def validate(self, spec: TaskSpec) -> None:
         """Raise ValueError if the task's model would not fit."""
@@ -97,7 +92,7 @@ class PSRL(BuiltInAgent):
     def init(self, key: Array, spec: TaskSpec) -> PSRLState:
         """The first episode follows a model drawn from the prior."""
         self.validate(spec)
-        top, span = reward_top_and_span(spec)
+        top, span = reward_top_and_span(spec, self.r_max)
         state = PSRLState(
             jnp.zeros((spec.num_states, spec.num_actions)),
             CountedModel.empty(spec),
@@ -134,14 +129,19 @@ class PSRL(BuiltInAgent):
         """Dirichlet(prior + counts) is Gamma(counts) on the outcomes seen, plus a Gamma-weighted
         draw from the prior alone, normalised.
         """
-        model, pairs, sticks = state.model, state.q.size, self.imagined_outcomes
-        uniform_key, gamma_key = jax.random.split(key)
-        uniforms = open_uniforms(uniform_key, 2 * sticks + 1, pairs)
+        model, pairs = state.model, state.q.size
+        uniform_key, gamma_key, stick_key = jax.random.split(key, 3)
+        reward_draws, weight_draws = open_uniforms(uniform_key, 2, pairs)
 
         evidence = model.visits.astype(float) / self.reward_noise**2
         mean = model.mean_reward + (state.prior_reward - model.mean_reward) / (1 + evidence)
-        noise = 2**0.5 * erfinv(2 * uniforms[-1] - 1)
+        noise = 2**0.5 * erfinv(2 * reward_draws - 1)
         rewards = mean + state.reward_span / jnp.sqrt(1 + evidence) * noise
+
+        # Gamma(c) is Gamma(c + 1)·U^(1/c).
+        shapes = jnp.full(pairs, self.concentration + 1, float)
+        prior_weight = gamma_draws(jax.random.fold_in(gamma_key, model.width), shapes)
+        prior_weight = jnp.where(model.visits == 0, 1, prior_weight * self._root(weight_draws))
 
         def draw_row(row: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             weights, totals = carry
@@ -150,32 +150,37 @@ class PSRL(BuiltInAgent):
             drawn = jnp.where(counts > 0, drawn, 0)
             return with_entry(weights, drawn, row), totals + drawn
 
-        blank = jnp.zeros(model.counts.shape), jnp.zeros(pairs)
+        blank = jnp.zeros(model.counts.shape), prior_weight
         seen_weights, totals = lax.fori_loop(0, model.width, draw_row, blank)
+        imagined = self._break_sticks(stick_key, prior_weight, len(model.counts))
+        return SampledModel(rewards, seen_weights, *imagined, totals)
 
-        # Gamma(c) is Gamma(c + 1)·U^(1/c), and each stick leaves a share U^(1/c) of the rest.
-        shares = jnp.exp(jnp.log(uniforms[:sticks]) / self.concentration)
-        shapes = jnp.full(pairs, self.concentration + 1, float)
-        prior_weight = shares[-1] * gamma_draws(jax.random.fold_in(gamma_key, model.width), shapes)
-        prior_weight = jnp.where(model.visits == 0, 1, prior_weight)
-        _, weights = lax.scan(
-            lambda rest, share: (rest * share, rest * (1 - share)),
-            prior_weight,
-            shares.at[-1].set(0),
-        )
-        imagined = jnp.minimum(uniforms[sticks : 2 * sticks] * len(model.counts), len(state.q))
-        return SampledModel(
-            rewards, seen_weights, imagined.astype(jnp.uint32), weights, totals + prior_weight
-        )
+    def _break_sticks(self, key: Array, weight: Array, choices: int) -> tuple[Array, Array, Array]:
+        """Each pair's `weight`, spread over outcomes by a draw from the Dirichlet prior."""
+        sticks = 1 + jnp.ceil(-math.log(_REMAINDER) / jnp.log1p(1 / self.concentration)).astype(int)
+
+        def break_off(row: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            outcomes, weights, rest = carry
+            places, lengths = open_uniforms(jax.random.fold_in(key, row), 2, len(weight))
+            outcome = jnp.minimum(places * choices, choices - 1).astype(jnp.uint32)
+            kept = jnp.where(row < sticks - 1, self._root(lengths), 0)
+            weights = with_entry(weights, rest * (1 - kept), row)
+            return with_entry(outcomes, outcome, row), weights, rest * kept
+
+        blank = jnp.zeros((_MOST_STICKS, len(weight)))
+        first = (blank.astype(jnp.uint32), blank, weight)
+        outcomes, weights, _ = lax.fori_loop(0, sticks, break_off, first)
+        return outcomes, weights, sticks
+
+    def _root(self, uniforms: Array) -> Array:
+        return positive_power(uniforms, 1 / self.concentration)
 
     def _solve(self, state: PSRLState, sampled: SampledModel) -> Array:
         model = state.model
 
         def backup(v: Array) -> Array:
             ahead = weighted_values(v, model.outcomes, sampled.seen_weights, model.width)
-            ahead += weighted_values(
-                v, sampled.imagined, sampled.imagined_weights, self.imagined_outcomes
-            )
+            ahead += weighted_values(v, sampled.imagined, sampled.imagined_weights, sampled.sticks)
             return sampled.rewards + state.discount * ahead / sampled.totals
 
         tolerance = self.tolerance * state.reward_span
