@@ -81,10 +81,10 @@ def _is_small_draw(equation: JaxprEqn, values: list[_Value]) -> bool:
 
 def _draw(equation: JaxprEqn, keys: Array) -> Array:
     shape, is_split = equation.params["shape"], equation.primitive.name == "random_split"
-    words = jax.random.key_data(keys).T
+    first, second = jax.random.key_data(keys).T
 
     def for_all_steps(counter: Array) -> Any:
-        x, y = threefry(*words, counter)
+        x, y = threefry(first, second, counter)
         return (x, y) if is_split else x ^ y
 
     # A loop, so that XLA stores the rows and does not fuse them into their transposition.
