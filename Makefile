@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
 
-.PHONY: demo test lint reference benchmark lock
+.PHONY: demo test lint paper reference benchmark lock
 
 demo: $(VENV)/.installed
 	$(BIN)/wqljax run six_arms --seeds 256 --out results/six_arms
@@ -15,6 +15,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+paper: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.paper
 
 reference: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.reference

@@ -1,9 +1,11 @@
-"""Steps a second of a sweep, as ratios to a single-core Numba loop timed in the same rounds.
+"""Steps a second of a sweep, as ratios to a peer timed in the same rounds.
 
-    python -m benchmarks.speed [--cpu-devices N] [--runs N] [--steps N] [--rounds N] [--forms]
+    python -m benchmarks.speed [--cpu-devices N] [--runs N] [--steps N] [--rounds N]
+                               [--forms | --agents]
 
-It runs from a bare checkout, on a GPU if JAX finds one. A shared machine's speed drifts, so every
-timing has a Numba timing on each side of it, and the table gives medians over the rounds.
+The peer is a single-core Numba loop; for --agents it is MushroomRL, if that is installed. A shared
+machine's speed drifts, so every timing has the peer's on each side of it, and the table gives
+medians over the rounds. It runs from a bare checkout, on a GPU if JAX finds one.
 """
 
 import argparse
@@ -20,7 +22,9 @@ import jax
 
 import wqljax as wq
 from benchmarks import numba_wql, plain_jax_wql
+from benchmarks.contestants import paper_agent
 from examples.q_learning import QLearning
+from wqljax.cli.catalogue import AGENTS
 from wqljax.mdps.paper import PAPER_TASKS, PaperTask
 
 TASKS = ("river_swim", "six_arms", "taxi")
@@ -46,8 +50,29 @@ def sweeping(name: str, agent: wq.Agent, paper: PaperTask, runs: int, steps: int
     return Contender(name, run, runs, steps, paper.epoch_steps)
 
 
-def contenders(paper: PaperTask, options: argparse.Namespace) -> list[Contender]:
-    runs, steps = options.runs, options.steps
+def mushroom_rl(paper: PaperTask, steps: int) -> Contender | None:
+    if not importlib.util.find_spec("mushroom_rl"):
+        return None
+    run = importlib.import_module("benchmarks.mushroom_q_learning").prepare(paper)
+    return Contender("MushroomRL Q-learning", run, 1, max(1, steps // 5), 1)
+
+
+def peer(paper: PaperTask, options: argparse.Namespace) -> Contender:
+    if options.agents and (found := mushroom_rl(paper, options.steps)):
+        return found
+    run, steps = numba_wql.prepare(paper), max(options.steps, 100_000)
+    return Contender("Numba WQL, one core", run, NUMBA_RUNS, steps, paper.epoch_steps)
+
+
+def contenders(task: str, options: argparse.Namespace) -> list[Contender]:
+    paper, runs, steps = PAPER_TASKS[task], options.runs, options.steps
+    if options.agents:
+        named = {name: paper_agent(name, task) for name in AGENTS}
+        named["prediction"] = wq.WassersteinTD()
+        # Planning is slow enough that an eighth of the runs takes as long.
+        few = dict.fromkeys(("mbie_eb", "psrl"), max(1, runs // 8))
+        return [sweeping(name, x, paper, few.get(name, runs), steps) for name, x in named.items()]
+
     prior: dict[str, Any] = {"q_min": paper.q_min, "q_max": paper.q_max}
     if options.forms:
         choices = ("optimistic", "posterior")
@@ -65,10 +90,7 @@ def contenders(paper: PaperTask, options: argparse.Namespace) -> list[Contender]
     # The slow peers get shorter runs: their rates do not depend on the length.
     short = max(1, steps // 100)
     found.append(Contender("plain vmapped JAX", plain_jax_wql.prepare(paper), runs, short, short))
-    if importlib.util.find_spec("mushroom_rl"):
-        peer = importlib.import_module("benchmarks.mushroom_q_learning").prepare(paper)
-        found.append(Contender("MushroomRL Q-learning", peer, 1, 20 * short, 1))
-    return found
+    return [*found, *filter(None, [mushroom_rl(paper, steps)])]
 
 
 def seconds(run: Callable[[int, int], Any], runs: int, steps: int) -> float:
@@ -78,28 +100,26 @@ def seconds(run: Callable[[int, int], Any], runs: int, steps: int) -> float:
 
 
 def measure(task: str, options: argparse.Namespace) -> None:
-    paper = PAPER_TASKS[task]
-    numba_run = numba_wql.prepare(paper)
-    numba_run(1, paper.epoch_steps)
-    numba_rates: list[float] = []
+    base = peer(PAPER_TASKS[task], options)
+    base.run(1, base.warm_up_steps)
+    peer_rates: list[float] = []
 
-    def time_numba() -> float:
-        steps = max(options.steps, 100_000)
-        numba_rates.append(NUMBA_RUNS * steps / seconds(numba_run, NUMBA_RUNS, steps))
-        return numba_rates[-1]
+    def time_peer() -> float:
+        peer_rates.append(base.runs * base.steps / seconds(base.run, base.runs, base.steps))
+        return peer_rates[-1]
 
-    for name, run, runs, steps, warm_up_steps in contenders(paper, options):
+    for name, run, runs, steps, warm_up_steps in contenders(task, options):
         first_call = seconds(run, runs, warm_up_steps)
         compiling = max(first_call - seconds(run, runs, warm_up_steps), 0)
-        rates, ratios, before = [], [], time_numba()
+        rates, ratios, before = [], [], time_peer()
         for _ in range(options.rounds):
             rates.append(runs * steps / seconds(run, runs, steps))
-            after = time_numba()
+            after = time_peer()
             ratios.append(rates[-1] / statistics.harmonic_mean([before, after]))
             before = after
         spread = f"{statistics.median(ratios):.3g} ({min(ratios):.3g} to {max(ratios):.3g})"
         print_row(task, name, statistics.median(rates), spread, f"{compiling:.1f}")
-    print_row(task, "Numba WQL, one core", statistics.median(numba_rates), "1", "")
+    print_row(task, base.name, statistics.median(peer_rates), "1", "")
 
 
 def print_row(task: str, name: str, rate: float, ratio: str, compiling: str) -> None:
@@ -114,7 +134,9 @@ def main() -> None:
     parser.add_argument("--task", nargs="+", choices=PAPER_TASKS, default=TASKS)
     parser.add_argument("--cpu-devices", type=int, help="default: one per core, then only one")
     parser.add_argument("--sweep-only", action="store_true", help="time only WQL and Numba")
-    parser.add_argument("--forms", action="store_true", help="time the 12 forms of WQL instead")
+    instead = parser.add_mutually_exclusive_group().add_argument
+    instead("--forms", action="store_true", help="time the 12 forms of WQL instead")
+    instead("--agents", action="store_true", help="time every agent instead")
     options = parser.parse_args()
     wq.use_cpu_devices(options.cpu_devices)
 
@@ -123,7 +145,7 @@ def main() -> None:
         f"\njax {jax.__version__}, {len(devices)} x {devices[0].device_kind}, "
         f"{options.runs:,} runs of {options.steps:,} steps, median of {options.rounds} rounds\n"
     )
-    print("| task | what | million steps/s | ratio to Numba (range) | compile, s |")
+    print("| task | what | million steps/s | ratio to the task's last row (range) | compile, s |")
     print("|---|---|--:|--:|--:|")
     for task in options.task:
         measure(task, options)
@@ -131,6 +153,8 @@ def main() -> None:
         return
     if not importlib.util.find_spec("mushroom_rl"):
         print("\nMushroomRL was not timed: install the `peers` extra.", flush=True)
+    if options.agents:
+        return
     if options.cpu_devices is None and devices[0].platform == "cpu" and len(devices) > 1:
         # JAX fixes its devices when it starts, so one device needs a process of its own.
         again = ["-m", "benchmarks.speed", *sys.argv[1:], "--cpu-devices", "1", "--sweep-only"]

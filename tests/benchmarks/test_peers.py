@@ -1,10 +1,13 @@
 """The speed benchmark is fair only if its peers do the same work. Nothing here checks a time."""
 
+import argparse
+
 import pytest
 
-from benchmarks import numba_wql, plain_jax_wql
+from benchmarks import numba_wql, plain_jax_wql, speed
 from benchmarks.reference import FORM, reference_rows
 from tests.support import run_python
+from wqljax.cli.catalogue import AGENTS
 from wqljax.mdps.paper import PAPER_TASKS
 
 
@@ -34,3 +37,8 @@ def test_the_speed_script_reports_every_contender():
     printed = run_python("-m", "benchmarks.speed", *flags.split())
     for name in ("sweep, WQL", "sweep, a user's Q-learning", "plain vmapped JAX", "Numba WQL"):
         assert f"| chain | {name}" in printed
+
+
+def test_every_agent_is_timed():
+    options = argparse.Namespace(agents=True, runs=2, steps=1_000)
+    assert [one.name for one in speed.contenders("taxi", options)] == [*AGENTS, "prediction"]

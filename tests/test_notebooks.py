@@ -1,0 +1,26 @@
+import sys
+
+import nbclient
+import nbformat
+import pytest
+
+from tests.support import ROOT
+
+# Each notebook, and the figures that it shows.
+FIGURES = {"1_tour": 4, "2_paper_figures": 2, "3_your_own_agent": 2}
+
+
+def test_every_notebook_is_listed():
+    assert {path.stem for path in ROOT.glob("notebooks/*.ipynb")} == set(FIGURES)
+
+
+@pytest.mark.parametrize("name", FIGURES)
+def test_a_notebook_runs_at_small_size_and_shows_its_figures(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("WQLJAX_QUICK", "1")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    # This Python's own kernel, and not one that the user has installed under the same name.
+    monkeypatch.setenv("JUPYTER_PATH", f"{sys.prefix}/share/jupyter")
+    notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
+    nbclient.execute(notebook, cwd=tmp_path, timeout=600)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == FIGURES[name]
