@@ -8,8 +8,7 @@ from wqljax.tabular.baselines.mbie_eb import MBIEEB
 from wqljax.tabular.baselines.q_learning import QLearning
 from wqljax.tabular.protocol import Agent
 
-# Their m on taxi, 1900, was for an r_max of 7. With the task's own 15 it learns nothing, so taxi
-# has the best m of the paper benchmark's search.
+# Taxi's are ours: the authors' m of 1900 learns nothing here, and they did not run MBIE-EB on it.
 _DELAYED_M = {"chain": 17, "river_swim": 17, "six_arms": 25, "taxi": 1}
 _MBIE_BONUS = {"chain": 0.3, "river_swim": 0.4, "six_arms": 0.8, "taxi": 0.3}
 
