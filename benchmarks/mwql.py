@@ -96,9 +96,10 @@ def last_decade_slope(losses: xr.DataArray) -> tuple[float, float, float]:
     runs = points.transpose("seed", "epoch").values.astype(float)
     picks = np.random.default_rng(0).integers(len(runs), size=(2_000, len(runs)))
     means = np.vstack([runs.mean(axis=0), runs[picks].mean(axis=1)])
-    if (means <= 0).any():
-        return np.nan, np.nan, np.nan
-    slopes = np.polyfit(np.log(points["step"]), np.log(means).T, 1)[0]
+    x = np.log(points["step"].values)
+    x -= x.mean()
+    # A loss that noise has carried to 0 or below has no logarithm.
+    slopes = np.log(np.where(means > 0, means, np.nan)) @ x / (x @ x)
     low, high = np.quantile(slopes[1:], [0.025, 0.975])
     return slopes[0], low, high
 
@@ -130,6 +131,7 @@ def main(words: list[str] | None = None) -> None:
             curves = results["average_loss"].sel(bonus_scale=scale)
             cells.append(f"{float(curves[:, -1].mean()):,.0f}")
             cells.append("{:.2f} ({:.2f} to {:.2f})".format(*last_decade_slope(curves)))
+            cells[-1] = cells[-1].replace("nan to nan", "no interval")
         print(f"| {scale:g} | {' | '.join(cells)} |")
     print(f"\nThe plot is {folder / 'average_loss.png'}.")
 

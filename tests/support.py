@@ -14,6 +14,7 @@ import wqljax as wq
 
 ROOT = Path(__file__).parent.parent
 STORED_V1 = ROOT / "tests" / "data" / "results_v1.nc"
+STORED_V1_RECORDS = STORED_V1.with_name("results_v1_records.nc")
 
 FORMS = [
     {"family": family, "exploration": exploration, "estimator": estimator}

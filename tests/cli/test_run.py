@@ -182,6 +182,10 @@ def test_several_agents_share_one_table_and_one_plot(command):
         ("--agent boltzmann_ql --prior derived", "Prior: derived from the rewards\n\n"),
         ("--agent delayed_ql --discount 0.9", "(the paper's)\n\n"),
         ("--agent wql bql --set bql.q_max=9", "Prior of bql: q_min 0 (the paper's), q_max 9\n"),
+        ("--agent ql --grid exploration=boltzmann,cooling", "Prior: derived from the rewards\n"),
+        ("--agent bql --average-loss", "so BootstrappedQ will follow one head throughout\n"),
+        ("--agent psrl --average-loss", "for 10,000 steps, unless you set interval\n"),
+        ("--agent psrl --average-loss --set interval=50", "with no time limit\n\n"),
         ("--set num_particles=5", "Warning: num_particles has no effect on a Gaussian WQL\n"),
     ],
 )
@@ -192,12 +196,21 @@ def test_it_says_what_each_agent_takes_from_the_paper(flags, said, command, monk
 
 
 def test_average_loss_and_tracked_states_are_recorded_shown_and_drawn(command):
-    printed = command(f"{SHORT} --agent mwql --average-loss --track-states 4 0 --out here")
+    printed = command(
+        f"{SHORT} --agent mwql --average-loss --track-states 4 --track-states 0 --out here"
+    )
     results = wq.load_results("here")
     loss = results.average_loss.isel(epoch=-1).astype(float).mean().item()
     assert re.search(rf"average loss\n.*\nmwql .* {loss:.2f} ± ", printed)
     assert results.tracked_state.values.tolist() == [4, 0]
     assert "here/posteriors.png" in command("plot here --kind posteriors --state 0")
+
+    drawn = Path("here/curves.png").read_bytes()
+    command("plot here")
+    assert Path("here/curves.png").read_bytes() == drawn
+    assert "here/curves-iqm.png" in command("plot here --statistic iqm")
+    assert "run it with --greedy-return" in command("plot here --variable greedy_return", status=2)
+    assert "two --grid axes, and here has 0" in command("plot here --kind heatmap", status=2)
 
 
 def test_an_experiment_of_the_first_release_keeps_its_folder(command):

@@ -6,7 +6,7 @@ import pytest
 import xarray as xr
 
 import wqljax as wq
-from tests.support import STORED_V1, made_up_results
+from tests.support import STORED_V1, STORED_V1_RECORDS, made_up_results
 
 RESULTS = made_up_results([[1, 2], [3, np.nan]])
 
@@ -136,3 +136,17 @@ def test_format_version_1_opens_whole():
     assert results.q_particles.sel(agent="gaussian").isnull().all()
     assert json.loads(results.attrs["experiment"])["grid"] == {"delta": [0.1, 0.2]}
     assert wq.summarize(results).score.tolist() == pytest.approx([0.9] * 4)
+
+
+def test_format_version_1_opens_whole_with_its_optional_records():
+    """Two arms pay 1 and 4 at discount 0. Each is tried once, in epochs of 10 steps."""
+    results = wq.load_results(STORED_V1_RECORDS)
+
+    assert results.tracked_mean.dims == ("seed", "epoch", "tracked_state", "action")
+    np.testing.assert_allclose(results.average_loss, [[3 / 10, 3 / 20]])
+    for name, values in {
+        "tracked_mean": [1, 4],
+        "tracked_q_star": [1, 4],
+        "tracked_std": 0,
+    }.items():
+        assert (results[name] == values).all()

@@ -235,6 +235,7 @@ def test_a_state_or_action_out_of_range_is_refused_rather_than_clamped():
         agent.update(KEY, state, wq.Transition(0, -1, 0.0, 0))
 
 
+@pytest.mark.filterwarnings("ignore:delta has no effect")
 def test_the_derived_prior_of_a_form_without_optimism_ignores_delta():
     agents = [wq.WQL(exploration="posterior", estimator="mean", delta=d) for d in (0.01, 0.4)]
     np.testing.assert_array_equal(*(agent.q_values(agent.init(KEY, SPEC)) for agent in agents))
@@ -248,3 +249,17 @@ def test_a_setting_that_the_form_does_not_use_is_named(settings):
     with pytest.warns(UserWarning, match=f"{next(iter(settings))} has no effect") as caught:
         wq.WQL(**settings)
     assert caught[0].filename == __file__
+
+
+def test_a_subclass_with_other_defaults_is_checked_against_wqls_own():
+    @wq.frozen
+    class Mine(wq.WQL):
+        on_policy = True
+        step_size_power: float = 0.5
+        num_particles: int = wq.static(default=5)
+
+    agent = Mine(family="particles", step_size=1.0, step_size_power=0.2)
+    state = agent.update(KEY, agent.init(KEY, SPEC), wq.Transition(0, 0, 2.0, 1, terminated=True))
+    assert agent.q_values(state)[0, 0] == 2
+    with pytest.raises(ValueError, match="num_particles is 5, but the prior has 7"):
+        Mine(family="particles", prior=wq.Particles.prior(0, 1, 7))

@@ -5,7 +5,7 @@ from typing import Any
 
 from wqljax.checks import check_choice
 from wqljax.cli.assignments import parse_settings
-from wqljax.cli.catalogue import find_agent
+from wqljax.cli.catalogue import AGENTS, find_agent
 from wqljax.experiments.grid import settings_of, with_settings
 from wqljax.mdps.model import FiniteMDP
 from wqljax.mdps.paper import PaperTask
@@ -34,10 +34,23 @@ def choose_agents(
     agents, priors, presets = {}, {}, []
     for name, agent in found.items():
         given, has_range = shared | own[name], _takes_a_range(agent)
-        agent = with_settings(agent, (ends if has_range else {}) | given)
-        preset = {} if ":" in name or "exploration" in grid else paper_settings(agent, mdp.name)
-        if has_range or "q_max" in preset:
+        try:
+            agent = with_settings(agent, (ends if has_range else {}) | given)
+        except ValueError as error:
+            if len(found) == 1 or not shared:
+                raise
+            raise ValueError(f"{name}: {error}. To set one agent's, write AGENT.NAME=V") from None
+        preset = {} if ":" in name else paper_settings(agent, mdp.name)
+        if has_range:
             priors[name] = _describe_prior(ends, given, grid)
+        elif "boltzmann" in grid.get("exploration", []) and "q_max" not in given | grid:
+            # The grid's other explorations would refuse the paper's q_max.
+            priors[name] = "derived from the rewards"
+        if "exploration" in grid:
+            preset = {}
+        elif "q_max" in preset and "q_max" not in given | grid:
+            top = f"q_max {preset['q_max']:,g} (the paper's)"
+            priors[name] = top if kind == "paper" else "derived from the rewards"
         for setting, value in preset.items():
             applies = kind == "paper" if setting == "q_max" else as_in_paper
             if applies and setting not in given | grid:
@@ -71,6 +84,8 @@ def _split_settings(
     for path in shared | grid:
         setting = path.partition(".")[0]
         owners = [name for name, agent in agents.items() if setting in settings_of(agent)]
+        if not owners and "." in path and setting.lower() in AGENTS:
+            raise ValueError(f"{path} is for {setting}, which --agent does not name")
         if 0 < len(owners) < len(agents):
             others = ", ".join(name for name in agents if name not in owners)
             way = f"run {owners[0]} alone" if path in grid else f"write {owners[0]}.{path}=VALUE"

@@ -94,6 +94,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--track-states",
         nargs="+",
+        action="extend",
         type=count,
         metavar="S",
         help="record these states' Q-posteriors after each epoch",

@@ -1,6 +1,7 @@
 """`wqljax plot`."""
 
 import argparse
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +9,16 @@ import xarray as xr
 
 from wqljax.checks import check_choice
 from wqljax.cli.tables import print_scores
+from wqljax.experiments.labels import grid_dims
 from wqljax.experiments.plots import MOST_CURVES, plot_curves, plot_heatmap, plot_posteriors
 from wqljax.experiments.storage import FILE_NAME, load_results, results_file
 
 _BEST_SHOWN = 12
+_RECORDED_BY = {
+    "greedy_return": "--greedy-return",
+    "average_loss": "--average-loss",
+    "tracked_mean": "--track-states",
+}
 _FLAGS_BY_KIND = {
     "curves": ("variable", "statistic"),
     "heatmap": ("variable", "statistic"),
@@ -22,9 +29,13 @@ _FLAGS_BY_KIND = {
 def execute(options: argparse.Namespace) -> None:
     choices = _choices(options)
     loaded = {folder: load_results(folder) for folder in options.folders}
+    for folder, results in loaded.items():
+        _check_recorded(folder, results, options)
     kind = options.kind
     if options.variable not in (None, "online_return", "score"):
         kind = options.variable if kind == "curves" else f"{kind}-{options.variable}"
+    if options.statistic == "iqm":
+        kind += "-iqm"
     if options.out is not None:
         picture = Path(options.out)
         check_choice("picture format", picture.suffix.lower(), [".png", ".svg", ".pdf"])
@@ -58,6 +69,27 @@ def _choices(options: argparse.Namespace) -> dict[str, Any]:
     return given
 
 
+def _check_recorded(folder: str, results: xr.Dataset, options: argparse.Namespace) -> None:
+    """The plots check this too, but name the fix in Python's terms."""
+    wanted = "tracked_mean" if options.kind == "posteriors" else options.variable
+    if wanted in _RECORDED_BY and wanted not in results:
+        raise ValueError(f"{folder} has no {wanted}: run it with {_RECORDED_BY[wanted]}")
+    axes = [dim for dim in grid_dims(results) if results.sizes[dim] > 1]
+    if options.kind == "heatmap" and (len(axes) > 2 or len(grid_dims(results)) < 2):
+        raise ValueError(
+            f"a heatmap needs a run with two --grid axes, and {folder} has {len(axes)}"
+        )
+
+
+def _default_variable(all_results: Collection[xr.Dataset]) -> str:
+    if all("average_loss" in results for results in all_results):
+        return "average_loss"
+    has_returns = (results["online_return"].notnull() for results in all_results)
+    if any(known.all({"seed"} & set(known.dims)).any() for known in has_returns):
+        return "online_return"
+    return "regret"
+
+
 def picture_beside(file: Path, kind: str) -> Path:
     """Named after the file, unless that is the folder's own results.nc."""
     return file.with_name(f"{kind}.png" if file.name == FILE_NAME else f"{file.stem}-{kind}.png")
@@ -65,13 +97,15 @@ def picture_beside(file: Path, kind: str) -> Path:
 
 def draw(loaded: dict[str, xr.Dataset], picture: Path, **choices: Any) -> str:
     """Save the curves, or the best of them if there are too many. Returns a note that says so."""
+    choices.setdefault("variable", _default_variable(loaded.values()))
     total = sum(_total_regrets(results).size for results in loaded.values())
     note = ""
     if total > MOST_CURVES:
         each = max(1, _BEST_SHOWN // len(loaded))
         loaded = {folder: _lowest_regret(results, each) for folder, results in loaded.items()}
         shown = sum(_total_regrets(results).size for results in loaded.values())
-        note = f" (the {shown} of {total} settings with the lowest regret)"
+        within = " in each result" if len(loaded) > 1 else ""
+        note = f" (the {shown} of {total} settings with the lowest regret{within})"
     only = next(iter(loaded.values()))
     plot_curves(only if len(loaded) == 1 else loaded, picture, **choices)
     return note

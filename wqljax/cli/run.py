@@ -54,10 +54,7 @@ def execute(options: argparse.Namespace) -> None:
     print()
     print_scores(results)
     picture = picture_beside(file, "curves")
-    has_returns = results["online_return"].notnull().all("seed").any()
-    variable = "online_return" if has_returns else "regret"
-    variable = "average_loss" if options.average_loss else variable
-    note = draw({"": results}, picture, variable=variable)
+    note = draw({"": results}, picture)
     print(f"\nResults: {file}\nPlot:    {picture}{note}")
 
 

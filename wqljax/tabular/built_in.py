@@ -31,9 +31,11 @@ class BuiltInAgent(abc.ABC):
         checks.check_index("action", transition.action, num_actions)
         checks.check_index("next_observation", transition.next_observation, num_states)
         checks.check_number("reward", transition.reward)
-        if getattr(self, "on_policy", False):
-            checks.check_index("next_action", transition.next_action, num_actions)
         return _update(self, key, state, transition)
+
+    def _without_episodes(self) -> str:
+        """What goes wrong, if anything, in a run whose one episode never ends."""
+        return ""
 
     @abc.abstractmethod
     def _act(self, key: Array, state: Any, observation: Any, mask: Any) -> Array: ...
@@ -42,9 +44,9 @@ class BuiltInAgent(abc.ABC):
     def _update(self, key: Array, state: Any, transition: Transition) -> Any: ...
 
     def _changed(self, name: str) -> bool:
-        """Whether a setting is known to differ from its default."""
-        value = getattr(self, name)
-        default = getattr(type(self), name)
+        """Whether a setting is known to differ from our default, whatever a subclass's is."""
+        ours = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("wqljax."))
+        value, default = getattr(self, name), getattr(ours, name)
         if default is None:
             return value is not None
         return checks.is_traced(value) or bool(value != default)

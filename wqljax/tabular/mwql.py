@@ -38,7 +38,8 @@ class MWQL(BuiltInAgent):
     """Gaussian, optimistic WQL under the MWTD update, with the constants of the PAC analysis.
 
     Attributes:
-        delta: the upper bounds hold throughout with probability at least 1 - delta.
+        delta: the upper bounds hold throughout with probability at least 1 - delta, unless rewards
+            are random and the discount is near 0, where the bonus vanishes.
         bonus_scale: multiplies the bonus. 1 is the theory, which is too cautious to learn in any
             practical run; below it the guarantee is gone.
         r_max: the highest reward; by default the task's.

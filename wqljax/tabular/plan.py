@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from wqljax.experiments.grid import MOST_RUNS, Grid, make_grid, make_seeds, with
 from wqljax.experiments.provenance import describe
 from wqljax.experiments.runner import fixed_numerics
 from wqljax.mdps.model import FiniteMDP, check_task
+from wqljax.tabular.built_in import BuiltInAgent
 from wqljax.tabular.preflight import check_shapes
 from wqljax.tabular.protocol import Agent, check_protocol
 
@@ -104,6 +106,8 @@ def plan_sweep(
         for variant in variants:
             if hasattr(variant, "validate"):
                 variant.validate(task.spec)
+    if not reset_each_epoch:
+        _warn_of_endless_episodes(variants, tasks.values())
     groups = group_settings(variants)
     with fixed_numerics():
         for spec in dict.fromkeys(task.spec for task in tasks.values()):
@@ -179,6 +183,13 @@ def _check_unbroken(reset_each_epoch: bool, tasks: dict[str, FiniteMDP]) -> None
         fixes.append("mdp.replace(horizon=None)")
     if fixes:
         raise ValueError(f"average_loss needs a run that is never cut: pass {' and '.join(fixes)}")
+
+
+def _warn_of_endless_episodes(agents: list[Agent], tasks: Iterable[FiniteMDP]) -> None:
+    if any(task.horizon is None and not task._outcomes.terminates.any() for task in tasks):
+        effects = (agent._without_episodes() for agent in agents if isinstance(agent, BuiltInAgent))
+        for effect in filter(None, dict.fromkeys(effects)):
+            warnings.warn(f"no episode ever ends, so {effect}", stacklevel=4)
 
 
 def _check_size(runs: int, epochs: int, tracked_pairs: int) -> None:

@@ -43,6 +43,12 @@ class WassersteinSARSA(WTDAgent):
         if self.exploration == "posterior":
             self._refuse(["delta"], "exploration='posterior'")
 
+    def update(self, key: Array, state: WTDState, transition: Transition) -> WTDState:
+        """One WTD update of the pair that was tried."""
+        if self.on_policy:
+            checks.check_index("next_action", transition.next_action, state.visits.shape[1])
+        return super().update(key, state, transition)
+
     @property
     def _prior_delta(self) -> Any:
         return self.delta

@@ -87,6 +87,9 @@ class BootstrappedQ(BuiltInAgent):
         by_head = jax.vmap(lambda q: greedy_policy(q, None), in_axes=1)
         return ordered_sum(jax.vmap(by_head)(state.tables.estimates()), 1)
 
+    def _without_episodes(self) -> str:
+        return "BootstrappedQ will follow one head throughout"
+
     def _act(self, key: Array, state: BootstrappedQState, observation: Any, mask: Any) -> Array:
         heads = state.tables.estimates(observation)
         q = jax.lax.dynamic_index_in_dim(heads, state.head, 1, keepdims=False)

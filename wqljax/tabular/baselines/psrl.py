@@ -105,6 +105,11 @@ class PSRL(BuiltInAgent):
         """[S, A] optimal values of the model that is being followed."""
         return state.q
 
+    def _without_episodes(self) -> str:
+        if self._changed("interval"):
+            return ""
+        return f"PSRL will follow each model for {self.interval:,} steps, unless you set interval"
+
     def _act(self, key: Array, state: PSRLState, observation: Any, mask: Any) -> Array:
         return random_argmax(key, entry(state.q, observation), mask)
 
