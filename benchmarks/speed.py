@@ -19,6 +19,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 import wqljax as wq
 from benchmarks import numba_wql, plain_jax_wql
@@ -58,7 +59,7 @@ def mushroom_rl(paper: PaperTask, steps: int) -> Contender | None:
 
 
 def peer(paper: PaperTask, options: argparse.Namespace) -> Contender:
-    if options.agents and (found := mushroom_rl(paper, options.steps)):
+    if options.agents and (found := mushroom_rl(paper, options.steps // 10)):
         return found
     run, steps = numba_wql.prepare(paper), max(options.steps, 100_000)
     return Contender("Numba WQL, one core", run, NUMBA_RUNS, steps, paper.epoch_steps)
@@ -117,7 +118,7 @@ def measure(task: str, options: argparse.Namespace) -> None:
             after = time_peer()
             ratios.append(rates[-1] / statistics.harmonic_mean([before, after]))
             before = after
-        spread = f"{statistics.median(ratios):.3g} ({min(ratios):.3g} to {max(ratios):.3g})"
+        spread = "{:,.4g} ({:,.4g} to {:,.4g})".format(*np.quantile(ratios, [0.5, 0, 1]))
         print_row(task, name, statistics.median(rates), spread, f"{compiling:.1f}")
     print_row(task, base.name, statistics.median(peer_rates), "1", "")
 
