@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from wqljax import mdps, schedules, testing
+    from wqljax import deep, mdps, schedules, testing
     from wqljax.core.barycenters import barycenter, mwtd_update, v_posterior, wtd_target, wtd_update
     from wqljax.core.distance import wasserstein, wasserstein_squared
     from wqljax.core.gaussian import Gaussian
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from wqljax.tabular.sweep import sweep
     from wqljax.tabular.wql import WQL
 
-_SUBMODULES = ("mdps", "schedules", "testing")
+_SUBMODULES = ("deep", "mdps", "schedules", "testing")
 _HOMES = {
     "core.barycenters": ("barycenter", "mwtd_update", "v_posterior", "wtd_target", "wtd_update"),
     "core.distance": ("wasserstein", "wasserstein_squared"),
@@ -94,6 +94,7 @@ __all__ = [
     "aggregate",
     "barycenter",
     "bootstrap",
+    "deep",
     "evaluate_policy",
     "frozen",
     "load_results",

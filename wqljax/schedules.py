@@ -1,4 +1,4 @@
-"""Step-size schedules: pytrees that map a pair's visit count, from 1, to a step size.
+"""Schedules: pytrees that map a count, such as a pair's visits from 1, to a step size or an ε.
 
 Any `wq.frozen` class with such a `__call__` is a schedule. A bare function is not, because
 results could neither record it nor tell it from another.
@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from wqljax.checks import check_number
 from wqljax.pytrees import frozen
 
-__all__ = ["Polynomial"]
+__all__ = ["Linear", "Polynomial"]
 
 
 @frozen
@@ -35,3 +35,25 @@ class Polynomial:
 
     def __call__(self, visits: ArrayLike) -> Array:
         return jnp.minimum(self.scale * jnp.power(self.offset + visits, -self.power), 1)
+
+
+@frozen
+class Linear:
+    """From `start` at 0 to `end` at `steps`, and `end` from then on.
+
+    >>> float(Linear(start=1.0, end=0.5, steps=100)(50))
+    0.75
+    """
+
+    start: float = 1.0
+    end: float = 0.05
+    steps: float = 100_000.0
+
+    def __post_init__(self) -> None:
+        check_number("start", self.start)
+        check_number("end", self.end)
+        check_number("steps", self.steps, 0, math.inf, "()")
+
+    def __call__(self, step: ArrayLike) -> Array:
+        left = jnp.maximum(1 - jnp.divide(step, self.steps), 0)
+        return self.end + left * (self.start - self.end)

@@ -1,7 +1,7 @@
 """The dims and labels of results, and names for the rows of a table and the lines of a plot."""
 
 import json
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,10 @@ def task_constant(results: xr.Dataset, name: str) -> xr.DataArray:
 
 def value_label(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def run_label(coordinates: Mapping[str, Any]) -> str:
+    return ", ".join(_label(dim, value) for dim, value in coordinates.items())
 
 
 def _label_at(array: xr.DataArray, point: xr.DataArray, dim: Hashable) -> str:

@@ -39,6 +39,27 @@ def describe(value: Any, within: tuple[int, ...] = ()) -> Any:
     return _identify(value if is_function else type(value)) | {"settings": settings}
 
 
+def differences(old: Any, new: Any, path: str = "") -> list[str]:
+    """Where two descriptions differ, each in a few words."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        if old.keys() != new.keys():
+            return [f"{path or 'the record'} had {', '.join(old)} and now has {', '.join(new)}"]
+        if list(old) != list(new) and path in ("agents", "tasks", "grid"):
+            return [f"{path} came in another order"]
+        if old.get("type") != new.get("type"):
+            return [f"{path} was {old['type']} and is now {new['type']}"]
+        paths = {
+            key: path if key == "settings" and path else f"{path}.{key}".lstrip(".") for key in old
+        }
+        return [line for key in old for line in differences(old[key], new[key], paths[key])]
+    # As text, since NaN equals nothing.
+    if old == new or str(old) == str(new):
+        return []
+    if path.endswith("source_sha256"):
+        return [f"the code of {path.removesuffix('.source_sha256')} was edited"]
+    return [f"{path} was {old!s:.60} and is now {new!s:.60}"]
+
+
 def _settings(value: Any) -> dict[str, Any]:
     """What can differ between two objects that have the same code."""
     if dataclasses.is_dataclass(value):

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from wqljax.tabular.streams import GENERATOR, threefry
+from wqljax.experiments.streams import GENERATOR, threefry
 
 
 class _Value(NamedTuple):

@@ -10,12 +10,12 @@ from jax import Array, lax
 
 from wqljax.core.numerics import computed_once
 from wqljax.core.particles import Particles
+from wqljax.experiments.streams import GENERATOR, step_bits, step_keys
 from wqljax.indexing import entry
 from wqljax.mdps.simulator import Simulator
 from wqljax.mdps.spec import TaskSpec
 from wqljax.tabular.predraw import loop_with_predraws
 from wqljax.tabular.protocol import Agent, Transition
-from wqljax.tabular.streams import GENERATOR, step_bits, step_keys
 
 # Randomness is drawn for this many steps at once, which lets the generator use vector units.
 _BLOCK_STEPS = 256

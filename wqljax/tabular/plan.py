@@ -7,11 +7,10 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
 from wqljax.checks import check_count
-from wqljax.experiments.batching import Group, group_settings
-from wqljax.experiments.grid import MOST_RUNS, Grid, make_grid, make_seeds, with_settings
+from wqljax.experiments.batching import group_settings
+from wqljax.experiments.grid import MOST_RUNS, make_grid, make_seeds, with_settings
+from wqljax.experiments.layout import Layout, by_label, check_whole_epochs, has_labels
 from wqljax.experiments.provenance import describe
 from wqljax.experiments.runner import fixed_numerics
 from wqljax.mdps.model import FiniteMDP, check_task
@@ -25,34 +24,16 @@ MOST_RECORDED_EPOCHS = 1_000_000_000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Plan:
+class Plan(Layout):
     agents: dict[str, Agent]
     tasks: dict[str, FiniteMDP]
-    # Those of "agent" and "task" that were given as dicts, and so become dims.
-    labelled: tuple[str, ...]
-    grid: Grid
-    # Positions count through agents x grid points.
-    groups: list[Group]
-    seeds: np.ndarray
-    steps: int
-    epoch_steps: int
     reset_each_epoch: bool
     greedy_return: bool
     posteriors: bool
     average_loss: bool
     track_states: tuple[int, ...]
 
-    @property
-    def epochs(self) -> int:
-        return self.steps // self.epoch_steps
-
-    @property
-    def runs(self) -> int:
-        return len(self.agents) * len(self.tasks) * len(self.grid.points) * len(self.seeds)
-
     def experiment(self) -> str:
-        """JSON of everything that decides the results. Equal texts mean the same experiment."""
-        is_count = np.array_equal(self.seeds, np.arange(len(self.seeds)))
         options = ("steps", "epoch_steps", "reset_each_epoch", "greedy_return", "posteriors")
         # Named only when in use, so that a stored experiment without them is still recognised.
         extras = [name for name in ("average_loss", "track_states") if getattr(self, name)]
@@ -61,7 +42,7 @@ class Plan:
                 "agents": describe(self.agents),
                 "tasks": {label: mdp._describe() for label, mdp in self.tasks.items()},
                 **describe(self.grid.given),
-                "seeds": len(self.seeds) if is_count else self.seeds.tolist(),
+                "seeds": self.recorded_seeds,
                 **{name: getattr(self, name) for name in (*options, *extras)},
             }
         )
@@ -82,8 +63,8 @@ def plan_sweep(
     average_loss: bool = False,
     track_states: Iterable[int] | None = None,
 ) -> Plan:
-    agents = _by_label("agent", agent, type(agent).__name__)
-    tasks = _by_label("task", mdp, getattr(mdp, "name", ""))
+    agents = by_label("agent", agent, type(agent).__name__)
+    tasks = by_label("task", mdp, getattr(mdp, "name", ""))
     for subject in agents.values():
         check_protocol(subject)
     for task in tasks.values():
@@ -117,7 +98,7 @@ def plan_sweep(
     return Plan(
         agents=agents,
         tasks=tasks,
-        labelled=tuple(dim for dim, x in (("agent", agent), ("task", mdp)) if _has_labels(x)),
+        labelled=tuple(dim for dim, x in (("agent", agent), ("task", mdp)) if has_labels(x)),
         grid=layout,
         groups=groups,
         seeds=seed_values,
@@ -131,24 +112,6 @@ def plan_sweep(
     )
 
 
-def _has_labels(given: Any) -> bool:
-    # Some dataclass libraries make an agent a Mapping of its own fields.
-    return isinstance(given, Mapping) and not isinstance(given, Agent)
-
-
-def _by_label(kind: str, given: Any, default_label: str) -> dict[str, Any]:
-    if type(given) in (list, tuple):
-        raise TypeError(f"give several {kind}s as a dict, {{label: {kind}}}")
-    if not _has_labels(given):
-        return {default_label: given}
-    if not given:
-        raise ValueError(f"the dict of {kind}s is empty")
-    for label in given:
-        if not isinstance(label, str):
-            raise TypeError(f"{kind} labels must be strings, got {label!r}")
-    return dict(given)
-
-
 def _checked_lengths(
     steps: int, epoch_steps: int | None, tasks: Iterable[FiniteMDP]
 ) -> tuple[int, int]:
@@ -157,13 +120,7 @@ def _checked_lengths(
         horizon = max(task.horizon or 1 for task in tasks)
         epoch_steps = horizon * math.ceil(_SHORTEST_DEFAULT_EPOCH / horizon)
     epoch_steps = check_count("epoch_steps", epoch_steps, maximum=10**9)
-    if steps % epoch_steps:
-        below = steps - steps % epoch_steps
-        nearest = " or ".join(str(total) for total in (below, below + epoch_steps) if total)
-        raise ValueError(
-            f"{steps} steps do not fill whole epochs of {epoch_steps}; "
-            f"use {nearest} steps, or change epoch_steps"
-        )
+    check_whole_epochs(steps, epoch_steps)
     return steps, epoch_steps
 
 

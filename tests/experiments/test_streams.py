@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from wqljax.tabular.streams import step_bits, step_keys
+from wqljax.experiments.streams import step_bits, step_keys
 
 STEPS = jnp.array([0, 1, 2, 255, 256, 999_999_999])
 
