@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from wqljax.checks import check_choice
-from wqljax.cli.assignments import parse_settings
+from wqljax.cli.assignments import parse_settings, split_settings
 from wqljax.cli.catalogue import AGENTS, find_agent
 from wqljax.experiments.grid import settings_of, with_settings
 from wqljax.mdps.model import FiniteMDP
@@ -21,7 +21,7 @@ def choose_agents(
     if len(set(names)) < len(names):
         raise ValueError("--agent names the same agent twice")
     found = {name: find_agent(name) for name in names}
-    shared, own = _split_settings(parse_settings(options.set), grid, found)
+    shared, own = split_settings(parse_settings(options.set), grid, found, AGENTS)
 
     # The paper's values were picked for its discount.
     as_in_paper = mdp.discount == paper.build().discount
@@ -64,33 +64,6 @@ def choose_agents(
     if len(set(priors.values())) == 1:
         lines = [f"Prior: {next(iter(priors.values()))}"]
     return agents, lines + [f"Preset for {mdp.name}: {' '.join(presets)}"] * bool(presets)
-
-
-def _split_settings(
-    settings: dict[str, Any], grid: dict[str, Any], agents: dict[str, Agent]
-) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-    """Those for every agent, and those written AGENT.NAME. One that an agent lacks is refused."""
-    shared, own = dict(settings), {name: dict[str, Any]() for name in agents}
-    for name in agents:
-        prefix = f"{name.replace('-', '_')}."
-        for path in [path for path in shared if path.lower().startswith(prefix.lower())]:
-            own[name][path[len(prefix) :]] = shared.pop(path)
-        for path in grid:
-            if path.lower().startswith(prefix.lower()):
-                raise ValueError(f"--grid {path}: a grid is for every agent, so run {name} alone")
-        for setting in (shared | own[name]).keys() & grid.keys():
-            raise ValueError(f"{setting!r} is in both --set and --grid")
-
-    for path in shared | grid:
-        setting = path.partition(".")[0]
-        owners = [name for name, agent in agents.items() if setting in settings_of(agent)]
-        if not owners and "." in path and setting.lower() in AGENTS:
-            raise ValueError(f"{path} is for {setting}, which --agent does not name")
-        if 0 < len(owners) < len(agents):
-            others = ", ".join(name for name in agents if name not in owners)
-            way = f"run {owners[0]} alone" if path in grid else f"write {owners[0]}.{path}=VALUE"
-            raise ValueError(f"{setting!r} is a setting of {owners[0]}, not of {others}; {way}")
-    return shared, own
 
 
 def _takes_a_range(agent: Agent) -> bool:

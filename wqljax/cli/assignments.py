@@ -1,7 +1,10 @@
 """Read the NAME=VALUE words of --set and --grid."""
 
 import contextlib
+from collections.abc import Collection
 from typing import Any
+
+from wqljax.experiments.grid import settings_of
 
 _KEYWORDS = {"none": None, "true": True, "false": False}
 
@@ -25,6 +28,33 @@ def parse_settings(words: list[str]) -> dict[str, Any]:
         if len(values) != 1:
             raise ValueError(f"--set {name} needs one value; to try several use --grid")
     return {name: values[0] for name, values in axes.items()}
+
+
+def split_settings(
+    settings: dict[str, Any], grid: dict[str, Any], agents: dict[str, Any], known: Collection[str]
+) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """Those for every agent, and those written AGENT.NAME. One that an agent lacks is refused."""
+    shared, own = dict(settings), {name: dict[str, Any]() for name in agents}
+    for name in agents:
+        prefix = f"{name.replace('-', '_')}."
+        for path in [path for path in shared if path.lower().startswith(prefix.lower())]:
+            own[name][path[len(prefix) :]] = shared.pop(path)
+        for path in grid:
+            if path.lower().startswith(prefix.lower()):
+                raise ValueError(f"--grid {path}: a grid is for every agent, so run {name} alone")
+        for setting in (shared | own[name]).keys() & grid.keys():
+            raise ValueError(f"{setting!r} is in both --set and --grid")
+
+    for path in shared | grid:
+        setting = path.partition(".")[0]
+        owners = [name for name, agent in agents.items() if setting in settings_of(agent)]
+        if not owners and "." in path and setting.lower() in known:
+            raise ValueError(f"{path} is for {setting}, which --agent does not name")
+        if 0 < len(owners) < len(agents):
+            others = ", ".join(name for name in agents if name not in owners)
+            way = f"run {owners[0]} alone" if path in grid else f"write {owners[0]}.{path}=VALUE"
+            raise ValueError(f"{setting!r} is a setting of {owners[0]}, not of {others}; {way}")
+    return shared, own
 
 
 def _parse_value(text: str) -> Any:

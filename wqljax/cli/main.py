@@ -1,6 +1,7 @@
 """Parse the flags, run a subcommand, and turn a user's mistake into one line."""
 
 import argparse
+import functools
 import importlib
 import os
 import sys
@@ -10,6 +11,7 @@ from typing import Any, NoReturn
 import wqljax
 from wqljax.names import unknown_name
 
+_POSITIONAL = ("command", "task", "env", "folder", "folders")
 _TASK_HELP = "chain, river_swim, six_arms or taxi"
 _AGENT_HELP = (
     "one or more of wql (the default), pwql, mwql, sarsa, expected_sarsa, ql, double_ql, "
@@ -38,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes again at exit, and would report the same failure there.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (ValueError, OSError, MemoryError) as error:
+    except (ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
         print("wqljax: error:", *str(error).split(), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
@@ -53,6 +55,8 @@ def _parse(words: list[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, add_flags, summary in (
         ("run", _add_run_flags, "run many seeds of agents on a task, and score them"),
+        ("train", _add_train_flags, "train deep agents on a gymnax environment"),
+        ("evaluate", _add_evaluate_flags, "play greedy episodes with trained policies"),
         ("solve", _add_solve_flags, "print a task's exact optimal values and policy"),
         ("plot", _add_plot_flags, "draw stored results"),
     ):
@@ -63,21 +67,20 @@ def _parse(words: list[str]) -> argparse.Namespace:
     options, extra = parser.parse_known_args(words or ["--help"])
     if extra and extra[0].startswith("-"):
         flags = [f"--{name.replace('_', '-')}" for name in vars(options)]
-        flags = [flag for flag in flags if flag not in ("--command", "--task", "--folders")]
-        hint = ". An agent's setting goes in --set NAME=VALUE" if options.command == "run" else ""
+        flags = [flag for flag in flags if flag[2:] not in _POSITIONAL]
+        hint = ". An agent's setting goes in --set NAME=VALUE" if "--set" in flags else ""
         raise ValueError(unknown_name("flag", extra[0].partition("=")[0], flags) + hint)
     if extra:
         raise ValueError(f"unexpected argument {extra[0]!r}")
     return options
 
 
-def _add_run_flags(parser: argparse.ArgumentParser) -> None:
-    def add_list(flag: str, metavar: str, text: str) -> None:
-        parser.add_argument(
-            flag, nargs="+", action="extend", default=[], metavar=metavar, help=text
-        )
+def _add_list(parser: argparse.ArgumentParser, flag: str, metavar: str, text: str) -> None:
+    parser.add_argument(flag, nargs="+", action="extend", default=[], metavar=metavar, help=text)
 
-    add = parser.add_argument
+
+def _add_run_flags(parser: argparse.ArgumentParser) -> None:
+    add, add_list = parser.add_argument, functools.partial(_add_list, parser)
     add("task", metavar="TASK", help=_TASK_HELP)
     add_list("--agent", "NAME", _AGENT_HELP)
     add("--seeds", type=count, default=256, metavar="N", help="seeds 0 to N-1 (default: 256)")
@@ -102,6 +105,41 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="DIR", help="for results.nc and curves.png (default: results/TASK-ID)")
 
 
+def _add_train_flags(parser: argparse.ArgumentParser) -> None:
+    add, add_list = parser.add_argument, functools.partial(_add_list, parser)
+    add(
+        "env",
+        metavar="ENV",
+        help="a gymnax id with discrete actions. DeepSea-bsuite, CartPole-v1, Acrobot-v1, "
+        "MountainCar-v0 and the five GAME-MinAtar have presets",
+    )
+    add_list("--agent", "NAME", "one or more of pdqn (the default), gdqn, ddqn and bdqn")
+    add("--seeds", type=count, default=1, metavar="N", help="seeds 0 to N-1 (default: 1)")
+    for flag, meaning in (
+        ("--steps", "environment steps per run"),
+        ("--epoch-steps", "steps per report and evaluation"),
+        ("--num-envs", "copies of the environment in each run"),
+        ("--eval-episodes", "greedy episodes after each epoch"),
+    ):
+        add(flag, type=count, metavar="N", help=f"{meaning} (default: the preset's)")
+    add("--size", type=count, metavar="N", help="of DeepSea (default: 10)")
+    add("--sticky", type=float, metavar="P", help="chance that an action repeats (MinAtar: 0.1)")
+    add_list("--set", "NAME=V", "fix a setting of every agent, or as pdqn.q_max=2, of one")
+    add_list("--grid", "NAME=V,V", "try every combination of these values")
+    add("--batch-width", type=count, metavar="N", help="runs that are vmapped together")
+    add("--checkpoint-seconds", type=float, default=60, metavar="S", help="default: 60")
+    add("--tensorboard", action="store_true", help="write logs to DIR/tensorboard")
+    add("--out", metavar="DIR", help="for results and checkpoints (default: results/ENV-ID)")
+
+
+def _add_evaluate_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folder", metavar="DIR", help="the --out of a training, finished or not")
+    add("--episodes", type=count, default=100, metavar="N", help="for each run (default: 100)")
+    add("--epsilon", type=float, default=0, metavar="P", help="chance of a random action")
+    add("--seed", type=count, default=0, metavar="N", help="of the episodes (default: 0)")
+
+
 def _add_solve_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("task", metavar="TASK", help=_TASK_HELP)
     parser.add_argument("--discount", type=float, metavar="G", help="default: the task's own")
@@ -116,7 +154,8 @@ def _add_plot_flags(parser: argparse.ArgumentParser) -> None:
         "--variable",
         metavar="NAME",
         help="for curves: online_return (the default), regret, cumulative_regret, episodes, "
-        "greedy_return or average_loss. For a heatmap: score (the default), mean_return or regret",
+        "greedy_return, average_loss, loss or spread. For a heatmap: score (the default), "
+        "mean_return, regret, final_return or peak_return",
     )
     add("--statistic", metavar="NAME", help="mean (the default), or iqm")
     add("--state", type=count, metavar="S", help="for posteriors (default: the first tracked)")

@@ -9,7 +9,7 @@ import xarray as xr
 
 from wqljax.checks import check_choice
 from wqljax.cli.tables import print_scores
-from wqljax.experiments.labels import grid_dims
+from wqljax.experiments.labels import grid_dims, is_training
 from wqljax.experiments.plots import MOST_CURVES, plot_curves, plot_heatmap, plot_posteriors
 from wqljax.experiments.storage import FILE_NAME, load_results, results_file
 
@@ -72,7 +72,7 @@ def _choices(options: argparse.Namespace) -> dict[str, Any]:
 def _check_recorded(folder: str, results: xr.Dataset, options: argparse.Namespace) -> None:
     """The plots check this too, but name the fix in Python's terms."""
     wanted = "tracked_mean" if options.kind == "posteriors" else options.variable
-    if wanted in _RECORDED_BY and wanted not in results:
+    if wanted in _RECORDED_BY and wanted not in results and not is_training(results):
         raise ValueError(f"{folder} has no {wanted}: run it with {_RECORDED_BY[wanted]}")
     axes = [dim for dim in grid_dims(results) if results.sizes[dim] > 1]
     if options.kind == "heatmap" and (len(axes) > 2 or len(grid_dims(results)) < 2):
@@ -87,7 +87,7 @@ def _default_variable(all_results: Collection[xr.Dataset]) -> str:
     has_returns = (results["online_return"].notnull() for results in all_results)
     if any(known.all({"seed"} & set(known.dims)).any() for known in has_returns):
         return "online_return"
-    return "regret"
+    return "loss" if any(map(is_training, all_results)) else "regret"
 
 
 def picture_beside(file: Path, kind: str) -> Path:
@@ -97,7 +97,8 @@ def picture_beside(file: Path, kind: str) -> Path:
 
 def draw(loaded: dict[str, xr.Dataset], picture: Path, **choices: Any) -> str:
     """Save the curves, or the best of them if there are too many. Returns a note that says so."""
-    choices.setdefault("variable", _default_variable(loaded.values()))
+    if "variable" not in choices:
+        choices["variable"] = _default_variable(loaded.values())
     total = sum(_total_regrets(results).size for results in loaded.values())
     note = ""
     if total > MOST_CURVES:
@@ -105,15 +106,20 @@ def draw(loaded: dict[str, xr.Dataset], picture: Path, **choices: Any) -> str:
         loaded = {folder: _lowest_regret(results, each) for folder, results in loaded.items()}
         shown = sum(_total_regrets(results).size for results in loaded.values())
         within = " in each result" if len(loaded) > 1 else ""
-        note = f" (the {shown} of {total} settings with the lowest regret{within})"
+        best = "highest return" if any(map(is_training, loaded.values())) else "lowest regret"
+        note = f" (the {shown} of {total} settings with the {best}{within})"
     only = next(iter(loaded.values()))
     plot_curves(only if len(loaded) == 1 else loaded, picture, **choices)
     return note
 
 
 def _total_regrets(results: xr.Dataset) -> xr.DataArray:
-    """Per agent and setting."""
-    regret = results["regret"]
+    """Per agent and setting. A deep training has none, and its lost return ranks the same way."""
+    regret = (
+        results["regret"]
+        if "regret" in results
+        else -results.get("greedy_return", results["online_return"])
+    )
     return regret.sum(
         [dim for dim in ("task", "seed", "epoch") if dim in regret.dims], skipna=False
     )

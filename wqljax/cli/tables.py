@@ -9,8 +9,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from wqljax.experiments.labels import each_point, recorded_name
-from wqljax.experiments.statistics import mean_and_interval, summarize
+from wqljax.experiments.labels import each_point, is_training, recorded_name
+from wqljax.experiments.statistics import mean_and_interval, nan_notice, summarize
 
 
 def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -24,27 +24,55 @@ def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 
 def print_scores(results: xr.Dataset) -> None:
+    (_print_training if is_training(results) else _print_sweep)(results)
+
+
+def _print_training(results: xr.Dataset) -> None:
+    summary = summarize(results)
+    titles = {"score": "score"} if summary["best_return"].notna().any() else {}
+    titles |= {"mean_return": "mean return"}
+    if "final_return" in summary:
+        titles |= {"final_return": "last greedy return", "peak_return": "best greedy return"}
+    rows, points = [], each_point(results["loss"], list(filter(None, summary.index.names)))
+    for (label, _), (_, row) in zip(points, summary.iterrows(), strict=True):
+        cells = [with_margin(row[x], row[f"{x}_high"] - row[x], 3) for x in titles]
+        rows.append([label or recorded_name(results, "agent"), *cells])
+    print_table(["agent", *titles.values()], rows)
+
+    method = _method(int(summary["seeds"].iloc[0]))
+    scale = " Score: 0 is the uniform policy, 1 the best return." * ("score" in titles)
+    print(f"\n{method}. Mean return is over all of training.{scale}")
+    if results["nan_step"].any():
+        print(f"n/a: {nan_notice(results)}.")
+    elif summary["mean_return"].isna().any():
+        print("n/a: some epoch ended no episode. Lengthen the epochs.")
+
+
+def _method(seeds: int) -> str:
+    return f"± is the 95% interval over {seeds:,} seeds" if seeds > 1 else "One seed: no interval"
+
+
+def _print_sweep(results: xr.Dataset) -> None:
     summary = summarize(results)
     dims = list(filter(None, summary.index.names))
     rows, points = [], each_point(results["regret"], dims)
     for (label, _), (_, row) in zip(points, summary.iterrows(), strict=True):
         cells = [
-            _with_margin(row[name], row[f"{name}_high"] - row[name], decimals)
+            with_margin(row[name], row[f"{name}_high"] - row[name], decimals)
             for name, decimals in (("score", 3), ("mean_return", None), ("regret", None))
         ]
         label = label or recorded_name(results, "agent")
-        rows.append([label, cells[0], cells[1], _with_margin(row["best_return"]), cells[2]])
+        rows.append([label, cells[0], cells[1], with_margin(row["best_return"]), cells[2]])
     headers = ["agent", "score", "mean return", "best return", "regret"]
     if "average_loss" in results:
         headers.append("average loss")
         final = results["average_loss"].isel(epoch=-1, missing_dims="ignore")
         for cells, (_, losses) in zip(rows, each_point(final, dims), strict=True):
             mean, _, high = map(float, mean_and_interval(losses, 0.95))
-            cells.append(_with_margin(mean, high - mean))
+            cells.append(with_margin(mean, high - mean))
     print_table(headers, rows)
 
-    seeds = int(summary["seeds"].iloc[0])
-    method = f"± is the 95% interval over {seeds:,} seeds" if seeds > 1 else "One seed: no interval"
+    method = _method(int(summary["seeds"].iloc[0]))
     print(f"\n{method}. Score: 0 is the uniform policy, 1 the exact optimum.")
     if summary["regret"].isna().any():
         print("n/a regret: a run's values became NaN.")
@@ -57,7 +85,7 @@ def print_scores(results: xr.Dataset) -> None:
         print("n/a: the optimal policy's return is not above the uniform policy's.")
 
 
-def _with_margin(value: float, margin: float = math.nan, decimals: int | None = None) -> str:
+def with_margin(value: float, margin: float = math.nan, decimals: int | None = None) -> str:
     if math.isnan(value):
         return "n/a"
     if decimals is None:

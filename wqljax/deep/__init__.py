@@ -5,6 +5,7 @@ The names in `__all__` are the public interface.
 
 from wqljax.deep.agent import AgentState, DeepAgent
 from wqljax.deep.baselines import BootstrappedDQN, DoubleDQN
+from wqljax.deep.deep_sea import deep_sea_cells, plot_deep_sea
 from wqljax.deep.losses import (
     bootstrapped_dqn_loss,
     double_dqn_loss,
@@ -19,3 +20,31 @@ from wqljax.deep.spec import Batch, Spec
 from wqljax.deep.torsos import MLP, MinAtar, Nature
 from wqljax.deep.training import train
 from wqljax.deep.wasserstein_dqn import PDQN, GaussianDQN
+
+__all__ = [
+    "MLP",
+    "PDQN",
+    "AgentState",
+    "Batch",
+    "BootstrappedDQN",
+    "DeepAgent",
+    "DoubleDQN",
+    "GaussianDQN",
+    "MinAtar",
+    "MultiHead",
+    "Nature",
+    "Policy",
+    "Preset",
+    "PriorPull",
+    "Spec",
+    "bootstrapped_dqn_loss",
+    "deep_sea_cells",
+    "double_dqn_loss",
+    "evaluate",
+    "gaussian_dqn_loss",
+    "load_policy",
+    "particle_dqn_loss",
+    "plot_deep_sea",
+    "preset",
+    "train",
+]

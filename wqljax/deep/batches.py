@@ -77,9 +77,9 @@ def _too_large(run: Run, at_once: int, free: int) -> str:
     capacity = run.replay.transitions.action.shape[1]
     return (
         f"a replay of {capacity:,} transitions takes {_size(_bytes(run.replay))}, and the networks "
-        f"{_size(_bytes(run.agent))}. {at_once:,} at once would take over {_SHARE_OF_MEMORY:.0%} of "
-        f"the {_size(free)} of free memory. Lower replay_capacity or batch_width, or set encoding "
-        "to binary or one_hot if the observations allow it"
+        f"{_size(_bytes(run.agent))}. {at_once:,} at once would take over "
+        f"{_SHARE_OF_MEMORY:.0%} of the {_size(free)} of free memory. Lower replay_capacity or "
+        "batch_width, or set encoding to binary or one_hot if the observations allow it"
     )
 
 

@@ -111,6 +111,9 @@ def evaluate(
                 f"the policy has observations {list(trained[0])} and {trained[1]} actions, and "
                 f"{task.name} has {list(given[0])} and {given[1]}"
             )
+        # A network of NaNs acts at random, and its returns must not pass for an agent's.
+        if not all(np.isfinite(x).all() for x in jax.tree.leaves(policy.state.params)):
+            return np.full(episodes, np.nan, np.float32)
         seeds = np.array([policy.seed, seed], np.uint32)
         return np.asarray(_returns(task, episodes, policy.agent, policy.state, seeds, epsilon))
 

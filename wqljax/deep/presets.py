@@ -142,9 +142,14 @@ def _untuned() -> tuple[dict[str, DeepAgent], dict[str, Any]]:
 
 def _minatar() -> tuple[dict[str, DeepAgent], dict[str, Any]]:
     epsilon = Linear(start=1, end=0.05, steps=100_000)
-    shared = {"torso": MinAtar(), "encoding": "binary", "learning_rate": 5e-4, "huber": 1.0}
-    shared |= {"steps_per_update": 4, "learning_starts": 5_000, "target_period": 250}
-    options = {"steps": 500_000, "epoch_steps": 20_000, "num_envs": 4, "eval_episodes": 20}
+    shared = {
+        "torso": MinAtar(),
+        "encoding": "binary",
+        "learning_rate": 5e-4,
+        "huber": 1.0,
+    }
+    shared |= {"steps_per_update": 8, "learning_starts": 5_000, "target_period": 125}
+    options = {"steps": 500_000, "epoch_steps": 20_000, "num_envs": 8, "eval_episodes": 20}
     return _four_agents(shared, {"q_max": 5, "epsilon": epsilon}, epsilon), options
 
 
@@ -156,5 +161,4 @@ def _full_name(name: str, known: list[str]) -> str:
         for full in known:
             if spelling(full) == str(name).lower():
                 return full
-    lowered = {full.lower(): full for full in known}
-    raise ValueError(unknown_name("gymnax environment", name, lowered.values()))
+    raise ValueError(unknown_name("gymnax environment", name, known))

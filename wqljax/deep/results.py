@@ -1,7 +1,6 @@
 """Lay a training's reports out as a Dataset, and its final states along the same axes."""
 
 import functools
-import warnings
 from collections import defaultdict
 from typing import Any
 
@@ -12,7 +11,6 @@ import xarray as xr
 
 from wqljax.deep.environment import Task, play
 from wqljax.deep.plan import Plan
-from wqljax.experiments.labels import each_point
 from wqljax.experiments.layout import Outcome, as_dataset, merge
 from wqljax.experiments.long_runs import RunBatch
 from wqljax.experiments.runner import Arrays
@@ -33,7 +31,6 @@ _VARIABLES = {
     "tracked_particles": ((*_TRACKED, "particle"), "its particles"),
 }
 _UNIFORM_EPISODES = 128
-_MOST_NAMED = 5
 
 # A task's number, a batch, and its final agent states and reports.
 Finished = tuple[int, RunBatch, Any, Arrays]
@@ -70,28 +67,6 @@ def assemble_states(plan: Plan, finished: list[Finished]) -> Any:
     if len(forms) == 1:
         return jax.tree.map(lambda *columns: jnp.asarray(arranged(*columns)), *states)
     return arranged(*map(_one_by_one, states))
-
-
-def nan_notice(results: xr.Dataset) -> str:
-    """Which runs' losses turned NaN, and when. Empty if none did."""
-    steps = results["nan_step"]
-    failed = [
-        f"{label} at step {int(step):,}"
-        for label, step in each_point(steps, list(steps.dims))
-        if step
-    ]
-    if not failed:
-        return ""
-    more = f"; and {len(failed) - _MOST_NAMED} more" if len(failed) > _MOST_NAMED else ""
-    return (
-        f"the loss turned NaN or infinite in {len(failed):,} of {steps.size:,} runs, whose curves "
-        f"are NaN from then on: {'; '.join(failed[:_MOST_NAMED])}{more}. See results.nan_step"
-    )
-
-
-def warn_of_nan(results: xr.Dataset) -> None:
-    if results["nan_step"].any():
-        warnings.warn(nan_notice(results), stacklevel=3)
 
 
 def _voided(reports: Arrays) -> Arrays:

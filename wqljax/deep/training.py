@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import math
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,14 @@ from wqljax.deep.agent import DeepAgent
 from wqljax.deep.batches import fitting_width, make_batches
 from wqljax.deep.encodings import PROMISES
 from wqljax.deep.plan import Plan, plan_training
-from wqljax.deep.results import CURVES, assemble_results, assemble_states, warn_of_nan
+from wqljax.deep.results import CURVES, assemble_results, assemble_states
 from wqljax.experiments import checkpoints
 from wqljax.experiments.labels import run_label
 from wqljax.experiments.long_runs import Course, RunBatch, run_batches
 from wqljax.experiments.progress import progress_bar
 from wqljax.experiments.provenance import describe
 from wqljax.experiments.runner import Arrays, fixed_numerics
+from wqljax.experiments.statistics import nan_notice
 from wqljax.experiments.tensorboard import TensorBoardLogs
 
 Folder = str | os.PathLike[str]
@@ -96,7 +98,8 @@ def train(
     state, results = run_training(
         plan, checkpoint, checkpoint_seconds, tensorboard, batch_width, progress
     )
-    warn_of_nan(results)
+    if results["nan_step"].any():
+        warnings.warn(nan_notice(results), stacklevel=2)
     return state, results
 
 

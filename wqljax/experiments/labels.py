@@ -14,8 +14,18 @@ def check_results(results: Any) -> None:
     if not isinstance(results, xr.Dataset):
         raise TypeError(f"expected a sweep's Dataset, got a {type(results).__name__}")
     for name in ("online_return", "regret", "uniform_return", "best_return"):
-        if name not in results:
+        if name not in results and not (name == "regret" and is_training(results)):
             raise ValueError(f"expected a sweep's Dataset, but this one has no {name!r}")
+
+
+def is_training(results: xr.Dataset) -> bool:
+    """Deep trainings have a loss. They have no regret, since q* is unknown."""
+    return "loss" in results and "regret" not in results
+
+
+def run_dims(results: xr.Dataset) -> tuple[Hashable, ...]:
+    """The dims of a curve, in their order."""
+    return results["online_return"].dims
 
 
 def check_distinct_seeds(name: str, runs: xr.Dataset | xr.DataArray) -> None:
@@ -27,7 +37,7 @@ def check_distinct_seeds(name: str, runs: xr.Dataset | xr.DataArray) -> None:
 
 def grid_dims(results: xr.Dataset) -> list[str]:
     """The dims along which settings vary: the grid's axes, or `setting`."""
-    dims = map(str, results["regret"].dims)
+    dims = map(str, run_dims(results))
     return [dim for dim in dims if dim not in ("agent", "task", "seed", "epoch")]
 
 

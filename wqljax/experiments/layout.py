@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -52,6 +52,10 @@ class Layout:
     def recorded_seeds(self) -> int | list[int]:
         is_count = np.array_equal(self.seeds, np.arange(len(self.seeds)))
         return len(self.seeds) if is_count else self.seeds.tolist()
+
+    def without_lone_agent_dim(self) -> Self:
+        """As from Python, one agent makes no dim. Its name stays in the record."""
+        return self if len(self.agents) > 1 else dataclasses.replace(self, labelled=())
 
     def experiment(self) -> str:
         """JSON of everything that decides the results. Equal texts mean the same experiment."""

@@ -7,7 +7,13 @@ import numpy as np
 import xarray as xr
 
 from wqljax.checks import check_choice
-from wqljax.experiments.labels import check_distinct_seeds, check_results, each_point, grid_dims
+from wqljax.experiments.labels import (
+    check_distinct_seeds,
+    check_results,
+    each_point,
+    grid_dims,
+    run_dims,
+)
 from wqljax.experiments.statistics import run_totals
 
 
@@ -23,11 +29,12 @@ def select_best(
     Args:
         results: a sweep's results, with at least 2 seeds.
         over: the dims to choose along; by default every grid dim, or `setting`.
-        by: "score" for the highest mean score, or "regret" for the lowest mean total regret.
+        by: "score" or "mean_return" for the highest mean, or "regret" for the lowest mean total
+            regret. Deep trainings have "final_return" and "peak_return" in place of regret.
             A setting with NaN in the first half never wins.
     """
     check_results(results)
-    check_choice("criterion", by, ["score", "regret"])
+    check_choice("criterion", by, run_totals(results))
     dims = _dims_to_choose(results, over)
     seeds = results.sizes.get("seed", 1)
     if seeds < 2:
@@ -40,7 +47,7 @@ def select_best(
     tuning = results.isel(seed=first)
     chosen = results.isel(_winners(tuning, dims, by) if dims else {}).isel(seed=second)
     record = {"over": dims, "by": by, "seeds": tuning["seed"].values.tolist()}
-    kept = [dim for dim in results["regret"].dims if dim in chosen.dims]
+    kept = [dim for dim in run_dims(results) if dim in chosen.dims]
     return chosen.transpose(*kept, ...).assign_attrs(selection=json.dumps(record))
 
 
@@ -60,13 +67,20 @@ def _winners(tuning: xr.Dataset, dims: list[str], by: str) -> dict[Hashable, xr.
     hopeless = mean.isnull().all(dims)
     for label, is_hopeless in each_point(hopeless, list(hopeless.dims)):
         if is_hopeless:
-            causes = {
-                "score": "an epoch ended no episode, or the best return is not above the uniform "
-                'policy\'s. Try by="regret"',
-                "regret": "each has a run whose values became NaN",
-            }
             where = f" for {label}" if label else ""
-            raise ValueError(f"every setting's {by} is NaN{where}: {causes[by]}")
-    positions = (mean if by == "score" else -mean).argmax(dims)
+            raise ValueError(f"every setting's {by} is NaN{where}: {_cause_of_nan(tuning, by)}")
+    positions = (-mean if by == "regret" else mean).argmax(dims)
     assert isinstance(positions, dict)
     return {dim: position.variable for dim, position in positions.items()}
+
+
+def _cause_of_nan(tuning: xr.Dataset, by: str) -> str:
+    other = f'Try by="{"regret" if "regret" in tuning else "final_return"}"'
+    causes = {
+        "score": "an epoch ended no episode, or the best return is not above the uniform "
+        f"policy's. {other}",
+        "mean_return": f"an epoch ended no episode. {other}",
+    }
+    if by == "score" and tuning["best_return"].isnull().any():
+        return f"the best return is unknown. {other}"
+    return causes.get(by, "each has a run whose values became NaN")

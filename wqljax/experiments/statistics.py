@@ -6,14 +6,16 @@ import scipy.special
 import xarray as xr
 
 from wqljax.checks import check_number
-from wqljax.experiments.labels import task_constant
+from wqljax.experiments.labels import each_point, is_training, run_dims, task_constant
+
+_MOST_NAMED = 5
 
 
 def score(results: xr.Dataset) -> xr.DataArray:
     """Each run's mean `online_return`, scaled so that the uniform policy is 0 and the best is 1.
 
-    NaN if any of the run's epochs ended no episode, or if the best return is no higher than the
-    uniform policy's.
+    NaN if any of the run's epochs ended no episode, or if the best return is unknown or no higher
+    than the uniform policy's.
     """
     uniform, best = task_constant(results, "uniform_return"), task_constant(results, "best_return")
     gap = best - uniform
@@ -25,7 +27,8 @@ def summarize(results: xr.Dataset, confidence: float = 0.95) -> pd.DataFrame:
     """A row per agent, task and setting, with means over seeds and their Student's t intervals.
 
     Columns: `seeds`, `best_return`, and `score`, `mean_return` and `regret` (the run's total),
-    each of the three followed by its `_low` and `_high`.
+    each of the three followed by its `_low` and `_high`. A deep training has no regret. It has
+    `final_return` and `peak_return`: the run's last and best greedy evaluation.
     """
     columns: dict[str, object] = {"seeds": results.sizes.get("seed", 1)}
     for name, values in run_totals(results).items():
@@ -33,19 +36,40 @@ def summarize(results: xr.Dataset, confidence: float = 0.95) -> pd.DataFrame:
         columns |= {name: mean, f"{name}_low": low, f"{name}_high": high}
     table = xr.Dataset(columns | {"best_return": task_constant(results, "best_return")})
     table = table.drop_vars([name for name, coord in table.coords.items() if not coord.dims])
-    dims = [dim for dim in results["regret"].dims if dim in table.dims]
+    dims = [dim for dim in run_dims(results) if dim in table.dims]
     if not dims:
         return pd.DataFrame({name: [column.item()] for name, column in table.items()})
     return table.to_dataframe(dim_order=dims)
 
 
 def run_totals(results: xr.Dataset) -> dict[str, xr.DataArray]:
-    """The numbers that sum up each run: its `score`, `mean_return` and total `regret`."""
-    return {
-        "score": score(results),
-        "mean_return": _mean_return(results),
-        "regret": _as_dim(results["regret"], "epoch").astype(float).sum("epoch", skipna=False),
-    }
+    """The numbers that sum up each run, as `summarize` names them."""
+    totals = {"score": score(results), "mean_return": _mean_return(results)}
+    if not is_training(results):
+        regret = _as_dim(results["regret"], "epoch").astype(float)
+        return totals | {"regret": regret.sum("epoch", skipna=False)}
+    if "greedy_return" in results:
+        greedy = _as_dim(results["greedy_return"], "epoch").astype(float)
+        totals["final_return"] = greedy.isel(epoch=-1, drop=True)
+        totals["peak_return"] = greedy.max("epoch", skipna=False)
+    return totals
+
+
+def nan_notice(results: xr.Dataset) -> str:
+    """Which deep runs' losses turned NaN, and when. Empty if none did."""
+    steps = results["nan_step"]
+    failed = [
+        f"{label} at step {int(step):,}"
+        for label, step in each_point(steps, list(steps.dims))
+        if step
+    ]
+    if not failed:
+        return ""
+    more = f"; and {len(failed) - _MOST_NAMED} more" if len(failed) > _MOST_NAMED else ""
+    return (
+        f"the loss turned NaN or infinite in {len(failed):,} of {steps.size:,} runs, whose curves "
+        f"are NaN from then on: {'; '.join(failed[:_MOST_NAMED])}{more}. See results.nan_step"
+    )
 
 
 def mean_and_interval(

@@ -13,7 +13,9 @@ class TensorBoardLogs:
         try:
             import tensorboardX
         except ImportError:
-            raise ImportError("TensorBoard logs need: pip install 'wqljax[tensorboard]'") from None
+            raise ModuleNotFoundError(
+                "TensorBoard logs need: pip install 'wqljax[tensorboard]'"
+            ) from None
         folder.mkdir(parents=True, exist_ok=True)
         self._folder, self._open = folder, tensorboardX.SummaryWriter
         self._writers: dict[str, Any] = {}

@@ -27,6 +27,8 @@ _AXIS_TITLES = {
     "cumulative_regret": "cumulative regret",
     "average_loss": "average loss",
     "episodes": "episodes per epoch",
+    "loss": "loss",
+    "spread": "std of the Q-posteriors",
 }
 _BEST = "best return"
 
@@ -55,7 +57,8 @@ def plot_curves(
             list of results, one for each task.
         path: where to save the figure; the ending picks PNG, SVG or PDF.
         variable: "online_return", "regret", "cumulative_regret" or "episodes"; or, if they were
-            recorded, "greedy_return" or "average_loss", which gets log-log axes.
+            recorded, "greedy_return" or "average_loss", which gets log-log axes. Deep trainings
+            have "loss" and "spread" in place of regret.
         statistic: "mean" with Student's t bands, or "iqm" with bootstrap bands.
         confidence: the level of the bands.
         ax: axes of your own to draw on, for results of one task.
@@ -174,7 +177,7 @@ def _draw_panel(
             handles[_BEST] = axes.axhline(best, color="0.25", linewidth=0.8, zorder=1)
     if not any(np.isfinite(line).any() for line, *_ in bands):
         notes = {
-            "online_return": "no epoch ended an episode in every seed: plot regret instead",
+            "online_return": "no epoch ended an episode in every seed: plot another variable",
             "average_loss": "no value is above 0, so a log axis can show none",
         }
         figures.add_note(axes, notes.get(variable, "every epoch has NaN in some seed"))

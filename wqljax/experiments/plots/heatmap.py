@@ -19,7 +19,13 @@ from wqljax.experiments.labels import check_results, grid_dims, value_label
 from wqljax.experiments.plots import figures
 from wqljax.experiments.statistics import run_totals
 
-_SCALE_TITLES = {"score": "score", "mean_return": "return per episode", "regret": "total regret"}
+_SCALE_TITLES = {
+    "score": "score",
+    "mean_return": "return per episode",
+    "regret": "total regret",
+    "final_return": "last greedy return",
+    "peak_return": "best greedy return",
+}
 # Past this many along an axis, cells are too small to hold their values.
 _MOST_LABELLED = 20
 
@@ -41,12 +47,15 @@ def plot_heatmap(
         path: where to save the figure; the ending picks PNG, SVG or PDF.
         x: the grid dim to lay across; by default the second of the two.
         y: the grid dim to lay upward; by default the first.
-        variable: "score", "mean_return", or "regret" for the run's total.
+        variable: "score", "mean_return", or "regret" for the run's total. Deep trainings have
+            "final_return" and "peak_return" in place of regret.
         statistic: "mean" or "iqm".
         ax: axes of your own to draw on, for results of one agent and task.
     """
     check_results(results)
-    check_choice("variable", variable, _SCALE_TITLES)
+    check_choice("variable", variable, run_totals(results))
+    if variable == "score" and results["best_return"].isnull().all():
+        raise ValueError("a score needs the best return; draw mean_return or final_return instead")
     x, y = _choose_dims(results, x, y)
     results = results.squeeze([dim for dim in grid_dims(results) if dim not in (x, y)])
     runs = run_totals(results)[variable]

@@ -37,13 +37,16 @@ def plot_posteriors(
         ax: axes of your own to draw on, for results of one agent, task and setting.
     """
     check_results(results)
-    if "tracked_mean" not in results or "tracked_q_star" not in results:
-        raise ValueError("these results track no state; pass track_states=[...] to wq.sweep")
+    if "tracked_mean" not in results:
+        raise ValueError(
+            "these results track no state; pass track_states=[...] to wq.sweep, or "
+            "track_observations to wq.deep.train"
+        )
     if not {"epoch", "action"} <= set(results.dims):
         raise ValueError("a plot of posteriors needs the epoch and action dims")
-    run = _select(_select(results, "tracked_state", state), "seed", seed)
+    run = select_label(select_label(results, "tracked_state", state), "seed", seed)
     mean = run["tracked_mean"]
-    targets = run["tracked_q_star"] if truth is None else _given_truth(run, truth)
+    targets = run.get("tracked_q_star", np.nan) if truth is None else _given_truth(run, truth)
     parts = xr.Dataset({"mean": mean, "std": run.get("tracked_std", np.nan), "truth": targets})
     others = [dim for dim in mean.dims if dim not in ("epoch", "action")]
     stacked = parts.to_dataarray("_part").transpose(..., "_part", "action", "epoch")
@@ -64,13 +67,14 @@ def plot_posteriors(
             shown = "mean ± 1 std" if np.isfinite(panel.values[1]).any() else "point estimates"
             which = f"state {run['tracked_state'].item()}, seed {run['seed'].item()}"
             figures.set_title(axes, title, f"{which}: {shown}")
-        truth_label = "true q*" if truth is None else "true value"
-        handles[truth_label] = Line2D([], [], color="0.25", **_TRUTH_STYLE)
+        if truth is not None or "tracked_q_star" in results:
+            truth_label = "true q*" if truth is None else "true value"
+            handles[truth_label] = Line2D([], [], color="0.25", **_TRUTH_STYLE)
         figures.add_legend(all_axes[0], handles, inside=ax is not None)
     return figures.finish(all_axes[0], path)
 
 
-def _select(results: xr.Dataset, dim: str, label: int | None) -> xr.Dataset:
+def select_label(results: xr.Dataset, dim: str, label: int | None) -> xr.Dataset:
     """The results at one label of `dim`, which `.sel` may have reduced already."""
     name = dim.replace("_", " ")
     if dim not in results.coords:
@@ -90,7 +94,8 @@ def _given_truth(run: xr.Dataset, truth: ArrayLike) -> xr.DataArray:
     if table.dtype.kind not in "iuf":
         raise TypeError(f"truth must be an [S, A] array of numbers, got a {type(truth).__name__}")
     # A task that was swept beside a larger one has actions that are only padding.
-    is_real = run["tracked_q_star"].notnull().values.ravel()
+    known = run.get("tracked_q_star", run["tracked_mean"]).notnull()
+    is_real = known.any([dim for dim in known.dims if dim != "action"]).values
     actions = run["action"].values[is_real]
     last = actions.max(initial=0)
     if table.ndim != 2 or table.shape[0] <= state or table.shape[1] <= last:

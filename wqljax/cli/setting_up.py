@@ -1,0 +1,29 @@
+"""What `run` and `train` both do before they start."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+
+import jax
+
+from wqljax.experiments.devices import use_cpu_devices
+
+
+def use_every_core() -> None:
+    # JAX_NUM_CPU_DEVICES is how a user leaves cores free.
+    if jax.config.values["jax_num_cpu_devices"] < 1:
+        use_cpu_devices()
+
+
+@contextlib.contextmanager
+def checking_input() -> Iterator[list[str]]:
+    """Yields a list that ends up with a line for each distinct warning."""
+    lines: list[str] = []
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", UserWarning)
+            yield lines
+    except TypeError as error:
+        # An agent that breaks the protocol is a user's mistake like any other.
+        raise ValueError(error) from error
+    lines += dict.fromkeys(f"Warning: {warning.message}" for warning in caught)
