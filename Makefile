@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-check --constraint requirements.lock
 
+# pip compiles nothing, so Python must keep what it compiles, or every process starts seconds late.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint paper reference benchmark lock
 
 demo: $(VENV)/.installed

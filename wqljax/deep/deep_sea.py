@@ -91,7 +91,7 @@ def plot_deep_sea(
 def _draw_grid(axes: Axes, moment: xr.Dataset, size: int, colours: ScalarMappable) -> None:
     spread = np.full((size, size), np.nan)
     spread[np.tril_indices(size)] = moment["tracked_std"].values.max(-1)
-    axes.imshow(spread, norm=colours.norm, cmap=colours.cmap)
+    axes.imshow(spread, cmap=colours.cmap, vmin=0, vmax=colours.norm.vmax)
     axes.plot(size - 1, size - 1, "*", color="white", markeredgecolor="black", markersize=9)
     axes.set(title=f"after {int(moment['step']) // size:,} episodes", xlabel="column")
     for axis in (axes.xaxis, axes.yaxis):

@@ -56,7 +56,7 @@ class Plan(Layout):
     def labels(self, task: int, position: int, seed: int) -> dict[str, Any]:
         """One run's coordinates in the results."""
         agent, point = divmod(position, len(self.grid.points))
-        at = (agent, task, *np.unravel_index(point, [len(x) for x in self.grid.dims.values()]))
+        at: Any = (agent, task, *np.unravel_index(point, [len(x) for x in self.grid.dims.values()]))
         found = {
             dim: np.asarray(x)[i].item() for (dim, x), i in zip(self.lead.items(), at, strict=True)
         }

@@ -136,7 +136,7 @@ def unflatten(arrays: Arrays, like: Any) -> Any:
     def fill(path: Any, leaf: Any) -> Any:
         stored = arrays.get(_name(path)) if leaf.size else np.zeros(leaf.shape, leaf.dtype)
         if stored is not None and _is_key(leaf):
-            return jax.random.wrap_key_data(stored, dtype=leaf.dtype)
+            return jax.random.wrap_key_data(jax.numpy.asarray(stored), dtype=leaf.dtype)
         if stored is None or stored.shape != leaf.shape:
             raise ValueError(
                 f"the checkpoint has no {_name(path)} of shape {list(leaf.shape)}: it was made "

@@ -1,0 +1,151 @@
+import dataclasses
+import functools
+
+import flax.linen as nn
+import jax
+import numpy as np
+import optax
+import pytest
+
+import wqljax as wq
+
+deep = wq.deep
+SPEC = deep.Spec(observation_shape=(2,), num_actions=2, low=0, high=1)
+ZERO = np.zeros(2, np.float32)
+KEYS = jax.random.split(jax.random.key(0), 4_000)
+
+
+def with_outputs(agent, outputs):
+    """A state whose linear network gives `outputs` [actions, heads] everywhere."""
+    bias = np.array(outputs, np.float32).T
+    params = {"output": {"kernel": np.zeros((2, *bias.shape), np.float32), "bias": bias}}
+    return deep.AgentState(
+        params=params,
+        target_params=params,
+        prior_params=None,
+        optimizer_state=optax.sgd(1).init(params),
+        updates=np.int32(0),
+        spec=SPEC,
+    )
+
+
+def linear(kind, **settings):
+    return kind(torso=deep.MLP(()), optimizer="sgd", **settings)
+
+
+def share_of_action_1(choose):
+    return float(jax.jit(jax.vmap(choose))(KEYS).mean())
+
+
+@pytest.mark.parametrize(
+    ("agent", "expected"),
+    [
+        (deep.PDQN(q_min=-1, q_max=3, num_particles=5), [[-1, 0, 1, 2, 3]] * 2),
+        (deep.GaussianDQN(q_min=0, q_max=12**0.5), [[3**0.5] * 2, [1, 1]]),
+    ],
+)
+def test_a_new_network_holds_the_prior(agent, expected):
+    q = jax.jit(lambda key: agent.posteriors(agent.init(key, SPEC), ZERO))(KEYS[0])
+    np.testing.assert_allclose(np.squeeze(jax.tree.leaves(q)), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("settings", "step", "share"),
+    [
+        ({}, 0, 0),
+        ({"delta": 0.5}, 0, 1),
+        ({"exploration": "posterior"}, 0, 0.5),
+        ({"epsilon": wq.schedules.Linear(start=1, end=0.2, steps=100)}, 50, 0.3),
+    ],
+)
+def test_pdqn_explores_by_its_policy(settings, step, share):
+    agent = linear(deep.PDQN, num_particles=2, **settings)
+    state = with_outputs(agent, [[8, 0], [4, 6]])
+    acted = share_of_action_1(lambda key: agent.act(key, state, ZERO, step=step))
+    assert acted == pytest.approx(share, abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("agent", "outputs", "share"),
+    [
+        (linear(deep.PDQN, num_particles=2), [[8, 0], [4, 6]], 1),
+        (linear(deep.DoubleDQN), [[3], [3]], 0.5),
+        # Two heads of three vote for action 1, whose mean is the lower.
+        (linear(deep.BootstrappedDQN, num_heads=3), [[9, 0, 0], [0, 1, 1]], 1),
+    ],
+)
+def test_evaluation_is_greedy_and_shares_ties(agent, outputs, share):
+    greedy = functools.partial(
+        agent.greedy_action, state=with_outputs(agent, outputs), observation=ZERO
+    )
+    assert share_of_action_1(greedy) == pytest.approx(share, abs=0.03)
+
+
+def test_bootstrapped_dqn_follows_one_head_an_episode():
+    agent = linear(deep.BootstrappedDQN, num_heads=3)
+    act = functools.partial(
+        agent.act, state=with_outputs(agent, [[9, 0, 0], [0, 1, 1]]), observation=ZERO
+    )
+    assert share_of_action_1(lambda key: act(key, episode_key=KEYS[0])) in (0, 1)
+    assert share_of_action_1(lambda key: act(KEYS[0], episode_key=key)) == pytest.approx(
+        2 / 3, abs=0.03
+    )
+
+
+def test_an_update_on_paper_with_the_pull_and_the_target_copy():
+    pull = deep.PriorPull(weight=0.5, observations=lambda key, spec, replayed: replayed)
+    agent = linear(
+        deep.PDQN, num_particles=2, q_max=4, learning_rate=1, target_period=2, regularizer=pull
+    )
+    start = with_outputs(agent, [[0, 2], [4, 0]])
+    batch = deep.Batch(ZERO[None], np.array([0]), np.array([1.0]), ZERO[None], np.array([True]))
+    update = jax.jit(agent.update)
+    state, loss = update(KEYS[0], start, batch)
+    # TD errors (-1, 1) cost 1. Of the four particles one is 2 below the prior's, which costs 1 too.
+    assert loss == 1 + 0.5 * 1
+    assert state.params["output"]["bias"].T.tolist() == [[1, 2 - 1 + 0.5], [4, 0]]
+    np.testing.assert_equal(jax.device_get(state.target_params), start.params)
+    state, _ = update(KEYS[0], state, batch)
+    np.testing.assert_equal(*jax.device_get([state.target_params, state.params]))
+
+
+def test_a_prior_network_is_added_and_never_trained():
+    agent = linear(
+        deep.BootstrappedDQN, num_heads=1, prior_scale=3, discount=0.5, learning_rate=0.5
+    )
+    prior = with_outputs(agent, [[1], [0]]).params
+    state = dataclasses.replace(with_outputs(agent, [[0], [2]]), prior_params=prior)
+    batch = deep.Batch(ZERO[None], np.array([1]), np.array([1.0]), ZERO[None], np.array([False]))
+    state, loss = jax.jit(agent.update)(KEYS[0], state, batch)
+    # The values are (3, 2), so the target is 2.5.
+    assert loss == 0.25
+    assert agent.posteriors(state, ZERO).mean.tolist() == [3, 2.5]
+    np.testing.assert_equal(jax.device_get(state.prior_params), prior)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"q_min": 2}, "above q_max"),
+        ({"exploration": "mean"}, "unknown exploration"),
+        ({"num_particles": 0}, "num_particles must be at least 1"),
+        ({"epsilon": wq.schedules.Linear(start=2)}, "epsilon must lie in"),
+        ({"optimizer": optax.adam(1e-3)}, "function of the learning rate"),
+        ({"torso": deep.MLP}, "flax.linen module"),
+        ({"regularizer": 0.01}, "PriorPull"),
+        ({"encoding": "onehot"}, "did you mean 'one_hot'"),
+        ({"target_period": 2.5}, "whole number"),
+    ],
+)
+def test_a_bad_setting_is_named(settings, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        deep.PDQN(**settings)
+
+
+@pytest.mark.parametrize(
+    ("torso", "message"),
+    [(deep.MinAtar(), "needs images"), (nn.BatchNorm(False), "keeps 'batch_stats'")],
+)
+def test_a_torso_that_cannot_serve_is_named(torso, message):
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(lambda key: deep.PDQN(torso=torso).init(key, SPEC), KEYS[0])

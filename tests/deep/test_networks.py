@@ -1,0 +1,73 @@
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+
+import wqljax as wq
+from wqljax.deep.encodings import OneHot
+
+deep = wq.deep
+
+
+def filled(module, x):
+    """Seeded parameters, drawn without compiling anything."""
+    random, shapes = np.random.default_rng(0), jax.eval_shape(module.init, jax.random.key(0), x)
+    return jax.tree.map(lambda s: random.normal(0, 0.1, s.shape).astype(np.float32), shapes)
+
+
+def convolved(x, layer, stride):
+    y = jax.lax.conv_general_dilated(
+        x, layer["kernel"], (stride, stride), "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+    return np.maximum(np.asarray(y) + layer["bias"], 0)
+
+
+def test_the_nature_torso_is_three_convolutions():
+    x = np.random.default_rng(1).integers(256, size=(2, 84, 84, 4)).astype(np.float32)
+    variables, expected = filled(deep.Nature(), x), x / 255
+    for number, stride in enumerate([4, 2, 1]):
+        expected = convolved(expected, variables["params"][f"conv_{number}"], stride)
+    assert expected.shape == (2, 7, 7, 64)
+    np.testing.assert_allclose(jax.jit(deep.Nature().apply)(variables, x), expected, atol=1e-4)
+
+
+def test_the_minatar_torso_is_a_convolution_and_a_dense_layer():
+    x = np.random.default_rng(1).random((3, 10, 9, 4), np.float32)
+    variables = filled(deep.MinAtar(), x)
+    conv, dense = variables["params"]["conv"], variables["params"]["dense"]
+    expected = np.maximum(convolved(x, conv, 1).reshape(3, -1) @ dense["kernel"] + dense["bias"], 0)
+    np.testing.assert_allclose(jax.jit(deep.MinAtar().apply)(variables, x), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+@pytest.mark.parametrize("torso", [deep.MLP([5]), nn.Dense(5)], ids=["mlp", "own"])
+def test_each_head_is_its_own_network_and_an_index_is_its_one_hot(torso, shared):
+    network = deep.MultiHead(
+        torso, num_actions=2, num_heads=3, head_features=4, shared_torso=shared
+    )
+    # The last observation is all zeros.
+    index, x = np.array([4, 0, 6]), np.eye(7, 6, dtype=np.float32)[[4, 0, 6]]
+    variables = filled(network, x)
+    (w0, b0), (w1, b1), (w2, b2) = (
+        jax.tree.leaves(variables["params"][name])[::-1] for name in ("torso", "hidden", "output")
+    )
+    expected = []
+    for head in range(3):
+        features = x @ w0 + b0 if shared else x @ w0[head] + b0[head]
+        features = np.maximum(features, 0) if isinstance(torso, deep.MLP) else features
+        expected.append(np.maximum(features @ w1[:, head] + b1[head], 0) @ w2[:, head] + b2[head])
+    for given in (x, OneHot(index=index, shape=(6,))):
+        outputs = jax.jit(network.apply)(variables, given)
+        np.testing.assert_allclose(outputs, np.stack(expected, -1), atol=1e-6)
+
+
+def test_bootstrapped_dqn_divides_only_the_torsos_gradient_by_its_heads():
+    x, torso = np.ones((1, 3), np.float32), nn.Dense(4)
+    divided = deep.BootstrappedDQN(torso=torso, num_heads=5).network(
+        deep.Spec(observation_shape=(3,), num_actions=2)
+    )
+    variables = filled(divided, x)
+    gradients = jax.jit(jax.grad(lambda v: divided.apply(v, x).sum()))(variables)["params"]
+    into_torso = variables["params"]["output"]["kernel"].sum((1, 2))
+    np.testing.assert_allclose(gradients["torso"]["bias"], into_torso / 5, rtol=1e-5)
+    assert (gradients["output"]["bias"] == 1).all()

@@ -1,0 +1,33 @@
+import jax
+import numpy as np
+import pytest
+import scipy.stats
+
+import wqljax as wq
+from wqljax.deep.encodings import decode
+
+deep = wq.deep
+
+
+def drawn(source, replayed, **bounds):
+    """[500 batches, *replayed.shape]"""
+    spec = deep.Spec(observation_shape=replayed.shape[1:], num_actions=2, **bounds)
+    pull, keys = deep.PriorPull(observations=source), jax.random.split(jax.random.key(0), 500)
+    return np.asarray(jax.jit(jax.vmap(lambda key: decode(pull.draw(key, spec, replayed))))(keys))
+
+
+@pytest.mark.parametrize("source", ["scrambled", "one_hot"])
+def test_one_hot_observations_cover_every_cell_evenly(source):
+    first_cell = np.tile(np.eye(1, 12, dtype=np.float32), (4, 1)).reshape(4, 3, 4)
+    cells = drawn(source, first_cell, low=0, high=1).reshape(-1, 12)
+    np.testing.assert_array_equal(np.sort(cells), np.tile(np.eye(12)[-1], (len(cells), 1)))
+    assert scipy.stats.chisquare(cells.sum(0, dtype=float)).pvalue > 0.001
+
+
+@pytest.mark.parametrize("source", ["scrambled", "uniform"])
+def test_measurements_fill_their_box_and_an_open_end_follows_the_replay(source):
+    replayed, largest = np.array([[0.1, 4], [0.2, 6]], np.float32), np.finfo(np.float32).max
+    points = drawn(source, replayed, low=[-1, -largest], high=[3, np.inf])[:, 0]
+    for feature, (low, width) in enumerate([(-1, 4), (2, 6)]):
+        assert scipy.stats.kstest(points[:, feature], "uniform", (low, width)).pvalue > 0.001
+    assert abs(np.corrcoef(points.T)[0, 1]) < 0.15
