@@ -7,7 +7,7 @@ import pytest
 from tests.support import ROOT
 
 # Each notebook, and the figures that it shows.
-FIGURES = {"1_tour": 4, "2_paper_figures": 2, "3_your_own_agent": 2}
+FIGURES = {"1_tour": 4, "2_paper_figures": 2, "3_your_own_agent": 2, "4_deep_sea": 3}
 
 
 def test_every_notebook_is_listed():

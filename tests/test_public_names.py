@@ -9,6 +9,11 @@ import pytest
 import wqljax as wq
 from tests.support import ROOT, run_python
 
+_DEEP = (
+    "* torso head_features rescale discount learning_rate optimizer max_grad_norm huber epsilon "
+    "target_period batch_size steps_per_update learning_starts replay_capacity encoding"
+)
+_WASSERSTEIN_DQN = f"{_DEEP} q_min q_max exploration estimator delta regularizer"
 _SARSA = "* family exploration q_min q_max delta step_size_power num_particles prior step_size"
 # Each name's arguments, in order. Those after the * are keywords.
 RELEASED = {
@@ -46,6 +51,47 @@ RELEASED = {
     "aggregate": "scores statistic * confidence resamples rng",
     "barycenter": "q weights",
     "bootstrap": "values statistic * confidence resamples rng",
+    "deep.AgentState": "* params target_params prior_params optimizer_state updates spec",
+    "deep.Batch": "observation action reward next_observation terminated",
+    "deep.BootstrappedDQN": f"{_DEEP} num_heads shared_torso prior_scale",
+    "deep.DeepAgent": _DEEP,
+    "deep.DeepAgent.act": "self key state observation * step episode_key",
+    "deep.DeepAgent.action_scores": "self key outputs episode_key",
+    "deep.DeepAgent.discounts": "self batch",
+    "deep.DeepAgent.greedy_action": "self key state observation epsilon",
+    "deep.DeepAgent.greedy_scores": "self outputs",
+    "deep.DeepAgent.init": "self key spec",
+    "deep.DeepAgent.losses": "self key params state batch",
+    "deep.DeepAgent.network": "self spec",
+    "deep.DeepAgent.outputs": "self params state observations",
+    "deep.DeepAgent.posteriors": "self state observation",
+    "deep.DeepAgent.posteriors_of": "self outputs",
+    "deep.DeepAgent.update": "self key state batch",
+    "deep.DoubleDQN": _DEEP,
+    "deep.GaussianDQN": _WASSERSTEIN_DQN,
+    "deep.MLP": "features layer_norm",
+    "deep.MinAtar": "filters features",
+    "deep.MultiHead": "torso num_actions num_heads head_features shared_torso torso_gradient",
+    "deep.Nature": "",
+    "deep.PDQN": f"{_WASSERSTEIN_DQN} num_particles",
+    "deep.Policy": "* agent state seed step",
+    "deep.Preset": "* env env_params agents options note",
+    "deep.Preset.train": "self agent",
+    "deep.PriorPull": "* weight observations",
+    "deep.Spec": "* observation_shape num_actions low high discrete",
+    "deep.bootstrapped_dqn_loss": "heads action reward discount next_target_heads "
+    "next_online_heads * huber",
+    "deep.deep_sea_cells": "size",
+    "deep.double_dqn_loss": "q action reward discount q_next_target q_next_online * huber",
+    "deep.evaluate": "policy env env_params * episodes epsilon seed",
+    "deep.gaussian_dqn_loss": "q action reward discount q_next * estimator delta huber",
+    "deep.load_policy": "path * like",
+    "deep.particle_dqn_loss": "heads action reward discount next_heads * estimator delta huber",
+    "deep.plot_deep_sea": "results path * seed epochs",
+    "deep.preset": "name * size sticky",
+    "deep.train": "agent env env_params * steps epoch_steps seeds grid settings num_envs "
+    "eval_episodes eval_epsilon best_return track_observations checkpoint checkpoint_seconds "
+    "tensorboard batch_width progress",
     "evaluate_policy": "mdp policy",
     "frozen": "",
     "load_results": "path",
@@ -63,6 +109,7 @@ RELEASED = {
     "probability_of_improvement": "x y * confidence resamples rng",
     "random_argmax": "key scores mask",
     "save_results": "results path",
+    "schedules.Linear": "* start end steps",
     "schedules.Polynomial": "* power scale offset",
     "score": "results",
     "select_best": "results * over by",
@@ -92,6 +139,12 @@ def test_a_released_name_takes_its_arguments(name):
 def test_every_export_is_listed_here_and_in_the_docs():
     documented = re.findall(r"`wq\.(\w+)", (ROOT / "docs" / "api.md").read_text(encoding="utf-8"))
     assert set(wq.__all__) == {name.partition(".")[0] for name in RELEASED} == set(documented)
+
+
+def test_every_deep_export_is_listed_here_and_in_the_docs():
+    page = (ROOT / "docs" / "deep-api.md").read_text(encoding="utf-8")
+    listed = {name.split(".")[1] for name in RELEASED if name.startswith("deep.")}
+    assert set(wq.deep.__all__) == listed == set(re.findall(r"`wq\.deep\.(\w+)", page))
 
 
 def test_importing_changes_no_jax_setting_and_starts_no_device():

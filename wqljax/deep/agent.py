@@ -12,10 +12,17 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from wqljax.checks import check_choice, check_count, check_index, check_number, is_traced
+from wqljax.checks import (
+    check_choice,
+    check_count,
+    check_flag,
+    check_index,
+    check_number,
+    is_traced,
+)
 from wqljax.core.posterior import Posterior
 from wqljax.deep.draws import epsilon_greedy
-from wqljax.deep.encodings import PROMISES, Bits, OneHot, as_array, encode
+from wqljax.deep.encodings import PROMISES, Bits, OneHot, as_array, decode, encode
 from wqljax.deep.networks import MultiHead, initial_params
 from wqljax.deep.spec import Batch, Spec
 from wqljax.deep.torsos import MLP
@@ -53,6 +60,7 @@ class DeepAgent:
     Attributes:
         torso: a `flax.linen` module from a batch of observations to a batch of features.
         head_features: the units of each head's own hidden layer; 0 makes the heads linear.
+        rescale: map each feature that has two bounds onto [-1, 1] before the torso.
         optimizer: "adam", "rmsprop", "sgd", or a function from the learning rate to an optax one.
         max_grad_norm: clip the gradient's global norm to this.
         huber: use the Huber loss with this threshold in place of the squared error.
@@ -66,6 +74,7 @@ class DeepAgent:
 
     torso: nn.Module = static(default=MLP())
     head_features: int = static(default=0)
+    rescale: bool = static(default=False)
     discount: float = 0.99
     learning_rate: float = 1e-3
     optimizer: str | Optimizer = static(default="adam")
@@ -89,6 +98,7 @@ class DeepAgent:
             )
         if not callable(self.optimizer):
             check_choice("optimizer", self.optimizer, _OPTIMIZERS)
+        check_flag("rescale", self.rescale)
         check_choice("encoding", self.encoding, PROMISES)
         check_number("discount", self.discount, 0, 1)
         check_number("learning_rate", self.learning_rate, 0, math.inf, "[)")
@@ -192,6 +202,8 @@ class DeepAgent:
 
     def outputs(self, params: Any, state: AgentState, observations: Any) -> Array:
         """[batch, actions, heads], with the online or the target `params`."""
+        if self.rescale:
+            observations = state.spec.rescaled(decode(observations))
         outputs: Any = self.network(state.spec).apply({"params": params}, observations)
         return outputs
 

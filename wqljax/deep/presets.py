@@ -1,6 +1,7 @@
 """Settings that learn untouched, for DeepSea, classic control and MinAtar."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -153,7 +154,18 @@ def _minatar() -> tuple[dict[str, DeepAgent], dict[str, Any]]:
     return _four_agents(shared, {"q_max": 5, "epsilon": epsilon}, epsilon), options
 
 
-_CONTROL: dict[str, Any] = {}
+def _control(q_min: float, q_max: float, steps: int) -> tuple[dict[str, DeepAgent], dict[str, Any]]:
+    shared = {"rescale": True, "steps_per_update": 4, "learning_starts": 1_000, "target_period": 50}
+    epsilon = Linear(start=1, end=0.05, steps=10_000)
+    options = {"steps": steps, "epoch_steps": 5_000}
+    return _four_agents(shared, {"q_min": q_min, "q_max": q_max}, epsilon), options
+
+
+_CONTROL = {
+    "CartPole-v1": functools.partial(_control, 0, 100, 100_000),
+    "Acrobot-v1": functools.partial(_control, -100, 0, 100_000),
+    "MountainCar-v0": functools.partial(_control, -100, 0, 200_000),
+}
 
 
 def _full_name(name: str, known: list[str]) -> str:

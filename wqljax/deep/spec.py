@@ -42,6 +42,14 @@ class Spec:
         """`low` and `high` as flat arrays, of length 1 where all features share a bound."""
         return np.array(self.low, np.float32), np.array(self.high, np.float32)
 
+    def rescaled(self, observations: Any) -> Any:
+        """A batch, with each feature that has two bounds mapped onto [-1, 1]."""
+        low, high = self.bounds()
+        is_bounded = np.isfinite(low) & np.isfinite(high) & (low < high)
+        low, high = np.where(is_bounded, low, -1), np.where(is_bounded, high, 1)
+        flat = observations.reshape(len(observations), -1)
+        return ((flat - (low + high) / 2) * (2 / (high - low))).reshape(observations.shape)
+
 
 class Batch(NamedTuple):
     """Transitions along a leading axis.

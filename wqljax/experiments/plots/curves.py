@@ -177,7 +177,8 @@ def _draw_panel(
             handles[_BEST] = axes.axhline(best, color="0.25", linewidth=0.8, zorder=1)
     if not any(np.isfinite(line).any() for line, *_ in bands):
         notes = {
-            "online_return": "no epoch ended an episode in every seed: plot another variable",
+            "online_return": "no epoch ended an episode in every seed: plot regret instead, "
+            "or a deep agent's greedy_return",
             "average_loss": "no value is above 0, so a log axis can show none",
         }
         figures.add_note(axes, notes.get(variable, "every epoch has NaN in some seed"))

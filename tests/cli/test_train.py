@@ -1,0 +1,68 @@
+import os
+import re
+import subprocess
+import sys
+import time
+
+import pytest
+
+import wqljax as wq
+from benchmarks.deep import deep_sea_outcomes
+from tests.support import ROOT
+
+TRAIN = "train deepsea --size 10 --seeds 2 --batch-width 2 --set regularizer.observations=scrambled"
+
+
+def test_a_killed_training_resumes_to_the_unbroken_result_and_solves_deep_sea(command, tmp_path):
+    words = [*TRAIN.split(), "--checkpoint-seconds", "0", "--out", "killed"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    with subprocess.Popen([sys.executable, "-m", "wqljax", *words], env=environment) as process:
+        while not list(tmp_path.glob("killed/checkpoints/0/[3-9]")):
+            assert process.poll() is None
+            time.sleep(0.01)
+        process.kill()
+    assert not (tmp_path / "killed" / "results.nc").exists()
+    assert "pdqn, seed=1" in command("evaluate killed --episodes 2")
+
+    assert "Resuming" in command(f"{TRAIN} --out killed")
+    printed = command(f"{TRAIN} --out whole --tensorboard")
+    assert "knows that DeepSea's are one-hot" in printed
+    assert re.search(r"pdqn .* 0\.990 ± 0\.000 +0\.990 ± 0\.000", printed)
+    results = wq.load_results("whole")
+    assert results.identical(wq.load_results("killed"))
+    first, last = deep_sea_outcomes(results)
+    assert first.max() <= 400
+    assert last.min() >= 90
+    assert {path.name for path in tmp_path.glob("whole/tensorboard/*")} == {"seed=0", "seed=1"}
+
+    # A policy earns the reward only on its own seed's action map.
+    assert re.search(r"2 seeds +5,000 +0\.990 ± 0\.000", command("evaluate whole --episodes 2"))
+    sea, policy = wq.deep.preset("DeepSea"), wq.deep.load_policy("whole", seed=1)
+    swapped = wq.deep.Policy(agent=policy.agent, state=policy.state, seed=0)
+    assert wq.deep.evaluate(swapped, sea.env, episodes=2).max() <= 0
+
+    assert "Already run" in command(f"{TRAIN} --out whole")
+    assert "q_max was 1.0 and is now 2.0" in command(f"{TRAIN} q_max=2 --out whole", status=2)
+    assert "spread.png" in command("plot whole --variable spread")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train Pendulum-v1", "need discrete actions"),
+        ("train Brakeout-MinAtar", "did you mean 'Breakout-MinAtar'"),
+        ("train CartPole --size 5", "size belongs to DeepSea-bsuite"),
+        ("train DeepSea --size 1000", "size must be at most 200"),
+        ("train CartPole --agent pdqm", "did you mean 'pdqn'"),
+        ("train CartPole --agent pdqn ddqn --set q_max=2", "write pdqn.q_max=VALUE"),
+        ("train CartPole --set replay_capacity=1e13", "a replay of 10,000,000,000,000 transitions"),
+        ("train CartPole --set torso=mlp", "torso must be"),
+        ("train CartPole --set torso.features=8x0", "must be at least 1"),
+        ("train CartPole --steps 5001", "must be a multiple"),
+        ("train CartPole --learning-rate 1", "goes in --set"),
+        ("evaluate nowhere", "no checkpoint in nowhere"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_writes_nothing(command, tmp_path, line, message):
+    assert message in command(line, status=2)
+    assert not list(tmp_path.iterdir())
