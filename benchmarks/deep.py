@@ -21,11 +21,10 @@ from wqljax.experiments.plots import figures, lines
 
 # Each arm's folder, the preset's agent that it starts from, its changes, and its largest size.
 DEEP_SEA_ARMS: dict[str, tuple[str, str, dict[str, Any], int]] = {
-    "PDQN, pull at one-hot cells": ("pdqn", "pdqn", {}, 50),
-    "PDQN, general pull": ("general", "pdqn", {"regularizer.observations": "scrambled"}, 50),
+    "PDQN with the pull": ("pdqn", "pdqn", {}, 50),
     "the paper's PDQN": ("paper", "pdqn", {"regularizer": None}, 30),
-    "Bootstrapped DQN with priors": ("bdqn", "bdqn", {}, 30),
     "Double DQN": ("ddqn", "ddqn", {}, 30),
+    "Bootstrapped DQN with priors": ("bdqn", "bdqn", {}, 30),
 }
 CONTROL = ("CartPole-v1", "Acrobot-v1", "MountainCar-v0")
 OTHER_GAMES = ("Asterix", "Freeway", "Seaquest", "SpaceInvaders")
@@ -47,7 +46,9 @@ class Benchmark:
             for size in (size for size in (10, 20, 30, 50) if size <= largest):
                 preset = wq.deep.preset("DeepSea", size=size)
                 agent = with_settings(preset.agents[base], changes)
-                results = self.train(f"DeepSea-{size}/{name}", preset, agent, 5)
+                # Twenty networks at size 30 take as long as all the other arms together.
+                seeds = 3 if (name, size) == ("bdqn", 30) else 5
+                results = self.train(f"DeepSea-{size}/{name}", preset, agent, seeds)
                 runs.setdefault(label, {})[size] = results
         return deep_sea_report(runs, self.folder / "deep_sea.png")
 
@@ -98,14 +99,19 @@ def deep_sea_report(runs: dict[str, dict[int, xr.Dataset]], picture: Path) -> li
         for size, results in by_size.items():
             first, last = deep_sea_outcomes(results)
             cells = (", ".join(f"{x:.0f}".replace("inf", "–") for x in xs) for xs in (first, last))
-            table.append(f"| {label} | {size} | {' | '.join(cells)} | {(last >= 90).sum()} |")
+            table.append(
+                f"| {label} | {size} | {' | '.join(cells)} | {(last >= 90).sum()} of {len(last)} |"
+            )
             firsts.append(first)
-        style, places = lines.line_style(rank), np.array(list(by_size)) + 0.5 * (rank - 2)
-        middle = np.median(firsts, axis=1)
+        style, places = (
+            lines.line_style(rank),
+            np.array(list(by_size)) + 0.5 * (rank - (len(runs) - 1) / 2),
+        )
+        middle = np.array([np.median(first) for first in firsts])
         (handles[label],) = axes.plot(places, np.where(middle < np.inf, middle, np.nan), **style)
-        axes.plot(places, np.minimum(firsts, never), ".", color=style["color"], alpha=0.6)
-        for place, misses in zip(places, np.isinf(firsts).sum(1), strict=True):
-            if misses:
+        for place, first in zip(places, firsts, strict=True):
+            axes.plot([place], [np.minimum(first, never)], ".", color=style["color"], alpha=0.6)
+            if misses := np.isinf(first).sum():
                 axes.text(place, 1.1 * never, str(misses), color=style["color"], ha="center")
     (handles["budget: 50 × size"],) = axes.plot(sizes, 50 * np.array(sizes), "0.5", linewidth=0.8)
     axes.set(yscale="log", xticks=sizes, xlabel="size", ylabel="episodes to the first reward")

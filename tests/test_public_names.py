@@ -77,7 +77,7 @@ RELEASED = {
     "deep.Policy": "* agent state seed step",
     "deep.Preset": "* env env_params agents options note",
     "deep.Preset.train": "self agent",
-    "deep.PriorPull": "* weight observations",
+    "deep.PriorPull": "* weight observations count",
     "deep.Spec": "* observation_shape num_actions low high discrete",
     "deep.bootstrapped_dqn_loss": "heads action reward discount next_target_heads "
     "next_online_heads * huber",

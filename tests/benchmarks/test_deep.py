@@ -14,7 +14,7 @@ def test_the_deep_sea_report_counts_rewards_through_the_move_costs(tmp_path):
     results = made_up_results(rewarded / 10 - 0.01)
     results["episodes"] = 0 * results.regret + 10
     table = deep_sea_report({"agent": {10: results}}, tmp_path / "sea.png")
-    assert table[-1] == "| agent | 10 | 20, 30, – | 90, 89, 0 | 1 |"
+    assert table[-1] == "| agent | 10 | 20, 30, – | 90, 89, 0 | 1 of 3 |"
     assert (tmp_path / "sea.png").exists()
 
 

@@ -10,7 +10,7 @@ import wqljax as wq
 from benchmarks.deep import deep_sea_outcomes
 from tests.support import ROOT
 
-TRAIN = "train deepsea --size 10 --seeds 2 --batch-width 2 --set regularizer.observations=scrambled"
+TRAIN = "train deepsea --size 10 --seeds 2 --batch-width 2 --set encoding=binary"
 
 
 def test_a_killed_training_resumes_to_the_unbroken_result_and_solves_deep_sea(command, tmp_path):
@@ -26,7 +26,7 @@ def test_a_killed_training_resumes_to_the_unbroken_result_and_solves_deep_sea(co
 
     assert "Resuming" in command(f"{TRAIN} --out killed")
     printed = command(f"{TRAIN} --out whole --tensorboard")
-    assert "knows that DeepSea's are one-hot" in printed
+    assert "Each seed has its own action map" in printed
     assert re.search(r"pdqn .* 0\.990 ± 0\.000 +0\.990 ± 0\.000", printed)
     results = wq.load_results("whole")
     assert results.identical(wq.load_results("killed"))

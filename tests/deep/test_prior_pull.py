@@ -4,7 +4,7 @@ import pytest
 import scipy.stats
 
 import wqljax as wq
-from wqljax.deep.encodings import decode
+from wqljax.deep.encodings import OneHot, decode
 
 deep = wq.deep
 
@@ -22,6 +22,15 @@ def test_one_hot_observations_cover_every_cell_evenly(source):
     cells = drawn(source, first_cell, low=0, high=1).reshape(-1, 12)
     np.testing.assert_array_equal(np.sort(cells), np.tile(np.eye(12)[-1], (len(cells), 1)))
     assert scipy.stats.chisquare(cells.sum(0, dtype=float)).pvalue > 0.001
+
+
+def test_scrambling_indices_is_scrambling_their_observations():
+    index = np.array([0, 11, 12, 5])
+    spec = deep.Spec(observation_shape=(3, 4), num_actions=2, low=0, high=1)
+    draw = jax.jit(lambda x: decode(deep.PriorPull(count=3).draw(jax.random.key(1), spec, x)))
+    expected = draw(np.eye(13, 12)[index].reshape(4, 3, 4))
+    assert expected.sum((1, 2)).tolist() == [1, 1, 0]
+    np.testing.assert_array_equal(draw(OneHot(index=index, shape=(3, 4))), expected)
 
 
 @pytest.mark.parametrize("source", ["scrambled", "uniform"])

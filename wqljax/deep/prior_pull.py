@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from wqljax.checks import check_choice, check_number
+from wqljax.checks import check_choice, check_count, check_number
 from wqljax.deep.draws import indices
-from wqljax.deep.encodings import OneHot
+from wqljax.deep.encodings import OneHot, decode
 from wqljax.deep.spec import Spec
 from wqljax.pytrees import frozen, static
 
@@ -31,8 +31,7 @@ def scrambled(key: Array, spec: Spec, replayed: Array) -> Array:
     flat = replayed.reshape(len(replayed), -1)
     count, size = flat.shape
     low, high = _finite_bounds(spec, flat)
-    offset_key, draw_key = jax.random.split(key)
-    offsets = indices(offset_key, (count,), size)
+    offsets, draw_key = _offsets(key, count, size)
     # -1 at the lower bound, 1 at the upper and 0 between, twice over so that a slice rotates.
     sides = jnp.tile((flat >= high).astype(jnp.int8) - (flat <= low), 2)
     sides = jax.vmap(lambda row, at: lax.dynamic_slice(row, [at], [size]))(sides, offsets)
@@ -66,19 +65,43 @@ class PriorPull:
 
     Attributes:
         observations: "scrambled", "uniform", "one_hot", or a source of your own.
+        count: how many to make up for each update, at most a batch. None is a whole batch.
     """
 
     weight: float = 0.01
     observations: str | Source = static(default="scrambled")
+    count: int | None = static(default=None)
 
     def __post_init__(self) -> None:
         check_number("weight", self.weight, 0, math.inf, "[)")
         if not callable(self.observations):
             check_choice("source of observations", self.observations, SOURCES)
+        if self.count is not None:
+            self.__dict__["count"] = check_count("count", self.count)
 
-    def draw(self, key: Array, spec: Spec, replayed: Array) -> Any:
+    def draw(self, key: Array, spec: Spec, replayed: Any) -> Any:
+        """`replayed` is a batch of observations in any encoding."""
         chosen = self.observations
-        return (SOURCES[chosen] if isinstance(chosen, str) else chosen)(key, spec, replayed)
+        source = SOURCES[chosen] if isinstance(chosen, str) else chosen
+        replayed = jax.tree.map(lambda x: x[: self.count], replayed)
+        if source is scrambled and isinstance(replayed, OneHot) and spec.low + spec.high == (0, 1):
+            return _scrambled_indices(key, replayed)
+        return source(key, spec, decode(replayed))
+
+
+def _scrambled_indices(key: Array, replayed: OneHot) -> OneHot:
+    """Exactly what `scrambled` gives, without leaving the encoding."""
+    index, size = replayed.index, math.prod(replayed.shape)
+    offsets, _ = _offsets(key, len(index), size)
+    return OneHot(
+        index=jnp.where(index < size, (index - offsets) % size, size), shape=replayed.shape
+    )
+
+
+def _offsets(key: Array, count: int, size: int) -> tuple[Array, Array]:
+    """How far to rotate each observation, and a key for what else is drawn."""
+    offset_key, other_key = jax.random.split(key)
+    return indices(offset_key, (count,), size), other_key
 
 
 def _finite_bounds(spec: Spec, flat: Array) -> tuple[Any, Any]:

@@ -13,7 +13,6 @@ from wqljax.core.distance import wasserstein_squared
 from wqljax.core.gaussian import Gaussian
 from wqljax.core.particles import Particles
 from wqljax.deep.agent import AgentState, DeepAgent
-from wqljax.deep.encodings import decode
 from wqljax.deep.losses import ESTIMATORS, gaussian_dqn_loss, particle_dqn_loss, sort_heads
 from wqljax.deep.networks import MultiHead, with_output_bias
 from wqljax.deep.prior_pull import PriorPull
@@ -62,7 +61,7 @@ class _WassersteinDQN(DeepAgent):
         )
         if self.regularizer is None:
             return losses
-        elsewhere = self.regularizer.draw(key, state.spec, decode(batch.observation))
+        elsewhere = self.regularizer.draw(key, state.spec, batch.observation)
         q = self.posteriors_of(self.outputs(params, state, elsewhere))
         distances = wasserstein_squared(q, self.posteriors_of(self._prior_outputs()))
         return losses + self.regularizer.weight * distances.mean()
