@@ -35,10 +35,10 @@ AGENTS = ("pdqn", "gdqn", "ddqn", "bdqn")
 class Benchmark:
     folder: Path
 
-    def train(self, name: str, preset: Any, agent: Any, seeds: int, **options: Any) -> xr.Dataset:
-        # Run by run, so that the figures do not depend on the number of cores.
-        where = {"checkpoint": self.folder / name, "batch_width": 1}
-        return preset.train(agent, seeds=seeds, **where, **options)[1]
+    def train(self, name: str, preset: Any, agent: Any, seeds: int, width: int = 1) -> xr.Dataset:
+        # A fixed width, so that the figures do not depend on the number of cores.
+        where = {"checkpoint": self.folder / name, "batch_width": width}
+        return preset.train(agent, seeds=seeds, **where)[1]
 
     def deep_sea(self) -> list[str]:
         runs = dict[str, dict[int, xr.Dataset]]()
@@ -55,9 +55,9 @@ class Benchmark:
     def control(self) -> list[str]:
         return greedy_table(
             {
-                (name, agent): self.train(f"{name}/{agent}", wq.deep.preset(name), agent, 5)
+                (name, agent): self.train(f"{name}/{agent}", wq.deep.preset(name), agent, 5, 5)
                 for name in CONTROL
-                for agent in ("pdqn", "ddqn")
+                for agent in AGENTS
             }
         )
 

@@ -156,17 +156,22 @@ def _minatar() -> tuple[dict[str, DeepAgent], dict[str, Any]]:
     return _four_agents(shared, {"q_max": 5, "epsilon": epsilon}, epsilon), options
 
 
-def _control(q_min: float, q_max: float, steps: int) -> tuple[dict[str, DeepAgent], dict[str, Any]]:
-    shared = {"rescale": True, "steps_per_update": 4, "learning_starts": 1_000, "target_period": 50}
-    epsilon = Linear(start=1, end=0.05, steps=10_000)
+def _control(
+    q_min: float, q_max: float, steps: int, **changes: Any
+) -> tuple[dict[str, DeepAgent], dict[str, Any]]:
+    shared = {"steps_per_update": 4, "learning_starts": 1_000, "target_period": 50} | changes
+    epsilon = Linear(start=1, end=0.01, steps=10_000)
     options = {"steps": steps, "epoch_steps": 5_000}
     return _four_agents(shared, {"q_min": q_min, "q_max": q_max}, epsilon), options
 
 
 _CONTROL = {
-    "CartPole-v1": functools.partial(_control, 0, 100, 100_000),
-    "Acrobot-v1": functools.partial(_control, -100, 0, 100_000),
-    "MountainCar-v0": functools.partial(_control, -100, 0, 200_000),
+    "CartPole-v1": functools.partial(_control, 0, 100, 100_000, rescale=True),
+    # Its speeds stay far inside their bounds, so rescaling would hide them.
+    "Acrobot-v1": functools.partial(_control, -100, -50, 100_000),
+    "MountainCar-v0": functools.partial(
+        _control, -100, 0, 150_000, rescale=True, learning_rate=3e-3, target_period=25
+    ),
 }
 
 
