@@ -10,6 +10,7 @@ import gymnax
 import jax
 import numpy as np
 import pytest
+from gymnax.wrappers.purerl import GymnaxWrapper
 from tensorboardX.proto.event_pb2 import Event
 
 import wqljax as wq
@@ -61,6 +62,7 @@ def test_a_run_depends_on_its_own_seed_and_settings_and_compiles_nothing_new(tra
     among = trained[1].sel(discount=0.9, learning_rate=0.3, drop=True).isel(epoch=[0, 1])
     assert alone.sel(seed=[7, 3]).equals(among)
     assert len(np.unique(alone.loss)) == 6
+    assert train(agent, seeds=[3], steps=6_000)[1].equals(among.sel(seed=[3]))
 
 
 def test_the_sweeps_statistics_storage_and_plots_serve_a_training(trained, tmp_path):
@@ -179,9 +181,27 @@ def test_shapes_that_differ_give_a_state_for_each_run():
     assert results.tracked_particles.sel(agent="narrow", particle=3).isnull().all()
 
 
-def test_an_observation_that_breaks_its_encoding_stops_the_training():
-    with pytest.raises(ValueError, match="only 0s and 1s, and one of CartPole-v1's did not"):
-        deep.train(AGENT, *gymnax.make("CartPole-v1"), steps=20, eval_episodes=0)
+class Halved(GymnaxWrapper):
+    """It forgets `final_observation`."""
+
+    def step(self, *arguments):
+        observation, *rest = self._env.step(*arguments)
+        return observation / 2, *rest
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (gymnax.make("CartPole-v1")[0], "only 0s and 1s, and one of CartPole-v1's did not"),
+        (Halved(PROBE), "must change info"),
+    ],
+)
+def test_bad_observations_stop_the_training_and_leave_its_folder_free(
+    trained, env, message, tmp_path
+):
+    with pytest.raises(ValueError, match=message):
+        deep.train(AGENT, env, steps=20, eval_episodes=0, checkpoint=tmp_path)
+    assert train(steps=3_000, checkpoint=tmp_path)[1].loss.notnull().all()
 
 
 @pytest.mark.parametrize(

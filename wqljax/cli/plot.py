@@ -48,8 +48,13 @@ def execute(options: argparse.Namespace) -> None:
     if options.kind == "curves":
         note = draw(loaded, picture, **choices)
     else:
+        (only,) = loaded.values()
+        if options.kind == "heatmap" and only["best_return"].isnull().all():
+            choices.setdefault(
+                "variable", "final_return" if "greedy_return" in only else "mean_return"
+            )
         plot: Any = plot_heatmap if options.kind == "heatmap" else plot_posteriors
-        plot(*loaded.values(), picture, **choices)
+        plot(only, picture, **choices)
     for folder, results in loaded.items():
         print(f"{folder}\n")
         print_scores(results)

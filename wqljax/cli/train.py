@@ -32,7 +32,7 @@ def execute(options: argparse.Namespace) -> None:
     folder = Path(options.out or default_folder(name, plan)).expanduser()
     width, file = choose_width(plan, folder, options.batch_width), folder / FILE_NAME
     results = stored_results(file, plan)
-    is_resumed = (folder / checkpoints.MANIFEST).exists()
+    is_resumed = checkpoints.holds_progress(folder)
 
     print(
         f"{name}: {plan.runs:,} training(s) of {plan.steps:,} steps, in epochs of "

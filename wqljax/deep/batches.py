@@ -25,7 +25,7 @@ def make_batches(plan: Plan, width: int) -> list[tuple[int, RunBatch]]:
         for group in plan.groups:
             runs = len(group.positions) * len(plan.seeds)
             for first in range(0, runs, width):
-                members = np.minimum(first + np.arange(min(width, runs)), runs - 1)
+                members = np.minimum(first + np.arange(width), runs - 1)
                 rows, seeds = np.divmod(members, len(plan.seeds))
                 batch = RunBatch(
                     number=len(batches),
@@ -46,7 +46,9 @@ def fitting_width(plan: Plan, wanted: int | None) -> int:
     runs = [state_shapes(batch) for batch in kinds.values()]
     largest, devices = max(runs, key=_bytes), jax.local_devices()
     group_runs = max(len(group.positions) for group in plan.groups) * len(plan.seeds)
-    is_cpu, busy = devices[0].platform == "cpu", min(len(devices), plan.runs)
+    is_cpu = devices[0].platform == "cpu"
+    # CPU devices share one memory.
+    sharers = min(len(devices), len(make_batches(plan, wanted or 1))) if is_cpu else 1
 
     kept = plan.runs * max(_bytes(run.agent) for run in runs)
     if 2 * kept > _free_host_memory():
@@ -54,12 +56,11 @@ def fitting_width(plan: Plan, wanted: int | None) -> int:
             f"the final networks and optimisers of {plan.runs:,} runs need {_size(2 * kept)}, and "
             f"{_size(_free_host_memory())} of memory is free; train fewer at a time"
         )
-    # CPU devices share one memory.
     free = _free_host_memory() if is_cpu else _free_device_memory(devices[0])
-    most = int(_SHARE_OF_MEMORY * free / (busy if is_cpu else 1) / _bytes(largest))
-    needed = min(wanted or 1, group_runs)
+    most = int(_SHARE_OF_MEMORY * free / sharers / _bytes(largest))
+    needed = wanted or 1
     if needed > most:
-        raise MemoryError(_too_large(largest, needed * (busy if is_cpu else 1), free))
+        raise MemoryError(_too_large(largest, needed * sharers, free))
     if largest.replay.transitions.action.shape[1] >= 2**31:
         raise ValueError(f"replay_capacity must be below {2**31:,}")
     if wanted:

@@ -65,13 +65,13 @@ def plot_deep_sea(
     check_count("the number of epochs", len(epochs), 1, _MOST_EPOCHS)
     moments = [select_label(run, "epoch", epoch) for epoch in epochs]
 
-    widest = np.nanmax([moment["tracked_std"].values for moment in moments], initial=0)
-    colours = ScalarMappable(Normalize(0, widest or 1), "viridis")
+    widest = np.nanmax([moment["tracked_std"].values for moment in moments], initial=0) or 1
+    colours = ScalarMappable(Normalize(0, widest), "viridis")
     with figures.plain_text():
         figure = Figure(figsize=(max(6, 2.8 * len(moments) + 1), 6), layout="constrained")
         grids, diagonals = figure.subplots(2, len(moments), sharey="row", squeeze=False)
         for grid, diagonal, moment in zip(grids, diagonals, moments, strict=True):
-            _draw_grid(grid, moment, size, colours)
+            _draw_grid(grid, moment, size, widest)
             _draw_diagonal(diagonal, moment, size)
         grids[0].set_ylabel("row")
         diagonals[0].set_ylabel("Q-value")
@@ -88,10 +88,10 @@ def plot_deep_sea(
     return figures.finish(grids[0], path)
 
 
-def _draw_grid(axes: Axes, moment: xr.Dataset, size: int, colours: ScalarMappable) -> None:
+def _draw_grid(axes: Axes, moment: xr.Dataset, size: int, widest: float) -> None:
     spread = np.full((size, size), np.nan)
     spread[np.tril_indices(size)] = moment["tracked_std"].values.max(-1)
-    axes.imshow(spread, cmap=colours.cmap, vmin=0, vmax=colours.norm.vmax)
+    axes.imshow(spread, cmap="viridis", vmin=0, vmax=widest)
     axes.plot(size - 1, size - 1, "*", color="white", markeredgecolor="black", markersize=9)
     axes.set(title=f"after {int(moment['step']) // size:,} episodes", xlabel="column")
     for axis in (axes.xaxis, axes.yaxis):

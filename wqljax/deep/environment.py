@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from wqljax.deep.encodings import as_array
 from wqljax.deep.spec import Spec
-from wqljax.experiments.provenance import describe
+from wqljax.experiments.provenance import describe_for_resuming
 from wqljax.experiments.streams import step_keys
 
 _NEEDED = ("reset", "step", "action_space", "observation_space")
@@ -56,7 +56,10 @@ def make_task(env: Any, params: Any = None) -> Task:
         )
     if _is_factory(env):
         _check_traceable(env)
-    record = {"env": describe(_parts(sample)), "params": describe(_parts(params))}
+    record = {
+        "env": describe_for_resuming(_parts(sample)),
+        "params": describe_for_resuming(_parts(params)),
+    }
     record["one_per_seed"] = _is_factory(env)
     return Task(env, params, name, _spec(sample, params, int(actions.n)), json.dumps(record))
 

@@ -17,6 +17,8 @@ from wqljax.deep.replay import Replay
 from wqljax.deep.spec import Batch
 from wqljax.experiments.streams import GENERATOR, step_keys
 
+WRAPPER_RULE = "a wrapper that changes observations must change info['final_observation'] too"
+
 
 class Stream(enum.IntEnum):
     """A run's random numbers follow from its seed, their use and a counter."""
@@ -40,6 +42,15 @@ class Actor(NamedTuple):
     return_so_far: Array
 
 
+class Faults(NamedTuple):
+    """Whether the environment has ever broken these rules."""
+
+    # An observation must fit the agent's encoding.
+    misfit: Array
+    # Within an episode, `final_observation` must be the observation.
+    stale_final: Array
+
+
 class Run(NamedTuple):
     """All that the rest of a training depends on."""
 
@@ -49,7 +60,7 @@ class Run(NamedTuple):
     actors: Actor
     # The step after which the loss was first not finite, or 0.
     nan_step: Array
-    observations_fit: Array
+    faults: Faults
 
 
 class _Sums(NamedTuple):
@@ -85,7 +96,7 @@ class Loop:
             replay=Replay.empty(like, agent.replay_capacity),
             actors=actors,
             nan_step=jnp.int32(0),
-            observations_fit=fits.all(),
+            faults=Faults(~fits.all(), jnp.array(False)),
         )
 
     def advance(
@@ -115,7 +126,7 @@ class Loop:
             "episodes": sums.episodes,
             "loss": sums.loss / sums.updates,
             "nan_step": run.nan_step,
-            "observations_fit": run.observations_fit,
+            **run.faults._asdict(),
         }
         return run, report | self._measure(env, tracked, agent, run, keys)
 
@@ -133,36 +144,34 @@ class Loop:
         step = before + number * self.num_envs
         pack = functools.partial(encode, spec=self.task.spec, encoding=agent.encoding)
 
-        def one_env(index: Array, actor: Actor) -> tuple[Actor, Batch, Array, Array, Array]:
-            act_key, env_key = (
-                step_keys(keys[x], step + index) for x in (Stream.ACTION, Stream.STEP)
-            )
+        def one_env(index: Array, actor: Actor) -> tuple[Actor, Batch, Array, Array, Faults]:
+            act_key = step_keys(keys[Stream.ACTION], step + index)
             episode_key = step_keys(keys[Stream.EPISODE], actor.episodes * self.num_envs + index)
             action = agent.act(
                 act_key, run.agent, actor.observation, step=step, episode_key=episode_key
             )
             observation, state, reward, terminated, truncated, info = env.step(
-                env_key, actor.env_state, action, self.task.params
-            )
-            (observation, fits), (last, last_fits) = (
-                pack(observation),
-                pack(info["final_observation"]),
+                step_keys(keys[Stream.STEP], step + index),
+                actor.env_state,
+                action,
+                self.task.params,
             )
             reward, terminated = jnp.float32(reward).reshape(()), jnp.bool(terminated).reshape(())
-            ended, total = (
-                terminated | jnp.bool(truncated).reshape(()),
-                actor.return_so_far + reward,
-            )
+            ended = terminated | jnp.bool(truncated).reshape(())
+            total = actor.return_so_far + reward
+
+            observation, fits = pack(observation)
+            last, last_fits = pack(info["final_observation"])
+            faults = Faults(~(fits & last_fits), ~(ended | _are_equal(observation, last)))
             moved = Actor(state, observation, actor.episodes + ended, jnp.where(ended, 0, total))
             transition = Batch(actor.observation, action, reward, last, terminated)
-            return moved, transition, jnp.where(ended, total, 0), ended, fits & last_fits
+            return moved, transition, jnp.where(ended, total, 0), ended, faults
 
-        actors, batch, returns, ended, fits = jax.vmap(one_env)(
-            jnp.arange(self.num_envs), run.actors
-        )
-        fit = run.observations_fit & fits.all()
+        each = jnp.arange(self.num_envs)
+        actors, batch, returns, ended, faults = jax.vmap(one_env)(each, run.actors)
+        faults = jax.tree.map(lambda before, now: before | now.any(), run.faults, faults)
         return (
-            run._replace(actors=actors, replay=run.replay.add(batch), observations_fit=fit),
+            run._replace(actors=actors, replay=run.replay.add(batch), faults=faults),
             sums._replace(
                 returns=sums.returns + returns.sum(), episodes=sums.episodes + ended.sum()
             ),
@@ -203,6 +212,18 @@ def _learn(
         _note_nan(run._replace(agent=state), jnp.isfinite(loss)),
         sums._replace(loss=sums.loss + loss, updates=sums.updates + 1),
     )
+
+
+def _are_equal(first: Any, second: Any) -> Array:
+    """Of two encoded observations. A wrapper's arithmetic may round apart on the two."""
+    (x,), (y,) = jax.tree.leaves(first), jax.tree.leaves(second)
+    if x.shape != y.shape:
+        raise ValueError(
+            f"an observation is {list(x.shape)} and the final one {list(y.shape)}: {WRAPPER_RULE}"
+        )
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return jnp.allclose(x, y, rtol=1e-4, atol=1e-6, equal_nan=True)
+    return jnp.array_equal(x, y)
 
 
 def _note_nan(run: Run, is_sound: Array) -> Run:

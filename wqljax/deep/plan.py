@@ -16,7 +16,7 @@ from wqljax.deep.environment import Task, make_task
 from wqljax.experiments.batching import group_settings
 from wqljax.experiments.grid import make_grid, make_seeds, with_settings
 from wqljax.experiments.layout import Layout, by_label, check_whole_epochs, has_labels
-from wqljax.experiments.provenance import describe
+from wqljax.experiments.provenance import describe_for_resuming
 from wqljax.experiments.runner import fixed_numerics
 
 MOST_TRAININGS = 100_000
@@ -41,15 +41,15 @@ class Plan(Layout):
         tasks = zip(self.tasks.items(), self.best_returns, strict=True)
         return json.dumps(
             {
-                "agents": describe(self.agents),
+                "agents": describe_for_resuming(self.agents),
                 "tasks": {
                     label: json.loads(task.record) | {"best_return": best}
                     for (label, task), best in tasks
                 },
-                **describe(self.grid.given),
+                **describe_for_resuming(self.grid.given),
                 "seeds": self.recorded_seeds,
                 **{name: getattr(self, name) for name in options},
-                "track_observations": describe(self.tracked),
+                "track_observations": describe_for_resuming(self.tracked),
             }
         )
 

@@ -14,25 +14,14 @@ from jax import Array
 from wqljax.checks import check_count, check_number
 from wqljax.core.posterior import Posterior
 from wqljax.deep.agent import AgentState, DeepAgent
-from wqljax.deep.baselines import BootstrappedDQN, DoubleDQN
 from wqljax.deep.environment import Task, make_task, play
 from wqljax.deep.loop import Stream, stream_keys
+from wqljax.deep.rebuilding import rebuild
 from wqljax.deep.spec import Spec
-from wqljax.deep.torsos import MLP, MinAtar, Nature
-from wqljax.deep.wasserstein_dqn import PDQN, GaussianDQN
 from wqljax.experiments import checkpoints
 from wqljax.experiments.runner import fixed_numerics
 from wqljax.names import unknown_name
 from wqljax.pytrees import frozen
-from wqljax.schedules import Linear
-
-# Only these are ever built from a file.
-_BUILT_IN: dict[str, Any] = {
-    f"wqljax.{kind.__name__}": kind
-    for kind in (PDQN, GaussianDQN, DoubleDQN, BootstrappedDQN, MLP, MinAtar, Nature, Linear)
-}
-# A policy can do without these, so a user's own code in them need not be at hand.
-_ONLY_FOR_LEARNING = ("optimizer", "regularizer")
 
 
 @frozen
@@ -65,17 +54,16 @@ def load_policy(
     Args:
         path: the folder of `train(checkpoint=...)` or `wqljax train --out`.
         like: the agent that was trained. Needed only if it, or its torso, is a class of your own.
+            The run's recorded settings replace its own.
         where: the run's coordinates, like `seed=3, agent="pdqn"`. The seed defaults to the first.
     """
     folder = Path(path).expanduser()
     manifest = checkpoints.read_manifest(folder)
     batch, row, run = _find_run(manifest["index"]["batches"], where)
-    agent = like or _rebuild(manifest["index"]["agents"][run["agent"]])
+    agent = rebuild(manifest["index"]["agents"][run["agent"]], like)
     spec = Spec(**manifest["index"]["specs"][run["task"]])
-    epochs = checkpoints.saved_epochs(folder, batch)
-    if not epochs:
-        raise FileNotFoundError(f"{folder} has no checkpoint of that run yet")
-    stored = {name: x[row] for name, x in checkpoints.load(folder, batch, epochs, "agent").items()}
+    epochs, arrays = checkpoints.load_latest(folder, batch, "agent")
+    stored = {name: x[row] for name, x in arrays.items()}
     with fixed_numerics():
         shapes = jax.eval_shape(lambda: agent.init(jax.random.key(0), spec))
     state = checkpoints.unflatten(stored, dataclasses.replace(shapes, optimizer_state=None))
@@ -151,17 +139,3 @@ def _find_run(batches: list[list[Any]], where: dict[str, Any]) -> tuple[int, int
             raise ValueError(f"the checkpoint has no {dim} {label!r}; it has {known!s:.200}")
         runs = [entry for entry in runs if entry[2]["labels"][dim] == label]
     return runs[0]
-
-
-def _rebuild(record: Any) -> Any:
-    if not isinstance(record, dict):
-        return record
-    if record["type"] not in _BUILT_IN:
-        raise ValueError(
-            f"this policy uses {record['type']}, which is not part of wqljax; in Python, pass "
-            "the agent that was trained: load_policy(folder, like=agent)"
-        )
-    settings = record["settings"].items()
-    return _BUILT_IN[record["type"]](
-        **{name: _rebuild(value) for name, value in settings if name not in _ONLY_FOR_LEARNING}
-    )

@@ -1,7 +1,6 @@
 """Settings that learn untouched, for DeepSea, classic control and MinAtar."""
 
 import dataclasses
-import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -157,20 +156,21 @@ def _minatar() -> tuple[dict[str, DeepAgent], dict[str, Any]]:
 
 
 def _control(
-    q_min: float, q_max: float, steps: int, **changes: Any
+    steps: int, rescale: bool, target_period: int = 50, **wasserstein: Any
 ) -> tuple[dict[str, DeepAgent], dict[str, Any]]:
-    shared = {"steps_per_update": 4, "learning_starts": 1_000, "target_period": 50} | changes
+    shared = {"rescale": rescale, "target_period": target_period}
+    shared |= {"steps_per_update": 4, "learning_starts": 1_000}
     epsilon = Linear(start=1, end=0.01, steps=10_000)
-    options = {"steps": steps, "epoch_steps": 5_000}
-    return _four_agents(shared, {"q_min": q_min, "q_max": q_max}, epsilon), options
+    return _four_agents(shared, wasserstein, epsilon), {"steps": steps, "epoch_steps": 5_000}
 
 
 _CONTROL = {
-    "CartPole-v1": functools.partial(_control, 0, 100, 100_000, rescale=True),
+    "CartPole-v1": lambda: _control(100_000, True, q_max=100),
     # Its speeds stay far inside their bounds, so rescaling would hide them.
-    "Acrobot-v1": functools.partial(_control, -100, -50, 100_000),
-    "MountainCar-v0": functools.partial(
-        _control, -100, 0, 150_000, rescale=True, learning_rate=3e-3, target_period=25
+    "Acrobot-v1": lambda: _control(100_000, False, q_min=-100, q_max=-50),
+    # Without the pull, most seeds never reach the top.
+    "MountainCar-v0": lambda: _control(
+        150_000, True, 25, q_min=-100, q_max=0, regularizer=PriorPull(weight=0.003)
     ),
 }
 

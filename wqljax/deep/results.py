@@ -38,7 +38,13 @@ Finished = tuple[int, RunBatch, Any, Arrays]
 
 def assemble_results(plan: Plan, finished: list[Finished], batch_width: int) -> xr.Dataset:
     outcomes = _by_group(plan, [(task, batch, _voided(x)) for task, batch, _, x in finished])
-    uniform = [float(_uniform_return(task)) for task in plan.tasks.values()]
+    uniform = [
+        # An environment that never ends has no return, and playing it would never finish.
+        float(_uniform_return(task))
+        if plan.eval_episodes or task.params.max_steps_in_episode <= plan.steps
+        else np.nan
+        for task in plan.tasks.values()
+    ]
     best = [np.nan if value is None else value for value in plan.best_returns]
     meaning = f"uniform policy's mean return over {_UNIFORM_EPISODES} episodes"
     per_task = {

@@ -40,6 +40,11 @@ class MinAtar(nn.Module):
     filters: int = 16
     features: int = 128
 
+    def __post_init__(self) -> None:
+        self.filters = check_count("filters", self.filters)
+        self.features = check_count("the MinAtar torso's features", self.features)
+        super().__post_init__()
+
     @nn.compact
     def __call__(self, observations: Array) -> Array:
         x = nn.relu(_PatchConv(self.filters, 3, 1, name="conv")(observations))

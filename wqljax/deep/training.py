@@ -16,13 +16,14 @@ from wqljax.checks import check_count, check_number
 from wqljax.deep.agent import DeepAgent
 from wqljax.deep.batches import fitting_width, make_batches
 from wqljax.deep.encodings import PROMISES
+from wqljax.deep.loop import WRAPPER_RULE
 from wqljax.deep.plan import Plan, plan_training
 from wqljax.deep.results import CURVES, assemble_results, assemble_states
 from wqljax.experiments import checkpoints
 from wqljax.experiments.labels import run_label
 from wqljax.experiments.long_runs import Course, RunBatch, run_batches
 from wqljax.experiments.progress import progress_bar
-from wqljax.experiments.provenance import describe
+from wqljax.experiments.provenance import describe_for_resuming
 from wqljax.experiments.runner import Arrays, fixed_numerics
 from wqljax.experiments.statistics import nan_notice
 from wqljax.experiments.tensorboard import TensorBoardLogs
@@ -132,7 +133,7 @@ def run_training(
             stack.callback(logs.close)
         if folder is not None:
             index = {
-                "agents": describe(plan.variants),
+                "agents": describe_for_resuming(plan.variants),
                 "specs": [dataclasses.asdict(task.spec) for task in plan.tasks.values()],
                 "batches": runs,
             }
@@ -169,12 +170,11 @@ def _hear(
     report: Arrays,
 ) -> None:
     for row, run in enumerate(runs[batch.number]):
-        if not report["observations_fit"][row]:
-            task, encoding = (
-                list(plan.tasks.values())[run["task"]],
-                plan.variants[run["agent"]].encoding,
-            )
-            encoding = "raw" if task.spec.discrete else encoding
+        task = list(plan.tasks.values())[run["task"]]
+        if report["stale_final"][row]:
+            raise ValueError(f"{task.name} gave two different next observations: {WRAPPER_RULE}")
+        if report["misfit"][row]:
+            encoding = "raw" if task.spec.discrete else plan.variants[run["agent"]].encoding
             raise ValueError(
                 f"with encoding={encoding!r} an observation must hold {PROMISES[encoding]}, and "
                 f"one of {task.name}'s did not"

@@ -51,6 +51,9 @@ def stored_width(folder: Path, experiment: str, wanted: int | None) -> int | Non
     if not (folder / MANIFEST).exists():
         return None
     manifest = read_manifest(folder)
+    if not holds_progress(folder):
+        # An attempt that failed before its first save has no claim on the folder.
+        return None
     old = manifest["experiment"] | {"batch_width": manifest["batch_width"]}
     new = json.loads(experiment) | {"batch_width": wanted or manifest["batch_width"]}
     if changes := differences(old, new):
@@ -76,7 +79,7 @@ def claim(folder: Path, experiment: str, batch_width: int, index: Any) -> Iterat
         raise OSError(f"cannot use {folder} as a folder for checkpoints: {error}") from None
     with held:
         if stored_width(folder, experiment, batch_width) is None:
-            if (folder / "checkpoints").exists():
+            if (folder / "checkpoints").exists() and not (folder / MANIFEST).exists():
                 raise FileExistsError(
                     f"{folder} has a checkpoints folder but no {MANIFEST}; choose another folder"
                 )
@@ -103,6 +106,10 @@ def save(folder: Path, batch: int, epochs: int, parts: dict[str, Arrays]) -> Non
         manager.save(epochs, args=ocp.args.Composite(**items), force=True)
 
 
+def holds_progress(folder: Path) -> bool:
+    return any(path.name.isdigit() for path in folder.glob("checkpoints/*/*"))
+
+
 def saved_epochs(folder: Path, batch: int) -> int:
     """0 if there is no checkpoint. Orbax names a folder by its number only once it is whole."""
     names = (path.name for path in _home(folder, batch).glob("*"))
@@ -119,6 +126,17 @@ def load(folder: Path, batch: int, epochs: int, part: str) -> Arrays:
     except Exception as error:
         # Orbax and TensorStore report a broken file in many types, the bare Exception among them.
         raise ValueError(f"the checkpoint {path} is damaged: {error!s:.200}") from error
+
+
+def load_latest(folder: Path, batch: int, part: str) -> tuple[int, Arrays]:
+    """The epochs and a part of the newest checkpoint, which a running training may replace."""
+    while epochs := saved_epochs(folder, batch):
+        try:
+            return epochs, load(folder, batch, epochs, part)
+        except ValueError:
+            if saved_epochs(folder, batch) == epochs:
+                raise
+    raise FileNotFoundError(f"{folder} has no checkpoint of that run yet")
 
 
 def flatten(tree: Any) -> Arrays:

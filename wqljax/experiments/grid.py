@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import itertools
 import numbers
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -102,7 +103,7 @@ def _constructor_arguments(subject: Any) -> list[str]:
         return [field.name for field in dataclasses.fields(subject) if field.init]
     try:
         parameters = inspect.signature(type(subject)).parameters.values()
-    except ValueError:
+    except (ValueError, TypeError):
         # Many classes that are written in C have none.
         return []
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
@@ -149,7 +150,10 @@ def _labels(values: Sequence[Any]) -> np.ndarray:
     """Coordinates that netCDF can store: all numbers, all booleans, or else text."""
     if all(map(_is_number, values)) or all(isinstance(value, bool) for value in values):
         return np.array(values)
-    return np.array([value if isinstance(value, str) else _text(value) for value in values])
+    texts = [value if isinstance(value, str) else _text(value) for value in values]
+    # A function's address changes with every process, so it stays only to tell two apart.
+    steady = [re.sub(r" at 0x[0-9a-f]+>", ">", text) for text in texts]
+    return np.array(steady if len(set(steady)) == len(set(texts)) else texts)
 
 
 def _text(value: Any) -> str:

@@ -107,14 +107,8 @@ def _run(batch: RunBatch, course: Course, device: Any, stop: threading.Event) ->
     if folder is None or not done:
         state = _start(*code, numbers, seeds)
     else:
-        load, like = (
-            functools.partial(checkpoints.load, folder, batch.number, done),
-            state_shapes(batch),
-        )
-        needed = like._fields if done < course.epochs else [course.kept]
-        parts = {name: checkpoints.unflatten(load(name), getattr(like, name)) for name in needed}
-        state = jax.device_put(type(like)(**dict.fromkeys(like._fields) | parts), device)
-        history.append(load("reports"))
+        state = _restore(batch, course, folder, done, device)
+        history.append(checkpoints.load(folder, batch.number, done, "reports"))
         course.on_epochs(done * batch.real)
 
     saved_at = time.monotonic()
@@ -134,6 +128,16 @@ def _run(batch: RunBatch, course: Course, device: Any, stop: threading.Event) ->
             break
     kept = jax.tree.map(lambda x: np.asarray(x)[: batch.real], getattr(state, course.kept))
     return kept, _joined(history)
+
+
+def _restore(batch: RunBatch, course: Course, folder: Path, epochs: int, device: Any) -> Any:
+    """The state on its device. Of a finished batch, only the part that is kept."""
+    like = state_shapes(batch)
+    parts = dict.fromkeys(like._fields)
+    for name in like._fields if epochs < course.epochs else [course.kept]:
+        stored = checkpoints.load(folder, batch.number, epochs, name)
+        parts[name] = jax.device_put(checkpoints.unflatten(stored, getattr(like, name)), device)
+    return type(like)(**parts)
 
 
 def _save(folder: Path, number: int, epochs: int, state: Any, reports: Arrays) -> None:

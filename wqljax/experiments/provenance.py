@@ -5,19 +5,25 @@ import enum
 import functools
 import hashlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
 from wqljax.experiments.grid import settings_of
+from wqljax.experiments.own_code import own_code
 
 _LARGEST_LISTED_ARRAY = 10_000
 
 
-def describe(value: Any, within: tuple[int, ...] = ()) -> Any:
-    """Plain data for `value`. Objects become {"type": ..., "settings": {...}}."""
+def describe(
+    value: Any, within: tuple[int, ...] = (), source: Callable[[Any], str] | None = None
+) -> Any:
+    """Plain data for `value`. Objects become {"type": ..., "settings": {...}}.
+
+    `source` gives the text whose digest stands for a user's code; by default, its modules.
+    """
     if isinstance(value, enum.Enum):
         return str(value)
     if value is None or isinstance(value, str | bool | int | float):
@@ -27,16 +33,20 @@ def describe(value: Any, within: tuple[int, ...] = ()) -> Any:
     if inspect.ismodule(value):
         return value.__name__
     if inspect.isclass(value) or id(value) in within:
-        return _identify(value if inspect.isclass(value) else type(value))
+        return _identify(value if inspect.isclass(value) else type(value), source)
 
-    inner = functools.partial(describe, within=(*within, id(value)))
+    inner = functools.partial(describe, within=(*within, id(value)), source=source)
     if isinstance(value, Mapping) and not dataclasses.is_dataclass(value):
         return {str(name): inner(item) for name, item in value.items()}
     if isinstance(value, list | tuple | range) and not hasattr(value, "_asdict"):
         return [inner(item) for item in value]
     settings = {name.lstrip("_"): inner(item) for name, item in _settings(value).items()}
     is_function = inspect.isfunction(value) or inspect.isbuiltin(value)
-    return _identify(value if is_function else type(value)) | {"settings": settings}
+    return _identify(value if is_function else type(value), source) | {"settings": settings}
+
+
+def describe_for_resuming(value: Any) -> Any:
+    return describe(value, source=own_code)
 
 
 def differences(old: Any, new: Any, path: str = "") -> list[str]:
@@ -87,14 +97,14 @@ def _describe_array(value: Any) -> Any:
     return {"shape": list(array.shape), "sha256": hashlib.sha256(array.tobytes()).hexdigest()}
 
 
-def _identify(code: Any) -> dict[str, str]:
+def _identify(code: Any, source: Callable[[Any], str] | None) -> dict[str, str]:
     module, name = str(getattr(code, "__module__", "")), getattr(code, "__qualname__", "")
     if module.partition(".")[0] == "wqljax":
         # Without the inner module, which a release is free to move.
         return {"type": f"wqljax.{name}"}
     # With edited code, the same name and settings are a different experiment.
-    source = "".join(map(_users_source, getattr(code, "__mro__", [code])))
-    digest = {"source_sha256": hashlib.sha256(source.encode()).hexdigest()} if source else {}
+    text = source(code) if source else "".join(map(_users_source, getattr(code, "__mro__", [code])))
+    digest = {"source_sha256": hashlib.sha256(text.encode()).hexdigest()} if text else {}
     return {"type": f"{module}.{name}"} | digest
 
 

@@ -1,11 +1,14 @@
 """TensorBoard logs, with a folder for each run so that seeds are never merged."""
 
-import re
+import hashlib
+import urllib.parse
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+
+_LONGEST_NAME = 200
 
 
 class TensorBoardLogs:
@@ -22,10 +25,8 @@ class TensorBoardLogs:
 
     def write(self, run: str, step: int, values: Mapping[str, Any], is_last: bool) -> None:
         if run not in self._writers:
-            # A label is the user's text, and must not steer the path.
-            name = re.sub(r"[^\w=,.+ -]", lambda match: f"%{ord(match[0]):02X}", run)
             # Purging hides what a killed run logged after its last checkpoint.
-            self._writers[run] = self._open(str(self._folder / name), purge_step=step)
+            self._writers[run] = self._open(str(self._folder / _folder_name(run)), purge_step=step)
         for tag, value in values.items():
             if np.isfinite(value):
                 self._writers[run].add_scalar(tag, float(value), step)
@@ -36,3 +37,11 @@ class TensorBoardLogs:
     def close(self) -> None:
         while self._writers:
             self._writers.popitem()[1].close()
+
+
+def _folder_name(run: str) -> str:
+    """A label is the user's text, and must neither steer the path nor overflow it."""
+    name = urllib.parse.quote(run, safe="=,+ ")
+    if len(name) <= _LONGEST_NAME:
+        return name
+    return f"{name[:90]}~{hashlib.sha256(run.encode()).hexdigest()[:8]}~{name[-90:]}"

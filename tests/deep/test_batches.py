@@ -1,0 +1,25 @@
+import pytest
+
+import wqljax as wq
+from tests.deep.probes import PROBE
+from wqljax.deep import batches
+from wqljax.deep.plan import plan_training
+
+# A transition takes 2 × 7 × 4 + 4 + 4 + 1 bytes, so the replay takes 65 MB.
+AGENT = wq.deep.DoubleDQN(torso=wq.deep.MLP(()), replay_capacity=10**6)
+
+
+@pytest.mark.parametrize(
+    ("seeds", "wanted", "width"),
+    [(5, None, 3), (16, None, 4), (9, 9, 9), (10, 5, None), (10, 10, None)],
+)
+def test_the_batches_on_two_devices_fit_in_their_share_of_a_gigabyte(
+    seeds, wanted, width, monkeypatch
+):
+    monkeypatch.setattr(batches, "_free_host_memory", lambda: 10**9)
+    plan = plan_training(AGENT, PROBE, steps=100, seeds=seeds)
+    if width:
+        assert batches.fitting_width(plan, wanted) == width
+    else:
+        with pytest.raises(MemoryError, match=r"takes 65\.0 MB.* 10 at once"):
+            batches.fitting_width(plan, wanted)
