@@ -68,12 +68,13 @@ class Benchmark:
         return greedy_table({(name, agent): results for agent, results in runs.items()})
 
     def minatar(self) -> list[str]:
-        return greedy_table(
-            {
-                (game, "pdqn"): self.train(f"{game}-MinAtar/pdqn", wq.deep.preset(game), "pdqn", 1)
-                for game in OTHER_GAMES
-            }
-        )
+        """A check that the presets learn: one seed, and shorter than they are."""
+        runs = {}
+        for game in OTHER_GAMES:
+            name, preset = f"{game}-MinAtar", wq.deep.preset(game)
+            short = dataclasses.replace(preset, options=preset.options | {"steps": 200_000})
+            runs[name, "pdqn"] = self.train(f"{name}/pdqn", short, "pdqn", 1)
+        return greedy_table(runs)
 
 
 def deep_sea_outcomes(results: xr.Dataset) -> tuple[np.ndarray, np.ndarray]:

@@ -10,7 +10,7 @@ import wqljax as wq
 from benchmarks.deep import deep_sea_outcomes
 from tests.support import ROOT
 
-TRAIN = "train deepsea --size 10 --seeds 2 --batch-width 2 --set encoding=binary"
+TRAIN = "train deepsea --size 10 --seeds 2 --batch-width 2"
 
 
 def test_a_killed_training_resumes_to_the_unbroken_result_and_solves_deep_sea(command, tmp_path):
@@ -42,7 +42,7 @@ def test_a_killed_training_resumes_to_the_unbroken_result_and_solves_deep_sea(co
     assert wq.deep.evaluate(swapped, sea.env, episodes=2).max() <= 0
 
     assert "Already run" in command(f"{TRAIN} --out whole")
-    assert "q_max was 1.0 and is now 2.0" in command(f"{TRAIN} q_max=2 --out whole", status=2)
+    assert "q_max was 1.0 and is now 2.0" in command(f"{TRAIN} --set q_max=2 --out whole", status=2)
     assert "spread.png" in command("plot whole --variable spread")
 
 

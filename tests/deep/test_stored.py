@@ -1,0 +1,43 @@
+"""What a release has stored stays readable. The files never change."""
+
+import shutil
+
+import gymnax
+import numpy as np
+
+import wqljax as wq
+from tests.support import STORED_V1
+
+CHECKPOINT = STORED_V1.with_name("checkpoint_v1")
+RESULTS = STORED_V1.with_name("results_v1_training.nc")
+
+
+def train(checkpoint):
+    """Two epochs of 20 steps on DeepSea 2. The stored checkpoint was taken after the first."""
+    small = {"batch_size": 4, "learning_starts": 1, "replay_capacity": 40, "encoding": "one_hot"}
+    agent = wq.deep.PDQN(torso=wq.deep.MLP(()), num_particles=2, **small)
+    options = {"steps": 40, "epoch_steps": 20, "track_observations": wq.deep.deep_sea_cells(2)}
+    env, _ = gymnax.make("DeepSea-bsuite", size=2)
+    return wq.deep.train(agent, env, checkpoint=checkpoint, checkpoint_seconds=0, **options)
+
+
+def test_a_trainings_results_open_whole():
+    results = wq.load_results(RESULTS)
+    assert results.tracked_particles.shape == (1, 2, 3, 2, 2)
+    assert results.episodes.values.tolist() == [[10, 10]]
+    assert results.nan_step == 0
+    np.testing.assert_allclose(
+        results.tracked_particles.mean("particle"), results.tracked_mean, 1e-5
+    )
+    assert wq.summarize(results).final_return.item() == results.greedy_return[0, -1]
+
+
+def test_checkpoint_version_1_gives_its_policy_and_resumes(tmp_path):
+    folder, unbroken = shutil.copytree(CHECKPOINT, tmp_path / "run"), wq.load_results(RESULTS)
+    policy = wq.deep.load_policy(folder)
+    particles = policy.posteriors(wq.deep.deep_sea_cells(2)[0]).values
+    assert policy.step == 20
+    np.testing.assert_allclose(particles, unbroken.tracked_particles[0, 0, 0], atol=1e-6)
+    state, resumed = train(folder)
+    assert state.updates == 40
+    np.testing.assert_allclose(resumed.tracked_particles, unbroken.tracked_particles, atol=1e-4)
