@@ -83,8 +83,8 @@ def measure(name: str, steps: int, repeats: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time PDQN's presets against a Python loop.")
-    parser.add_argument("envs", nargs="*", default=["CartPole-v1", "Breakout-MinAtar"])
-    parser.add_argument("--steps", type=int, default=4_000)
+    parser.add_argument("envs", nargs="*", default=["CartPole-v1"])
+    parser.add_argument("--steps", type=int, default=10_000)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     devices = jax.local_devices()
