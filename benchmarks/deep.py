@@ -46,8 +46,8 @@ class Benchmark:
             for size in (size for size in (10, 20, 30, 50) if size <= largest):
                 preset = wq.deep.preset("DeepSea", size=size)
                 agent = with_settings(preset.agents[base], changes)
-                # Twenty networks at size 30 take as long as all the other arms together.
-                seeds = 3 if (name, size) == ("bdqn", 30) else 5
+                # Twenty networks at size 30 take ten minutes a seed on a CPU core.
+                seeds = 2 if (name, size) == ("bdqn", 30) else 5
                 results = self.train(f"DeepSea-{size}/{name}", preset, agent, seeds)
                 runs.setdefault(label, {})[size] = results
         return deep_sea_report(runs, self.folder / "deep_sea.png")
