@@ -101,7 +101,7 @@ def test_there_is_no_winners_curse_on_pure_noise():
         (lambda r: r.isel(seed=[0, 0]), {}, ValueError, "seed 0 more than once"),
         (lambda r: r, {"over": ["detla"]}, ValueError, "did you mean 'delta'"),
         (lambda r: r, {"over": "seed"}, ValueError, "unknown grid dim 'seed'"),
-        (lambda r: r, {"by": "return"}, ValueError, "Choose from: score, regret"),
+        (lambda r: r, {"by": "return"}, ValueError, "Choose from: score, mean_return, regret"),
         (lambda r: r * np.nan, {"by": "regret"}, ValueError, "values became NaN"),
         (lambda r: r.drop_vars("regret"), {}, ValueError, "has no 'regret'"),
         (wq.score, {}, TypeError, "got a DataArray"),

@@ -15,7 +15,7 @@ from matplotlib.ticker import EngFormatter, FuncFormatter
 
 from wqljax.checks import check_choice
 from wqljax.experiments.bootstrap import bootstrap
-from wqljax.experiments.labels import check_results, grid_dims, value_label
+from wqljax.experiments.labels import check_results, grid_dims, is_training, value_label
 from wqljax.experiments.plots import figures
 from wqljax.experiments.statistics import run_totals
 
@@ -54,7 +54,7 @@ def plot_heatmap(
     """
     check_results(results)
     check_choice("variable", variable, run_totals(results))
-    if variable == "score" and results["best_return"].isnull().all():
+    if variable == "score" and is_training(results) and results["best_return"].isnull().all():
         raise ValueError("a score needs the best return; draw mean_return or final_return instead")
     x, y = _choose_dims(results, x, y)
     results = results.squeeze([dim for dim in grid_dims(results) if dim not in (x, y)])
