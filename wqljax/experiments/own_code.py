@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
-_LIBRARIES = ("builtins", "flax", "gymnax", "jax", "optax", "typing", "wqljax")
+_LIBRARIES = ("builtins", "flax", "gymnax", "jax", "numpy", "optax", "typing", "wqljax")
 _CONSTANTS = (bool, int, float, str)
 
 
