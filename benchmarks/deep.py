@@ -47,7 +47,7 @@ class Benchmark:
                 preset = wq.deep.preset("DeepSea", size=size)
                 agent = with_settings(preset.agents[base], changes)
                 # Twenty networks at size 30 take ten minutes a seed on a CPU core.
-                seeds = 2 if (name, size) == ("bdqn", 30) else 5
+                seeds = 1 if (name, size) == ("bdqn", 30) else 5
                 results = self.train(f"DeepSea-{size}/{name}", preset, agent, seeds)
                 runs.setdefault(label, {})[size] = results
         return deep_sea_report(runs, self.folder / "deep_sea.png")
@@ -106,7 +106,7 @@ def deep_sea_report(runs: dict[str, dict[int, xr.Dataset]], picture: Path) -> li
             firsts.append(first)
         style, places = (
             lines.line_style(rank),
-            np.array(list(by_size)) + 0.5 * (rank - (len(runs) - 1) / 2),
+            np.array(list(by_size)) + 0.9 * (rank - (len(runs) - 1) / 2),
         )
         middle = np.array([np.median(first) for first in firsts])
         (handles[label],) = axes.plot(places, np.where(middle < np.inf, middle, np.nan), **style)
