@@ -68,12 +68,11 @@ class Benchmark:
         return greedy_table({(name, agent): results for agent, results in runs.items()})
 
     def minatar(self) -> list[str]:
-        """A check that the presets learn: one seed, and shorter than they are."""
+        """A check, on one seed, that the presets learn."""
         runs = {}
         for game in OTHER_GAMES:
-            name, preset = f"{game}-MinAtar", wq.deep.preset(game)
-            short = dataclasses.replace(preset, options=preset.options | {"steps": 200_000})
-            runs[name, "pdqn"] = self.train(f"{name}/pdqn", short, "pdqn", 1)
+            name = f"{game}-MinAtar"
+            runs[name, "pdqn"] = self.train(f"{name}/pdqn", wq.deep.preset(game), "pdqn", 1)
         return greedy_table(runs)
 
 
