@@ -21,7 +21,8 @@ def use_cpu_devices(count: int | None = None) -> int:
         if running != count:
             raise RuntimeError(
                 f"JAX has already started with {running} CPU device(s); call "
-                "wq.use_cpu_devices() first, before any JAX computation (in a notebook, restart)"
+                "wq.use_cpu_devices() first, before any JAX computation (in a notebook, restart). "
+                "Importing gymnax starts JAX too"
             ) from None
     return count
 
