@@ -16,7 +16,7 @@ AGENT = wq.deep.DoubleDQN(torso=wq.deep.MLP(()), replay_capacity=10**6)
 def test_the_batches_on_two_devices_fit_in_their_share_of_a_gigabyte(
     seeds, wanted, width, monkeypatch
 ):
-    monkeypatch.setattr(batches, "_free_host_memory", lambda: 10**9)
+    monkeypatch.setattr(batches, "free_host_memory", lambda: 10**9)
     plan = plan_training(AGENT, PROBE, steps=100, seeds=seeds)
     if width:
         assert batches.fitting_width(plan, wanted) == width

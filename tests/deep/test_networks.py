@@ -55,7 +55,7 @@ def test_each_head_is_its_own_network_and_an_index_is_its_one_hot(torso, shared)
     for head in range(3):
         features = x @ w0 + b0 if shared else x @ w0[head] + b0[head]
         features = np.maximum(features, 0) if isinstance(torso, deep.MLP) else features
-        expected.append(np.maximum(features @ w1[:, head] + b1[head], 0) @ w2[:, head] + b2[head])
+        expected.append(np.maximum(features @ w1[head].T + b1[head], 0) @ w2[:, head] + b2[head])
     for given in (x, OneHot(index=index, shape=(6,))):
         outputs = jax.jit(network.apply)(variables, given)
         np.testing.assert_allclose(outputs, np.stack(expected, -1), atol=1e-6)

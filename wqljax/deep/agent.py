@@ -37,6 +37,7 @@ _OPTIMIZERS: dict[str, Optimizer] = {
     "rmsprop": functools.partial(optax.rmsprop, decay=0.95, eps=1e-8, initial_scale=1.0),
     "sgd": optax.sgd,
 }
+_LARGE_ARRAY = 2**20
 
 
 @frozen
@@ -191,7 +192,7 @@ class DeepAgent:
         new = AgentState(
             params=params,
             target_params=jax.tree.map(
-                functools.partial(lax.select, is_due), params, state.target_params
+                functools.partial(_copied_if, is_due), params, state.target_params
             ),
             prior_params=state.prior_params,
             optimizer_state=optimizer_state,
@@ -234,6 +235,13 @@ class DeepAgent:
         for name, minimum in minimums.items():
             if not is_traced(getattr(self, name)):
                 self.__dict__[name] = check_count(name, getattr(self, name), minimum, most)
+
+
+def _copied_if(is_due: Array, new: Array, old: Array) -> Array:
+    if new.size < _LARGE_ARRAY:
+        return lax.select(is_due, new, old)
+    # A loop of no turns touches no memory, where `select` and `cond` pass over all of it.
+    return lax.fori_loop(0, is_due.astype(jnp.int32), lambda *_: new, old)
 
 
 def _check_observation(observation: Any, spec: Spec) -> None:

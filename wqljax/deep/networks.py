@@ -17,7 +17,8 @@ class MultiHead(nn.Module):
 
     Attributes:
         torso: any `flax.linen` module from a batch of observations to a batch of features.
-        head_features: the units of each head's own hidden layer; 0 makes the heads linear.
+        head_features: the units of each head's own hidden layer; 0 makes the heads linear. Heads
+            with such a layer are the paper's, and start Glorot-uniform.
         shared_torso: False gives each head a torso of its own, which makes an ensemble.
         torso_gradient: what the gradient is multiplied by as it enters the torso.
     """
@@ -34,9 +35,12 @@ class MultiHead(nn.Module):
         x = self._features(observations if isinstance(self.torso, MLP) else decode(observations))
         if self.torso_gradient != 1:
             x = lax.stop_gradient(x) + self.torso_gradient * (x - lax.stop_gradient(x))
+        init = nn.initializers.lecun_normal
         if self.head_features:
-            x = nn.relu(_Heads(self.num_heads, self.head_features, name="hidden")(x))
-        return jnp.moveaxis(_Heads(self.num_heads, self.num_actions, name="output")(x), 0, -1)
+            x = nn.relu(_HiddenLayers(self.num_heads, self.head_features, name="hidden")(x))
+            init = nn.initializers.glorot_uniform
+        output = _OutputLayers(self.num_heads, self.num_actions, init, name="output")
+        return jnp.moveaxis(output(x), 0, -1)
 
     def _features(self, observations: Any) -> Array:
         """[batch, features], or [heads, batch, features] for an ensemble."""
@@ -53,7 +57,7 @@ class MultiHead(nn.Module):
         return each(self.torso, observations)
 
 
-class _Heads(nn.Module):
+class _HiddenLayers(nn.Module):
     """A dense layer for each head, from shared or own inputs to [heads, batch, features]."""
 
     num_heads: int
@@ -62,7 +66,27 @@ class _Heads(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         inputs, heads, features = x.shape[-1], self.num_heads, self.features
-        init = nn.initializers.lecun_normal(in_axis=0, out_axis=2, batch_axis=1)
+        init = nn.initializers.glorot_uniform(in_axis=2, out_axis=1, batch_axis=0)
+        kernel = self.param("kernel", init, (heads, features, inputs))
+        bias = self.param("bias", nn.initializers.zeros, (heads, features))
+        if x.ndim == 3:
+            return jnp.einsum("hbi,hoi->hbo", x, kernel) + bias[:, None]
+        # A CPU repacks a product's right side every time, so the large kernel goes on the left.
+        joined = kernel.reshape(-1, inputs) @ x.T
+        return joined.reshape(heads, features, -1).swapaxes(1, 2) + bias[:, None]
+
+
+class _OutputLayers(nn.Module):
+    """The same for a few features, where the kernel is the small side."""
+
+    num_heads: int
+    features: int
+    initializer: Callable[..., nn.initializers.Initializer]
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        inputs, heads, features = x.shape[-1], self.num_heads, self.features
+        init = self.initializer(in_axis=0, out_axis=2, batch_axis=1)
         kernel = self.param("kernel", init, (inputs, heads, features))
         bias = self.param("bias", nn.initializers.zeros, (heads, features))
         if x.ndim == 3:

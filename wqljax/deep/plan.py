@@ -53,15 +53,6 @@ class Plan(Layout):
             }
         )
 
-    def labels(self, task: int, position: int, seed: int) -> dict[str, Any]:
-        """One run's coordinates in the results."""
-        agent, point = divmod(position, len(self.grid.points))
-        at: Any = (agent, task, *np.unravel_index(point, [len(x) for x in self.grid.dims.values()]))
-        found = {
-            dim: np.asarray(x)[i].item() for (dim, x), i in zip(self.lead.items(), at, strict=True)
-        }
-        return {dim: x for dim, x in found.items() if dim not in self.unlabelled} | {"seed": seed}
-
 
 def plan_training(
     agent: DeepAgent | Mapping[str, DeepAgent],
@@ -79,10 +70,7 @@ def plan_training(
     best_return: float | Mapping[str, float] | None = None,
     track_observations: Any = None,
 ) -> Plan:
-    agents = by_label("agent", agent, type(agent).__name__)
-    for subject in agents.values():
-        if not isinstance(subject, DeepAgent):
-            raise TypeError(f"expected a deep agent, such as wq.deep.PDQN(), got {subject!r:.80}")
+    agents = deep_agents(agent)
     tasks = _tasks(env, env_params)
     best_returns = list(_per_task("best_return", best_return, tasks).values())
     for best in best_returns:
@@ -96,7 +84,9 @@ def plan_training(
         raise ValueError(f"this would be {runs:,} trainings; the limit is {MOST_TRAININGS:,}")
     variants = [with_settings(base, point) for base in agents.values() for point in layout.points]
     steps = check_count("steps", steps)
-    cycle = math.lcm(*(_checked_cycle(variant, num_envs, steps) for variant in variants))
+    cycle = math.lcm(*(_checked_cycle(variant, num_envs) for variant in variants))
+    for variant in variants:
+        check_learning(variant, num_envs, steps)
     plan = Plan(
         agents=agents,
         tasks=tasks,
@@ -115,6 +105,27 @@ def plan_training(
     )
     _check_size(plan)
     return plan
+
+
+def deep_agents(agent: DeepAgent | Mapping[str, DeepAgent]) -> dict[str, DeepAgent]:
+    agents = by_label("agent", agent, type(agent).__name__)
+    for subject in agents.values():
+        if not isinstance(subject, DeepAgent):
+            raise TypeError(f"expected a deep agent, such as wq.deep.PDQN(), got {subject!r:.80}")
+    return agents
+
+
+def check_learning(agent: DeepAgent, num_envs: int, steps: int) -> None:
+    if agent.replay_capacity < num_envs:
+        raise ValueError(
+            f"replay_capacity ({agent.replay_capacity}) is below num_envs ({num_envs})"
+        )
+    if agent.learning_starts > steps:
+        warnings.warn(
+            f"nothing will be learned: steps is {steps:,}, and the agent's learning_starts is "
+            f"{agent.learning_starts:,}",
+            stacklevel=4,
+        )
 
 
 def _tasks(env: Any, env_params: Any) -> dict[str, Task]:
@@ -136,23 +147,13 @@ def _per_task(name: str, given: Any, labels: Mapping[str, Any]) -> dict[str, Any
     return {label: given.get(label) for label in labels}
 
 
-def _checked_cycle(agent: DeepAgent, num_envs: int, steps: int) -> int:
+def _checked_cycle(agent: DeepAgent, num_envs: int) -> int:
     """The fewest steps in which every environment moves and an update is made."""
     fewer, more = sorted([num_envs, agent.steps_per_update])
     if more % fewer:
         raise ValueError(
             f"one of num_envs ({num_envs}) and steps_per_update ({agent.steps_per_update}) must "
             "be a multiple of the other"
-        )
-    if agent.replay_capacity < num_envs:
-        raise ValueError(
-            f"replay_capacity ({agent.replay_capacity}) is below num_envs ({num_envs})"
-        )
-    if agent.learning_starts > steps:
-        warnings.warn(
-            f"nothing will be learned: steps is {steps:,}, and the agent's learning_starts is "
-            f"{agent.learning_starts:,}",
-            stacklevel=5,
         )
     return more
 

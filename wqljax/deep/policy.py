@@ -67,7 +67,8 @@ def load_policy(
     with fixed_numerics():
         shapes = jax.eval_shape(lambda: agent.init(jax.random.key(0), spec))
     state = checkpoints.unflatten(stored, dataclasses.replace(shapes, optimizer_state=None))
-    step = epochs * manifest["experiment"]["epoch_steps"]
+    # An Atari checkpoint can fall within an epoch, and says where.
+    step = int(stored.get("step", epochs * manifest["experiment"]["epoch_steps"]))
     return Policy(
         agent=agent, state=jax.tree.map(jnp.asarray, state), seed=run["labels"]["seed"], step=step
     )
@@ -91,19 +92,25 @@ def evaluate(
     check_number("epsilon", epsilon, 0, 1)
     with fixed_numerics():
         task = make_task(env, env_params)
-        trained, given = (
-            (s.observation_shape, s.num_actions) for s in (policy.state.spec, task.spec)
-        )
-        if trained != given:
-            raise ValueError(
-                f"the policy has observations {list(trained[0])} and {trained[1]} actions, and "
-                f"{task.name} has {list(given[0])} and {given[1]}"
-            )
-        # A network of NaNs acts at random, and its returns must not pass for an agent's.
-        if not all(np.isfinite(x).all() for x in jax.tree.leaves(policy.state.params)):
+        check_fits(policy, task.spec, task.name)
+        if not is_sound(policy.state):
             return np.full(episodes, np.nan, np.float32)
         seeds = np.array([policy.seed, seed], np.uint32)
         return np.asarray(_returns(task, episodes, policy.agent, policy.state, seeds, epsilon))
+
+
+def check_fits(policy: Policy, spec: Spec, task: str) -> None:
+    trained, given = ((s.observation_shape, s.num_actions) for s in (policy.state.spec, spec))
+    if trained != given:
+        raise ValueError(
+            f"the policy has observations {list(trained[0])} and {trained[1]} actions, and "
+            f"{task} has {list(given[0])} and {given[1]}"
+        )
+
+
+def is_sound(state: AgentState) -> bool:
+    """A network of NaNs acts at random, and its returns must not pass for an agent's."""
+    return all(np.isfinite(x).all() for x in jax.tree.leaves(state.params))
 
 
 @jax.jit

@@ -11,8 +11,8 @@ import xarray as xr
 
 from wqljax.deep.environment import Task, play
 from wqljax.deep.plan import Plan
-from wqljax.experiments.layout import Outcome, as_dataset, merge
-from wqljax.experiments.long_runs import RunBatch
+from wqljax.experiments.batching import Group
+from wqljax.experiments.layout import Layout, Outcome, as_dataset, merge
 from wqljax.experiments.runner import Arrays
 from wqljax.experiments.streams import GENERATOR
 
@@ -32,12 +32,11 @@ _VARIABLES = {
 }
 _UNIFORM_EPISODES = 128
 
-# A task's number, a batch, and its final agent states and reports.
-Finished = tuple[int, RunBatch, Any, Arrays]
+# A task's number, a group of settings, and the final agent states and reports of some of its runs.
+Finished = tuple[int, Group, Any, Arrays]
 
 
 def assemble_results(plan: Plan, finished: list[Finished], batch_width: int) -> xr.Dataset:
-    outcomes = _by_group(plan, [(task, batch, _voided(x)) for task, batch, _, x in finished])
     uniform = [
         # An environment that never ends has no return, and playing it would never finish.
         float(_uniform_return(task))
@@ -46,7 +45,20 @@ def assemble_results(plan: Plan, finished: list[Finished], batch_width: int) -> 
         for task in plan.tasks.values()
     ]
     best = [np.nan if value is None else value for value in plan.best_returns]
-    meaning = f"uniform policy's mean return over {_UNIFORM_EPISODES} episodes"
+    return lay_out(plan, finished, batch_width, uniform, _UNIFORM_EPISODES, best)
+
+
+def lay_out(
+    plan: Layout,
+    finished: list[Finished],
+    batch_width: int,
+    uniform: list[float],
+    uniform_episodes: int,
+    best: list[float],
+) -> xr.Dataset:
+    """`uniform` and `best` are each task's returns."""
+    outcomes = _by_group(plan, [(task, group, _voided(x)) for task, group, _, x in finished])
+    meaning = f"uniform policy's mean return over {uniform_episodes} episodes"
     per_task = {
         "uniform_return": ("task", uniform, {"long_name": meaning}),
         "best_return": ("task", best, {"long_name": "best return, as given"}),
@@ -54,13 +66,13 @@ def assemble_results(plan: Plan, finished: list[Finished], batch_width: int) -> 
     return as_dataset(plan, outcomes, _VARIABLES, per_task, batch_width)
 
 
-def assemble_states(plan: Plan, finished: list[Finished]) -> Any:
+def assemble_states(plan: Layout, finished: list[Finished]) -> Any:
     """One pytree with the results' leading axes, or if shapes differ, an array of pytrees."""
     unlabelled = tuple(list(plan.lead).index(dim) for dim in plan.unlabelled)
 
     def arranged(*columns: np.ndarray) -> np.ndarray:
         parts = [
-            (task, batch, {"": x}) for (task, batch, *_), x in zip(finished, columns, strict=True)
+            (task, group, {"": x}) for (task, group, *_), x in zip(finished, columns, strict=True)
         ]
         outcomes = [(task, group, arrays[""]) for task, group, arrays in _by_group(plan, parts)]
         return merge(plan, outcomes).squeeze(unlabelled)
@@ -85,11 +97,11 @@ def _voided(reports: Arrays) -> Arrays:
     return voided | {"nan_step": reports["nan_step"][:, -1]}
 
 
-def _by_group(plan: Plan, parts: list[tuple[int, RunBatch, Arrays]]) -> list[Outcome]:
+def _by_group(plan: Layout, parts: list[Outcome]) -> list[Outcome]:
     """Join each group's batches into arrays [settings, seeds, ...]."""
     members = defaultdict[Any, list[Arrays]](list)
-    for task, batch, arrays in parts:
-        members[task, batch.group.skeleton].append(arrays)
+    for task, group, arrays in parts:
+        members[task, group.skeleton].append(arrays)
     groups = {group.skeleton: group for group in plan.groups}
 
     def join(*pieces: np.ndarray) -> np.ndarray:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
-import jax.numpy as jnp
 from jax import Array
 
 from wqljax.checks import check_count, check_flag
+from wqljax.deep.convolutions import Conv, convolve_blocks, convolve_patches
 from wqljax.deep.encodings import OneHot, decode
 
 
@@ -47,21 +47,22 @@ class MinAtar(nn.Module):
 
     @nn.compact
     def __call__(self, observations: Array) -> Array:
-        x = nn.relu(_PatchConv(self.filters, 3, 1, name="conv")(observations))
+        x = nn.relu(Conv(self.filters, 3, 1, convolve_patches, name="conv")(observations))
         return nn.relu(_FlatDense(self.features, name="dense")(x))
 
 
 class Nature(nn.Module):
     """The three convolutions of Mnih et al. (2015). Takes [batch, H, W, C], from 0 to 255.
 
-    The dense layer of 512 belongs to each head, as in the paper: set `head_features=512`.
+    As in the paper, the weights start Glorot-uniform, and the dense layer of 512 belongs to each
+    head: set `head_features=512`.
     """
 
     @nn.compact
     def __call__(self, observations: Array) -> Array:
-        x = observations / 255
+        x, glorot = observations / 255, nn.initializers.glorot_uniform()
         for number, layer in enumerate([(32, 8, 4), (64, 4, 2), (64, 3, 1)]):
-            x = nn.relu(_PatchConv(*layer, name=f"conv_{number}")(x))
+            x = nn.relu(Conv(*layer, convolve_blocks, glorot, name=f"conv_{number}")(x))
         return x
 
 
@@ -78,31 +79,3 @@ class _FlatDense(nn.Module):
         if isinstance(x, OneHot):
             return kernel.at[x.index].get(mode="fill", fill_value=0) + bias
         return decode(x).reshape(-1, size) @ kernel + bias
-
-
-class _PatchConv(nn.Module):
-    """`nn.Conv` with no padding, as patches times a matrix.
-
-    Inside a compiled loop on a CPU, the gradient of a convolution is several times slower.
-    """
-
-    features: int
-    size: int
-    stride: int
-
-    @nn.compact
-    def __call__(self, x: Array) -> Array:
-        size, stride = self.size, self.stride
-        if x.ndim != 4 or min(x.shape[1:3]) < size:
-            raise ValueError(
-                f"this torso needs images [height, width, channels] that are large enough for its "
-                f"{size} × {size} filters, and got {list(x.shape[1:])}; try torso=MLP()"
-            )
-        shape = (size, size, x.shape[-1], self.features)
-        kernel = self.param("kernel", nn.initializers.lecun_normal(), shape)
-        bias = self.param("bias", nn.initializers.zeros, (self.features,))
-        rows, columns = (length - size + 1 for length in x.shape[1:3])
-        strips = jnp.concatenate([x[:, :, j : j + columns : stride] for j in range(size)], -1)
-        patches = jnp.concatenate([strips[:, i : i + rows : stride] for i in range(size)], -1)
-        flat = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, self.features)
-        return flat.reshape(*patches.shape[:-1], self.features) + bias

@@ -148,7 +148,10 @@ def run_training(
             on_epochs=stack.enter_context(progress_bar(title, plan.runs * plan.epochs, progress)),
         )
         outcomes = run_batches([batch for _, batch in batches], course)
-        finished = [(*batch, *outcome) for batch, outcome in zip(batches, outcomes, strict=True)]
+        finished = [
+            (task, batch.group, *outcome)
+            for (task, batch), outcome in zip(batches, outcomes, strict=True)
+        ]
         return assemble_states(plan, finished), assemble_results(plan, finished, width)
 
 

@@ -53,6 +53,15 @@ class Layout:
         is_count = np.array_equal(self.seeds, np.arange(len(self.seeds)))
         return len(self.seeds) if is_count else self.seeds.tolist()
 
+    def labels(self, task: int, position: int, seed: int) -> dict[str, Any]:
+        """One run's coordinates in the results."""
+        agent, point = divmod(position, len(self.grid.points))
+        at: Any = (agent, task, *np.unravel_index(point, [len(x) for x in self.grid.dims.values()]))
+        found = {
+            dim: np.asarray(x)[i].item() for (dim, x), i in zip(self.lead.items(), at, strict=True)
+        }
+        return {dim: x for dim, x in found.items() if dim not in self.unlabelled} | {"seed": seed}
+
     def without_lone_agent_dim(self) -> Self:
         """As from Python, one agent makes no dim. Its name stays in the record."""
         return self if len(self.agents) > 1 else dataclasses.replace(self, labelled=())

@@ -16,6 +16,7 @@ from jax import Array, lax
 
 from wqljax.experiments import kernels
 from wqljax.experiments.batching import Group, Skeleton
+from wqljax.experiments.memory import bytes_of
 
 Arrays = dict[str, np.ndarray]
 
@@ -96,7 +97,7 @@ def fitting_width(job: Job) -> int:
     runs, devices = job.runs, jax.local_devices()
     one_run = ([column[0] for column in job.group.numbers], np.uint32(0))
     start = functools.partial(_start, job.program, job.group.skeleton)
-    run_bytes = _bytes((jax.eval_shape(start, job.start_context, one_run), one_run))
+    run_bytes = bytes_of((jax.eval_shape(start, job.start_context, one_run), one_run))
     most = _MOST_RUNS_IN_TURN if kernels.runs_in_turn(devices) else _MOST_RUNS_SIDE_BY_SIDE
     most = max(1, min(most, _STATE_BYTES_PER_DEVICE // run_bytes))
     batches = math.ceil(runs / (most * len(devices)))
@@ -175,7 +176,7 @@ def _advance(program: Program, skeleton: Skeleton, shared: Any, run: Any) -> tup
         return program.advance(context, skeleton.fill(numbers), state, epoch)
 
     _, report = one_epoch.eval_shape(context, numbers, state, first)
-    room = max(1, min(_MOST_EPOCHS_PER_CALL, _REPORT_BYTES_PER_CALL // _bytes(report)))
+    room = max(1, min(_MOST_EPOCHS_PER_CALL, _REPORT_BYTES_PER_CALL // bytes_of(report)))
     blank = jax.tree.map(lambda x: jnp.zeros((room, *x.shape), x.dtype), report)
 
     def add_epoch(index: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
@@ -190,7 +191,3 @@ def _advance(program: Program, skeleton: Skeleton, shared: Any, run: Any) -> tup
 def _finish(program: Program, skeleton: Skeleton, _: Any, run: Any) -> dict[str, Array]:
     numbers, state = run
     return program.finish(skeleton.fill(numbers), state)
-
-
-def _bytes(tree: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

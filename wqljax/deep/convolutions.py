@@ -1,0 +1,81 @@
+"""Convolutions with no padding, written as matrix products.
+
+Inside a compiled loop on a CPU, the gradient of XLA's own is some twenty times slower.
+"""
+
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+
+class Conv(nn.Module):
+    """`nn.Conv` with no padding. `on_cpu` computes it there, from images, kernel and stride."""
+
+    features: int
+    size: int
+    stride: int
+    on_cpu: Callable[[Array, Array, int], Array]
+    kernel_init: nn.initializers.Initializer = nn.linear.default_kernel_init
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        size, stride = self.size, self.stride
+        if x.ndim != 4 or min(x.shape[1:3]) < size:
+            raise ValueError(
+                f"this torso needs images [height, width, channels] that are large enough for its "
+                f"{size} × {size} filters, and got {list(x.shape[1:])}; try torso=MLP()"
+            )
+        shape = (size, size, x.shape[-1], self.features)
+        kernel = self.param("kernel", self.kernel_init, shape)
+        bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        convolve = self.on_cpu if jax.default_backend() == "cpu" else convolve_natively
+        return convolve(x, kernel, stride) + bias
+
+
+def convolve_natively(x: Array, kernel: Array, stride: int) -> Array:
+    layout = ("NHWC", "HWIO", "NHWC")
+    x = x.astype(kernel.dtype)
+    return lax.conv_general_dilated(x, kernel, (stride, stride), "VALID", dimension_numbers=layout)
+
+
+def convolve_patches(x: Array, kernel: Array, stride: int) -> Array:
+    """Every patch as a row of one matrix. It suits small images."""
+    size, features = len(kernel), kernel.shape[-1]
+    rows, columns = (length - size + 1 for length in x.shape[1:3])
+    strips = jnp.concatenate([x[:, :, j : j + columns : stride] for j in range(size)], -1)
+    patches = jnp.concatenate([strips[:, i : i + rows : stride] for i in range(size)], -1)
+    flat = patches.reshape(-1, patches.shape[-1]) @ kernel.reshape(-1, features)
+    return flat.reshape(*patches.shape[:-1], features)
+
+
+def convolve_blocks(x: Array, kernel: Array, stride: int) -> Array:
+    """Multiply each stride × stride block by every part of the kernel, then add shifted products.
+
+    On large images this copies far less than patches do. The stride must divide the kernel's size.
+    """
+    span, features = len(kernel) // stride, kernel.shape[-1]
+    blocks = _as_blocks(x, stride)
+    rows, columns = (length - span + 1 for length in blocks.shape[1:3])
+    parts = _as_blocks(jnp.moveaxis(kernel, -1, 0), stride)
+    if span > 2:
+        # So many shifted sums would cost more than laying a row's blocks side by side.
+        blocks = jnp.concatenate([blocks[:, :, j : j + columns] for j in range(span)], -1)
+        parts = parts.reshape(features, span, 1, -1)
+    depth, shifts = blocks.shape[-1], parts.shape[1:3]
+    products = blocks.reshape(-1, depth) @ parts.transpose(3, 1, 2, 0).reshape(depth, -1)
+    products = products.reshape(*blocks.shape[:-1], -1)
+    return sum(
+        products[:, i : i + rows, j : j + columns, part * features : (part + 1) * features]
+        for part, (i, j) in enumerate(np.ndindex(shifts))
+    )
+
+
+def _as_blocks(x: Array, side: int) -> Array:
+    """[batch, H, W, C] as [batch, H / side, W / side, side · side · C], less what is left over."""
+    batch, rows, columns = len(x), x.shape[1] // side, x.shape[2] // side
+    x = x[:, : rows * side, : columns * side].reshape(batch, rows, side, columns, -1)
+    return x.swapaxes(2, 3).reshape(batch, rows, columns, -1)
