@@ -191,7 +191,7 @@ def test_several_agents_share_one_table_and_one_plot(command):
 )
 def test_it_says_what_each_agent_takes_from_the_paper(flags, said, command, monkeypatch):
     monkeypatch.setattr(run, "run_and_save", lambda *arguments: made_up_results([[1.0]]))
-    monkeypatch.setattr(run, "draw", lambda *arguments, **choices: "")
+    monkeypatch.setattr(run, "show_results", lambda *arguments: None)
     assert said in command(f"run six_arms {flags}")
 
 

@@ -1,6 +1,7 @@
 """`wqljax evaluate`."""
 
 import argparse
+import functools
 import json
 from collections import defaultdict
 from pathlib import Path
@@ -8,7 +9,11 @@ from typing import Any
 
 import xarray as xr
 
+from wqljax.cli.deep_flags import given, refuse
 from wqljax.cli.tables import print_table, with_margin
+from wqljax.deep import atari
+from wqljax.deep.atari.emulators import FRAMES_PER_STEP
+from wqljax.deep.atari.evaluation import EPISODES, EPSILON
 from wqljax.deep.environment import make_task
 from wqljax.deep.policy import evaluate, load_policy
 from wqljax.deep.presets import DEEP_SEA, Preset, preset
@@ -20,32 +25,74 @@ from wqljax.experiments.statistics import mean_and_interval
 def execute(options: argparse.Namespace) -> None:
     folder = Path(options.folder).expanduser()
     manifest = checkpoints.read_manifest(folder)
-    experiment = manifest["experiment"]
-    tasks = [_preset_of(label, record) for label, record in experiment["tasks"].items()]
-    how = {"episodes": options.episodes, "epsilon": options.epsilon, "seed": options.seed}
+    tasks, chosen = manifest["experiment"]["tasks"], given(options, ("episodes", "epsilon", "seed"))
+    how: dict[str, Any]
+    if options.video is None:
+        refuse(options, ["video_seconds"], "needs --video FILE")
+    if games := [atari.Game(**task["atari"]) for task in tasks.values() if "atari" in task]:
+        how = {"episodes": EPISODES, "epsilon": EPSILON} | chosen
+        players = [functools.partial(atari.evaluate, game=game, **how) for game in games]
+        # First, so that a bad name for it does not wait for the games.
+        filmed = "" if options.video is None else _film(options, folder, manifest, games[0], how)
+        played, headers, unit = "whole game(s)", ["frames trained", "score"], FRAMES_PER_STEP
+    else:
+        refuse(options, ["video"], f"is for Atari games, and {folder} has {', '.join(tasks)}")
+        how, filmed = {"episodes": 100, "epsilon": 0} | chosen, ""
+        players = [
+            functools.partial(evaluate, env=task.env, env_params=task.env_params, **how)
+            for task in map(_preset_of, tasks, tasks.values())
+        ]
+        played, headers, unit = "greedy episodes", ["steps trained", "return"], 1
 
-    rows, means = [], defaultdict[tuple[str, int], list[float]](list)
-    for batch, runs in enumerate(manifest["index"]["batches"]):
-        for run in runs:
-            labels = {"agent": next(iter(experiment["agents"]))} | run["labels"]
-            if not checkpoints.saved_epochs(folder, batch):
-                rows.append([run_label(labels), "0", "no checkpoint yet"])
-                continue
-            policy, task = load_policy(folder, **run["labels"]), tasks[run["task"]]
-            returns = evaluate(policy, task.env, task.env_params, **how)
-            rows.append([run_label(labels), f"{policy.step:,}", _interval(returns)])
-            del labels["seed"]
-            means[run_label(labels), policy.step].append(float(returns.mean()))
-    for (label, step), values in means.items():
-        if len(values) > 1:
-            rows.append([f"{label}, mean of {len(values)} seeds", f"{step:,}", _interval(values)])
-
-    chance = f", ε = {options.epsilon:g}" if options.epsilon else ""
-    print(f"{', '.join(experiment['tasks'])}: {options.episodes:,} greedy episodes a run{chance}\n")
-    print_table(["run", "steps trained", "return"], rows)
+    rows = _rows(folder, manifest, players, unit)
+    chance = f", ε = {how['epsilon']:g}" if how["epsilon"] else ""
+    print(f"{', '.join(tasks)}: {how['episodes']:,} {played} a run{chance}\n")
+    print_table(["run", *headers], rows)
     print("\n± is the 95% interval: over a run's episodes, or for a mean, over the seeds.")
     if any(row[2] == "n/a" for row in rows):
         print("n/a: the network's values are NaN.")
+    print(filmed, end="")
+
+
+def _rows(folder: Path, manifest: dict[str, Any], players: list[Any], unit: int) -> list[list[str]]:
+    """`players` has a function from a policy to its returns, for each task."""
+    rows, means = [], defaultdict[tuple[str, str], list[float]](list)
+    for batch, runs in enumerate(manifest["index"]["batches"]):
+        for run in runs:
+            labels = _labels(manifest, run)
+            if not checkpoints.saved_epochs(folder, batch):
+                rows.append([run_label(labels), "0", "no checkpoint yet"])
+                continue
+            policy = load_policy(folder, **run["labels"])
+            returns, trained = players[run["task"]](policy), f"{unit * policy.step:,}"
+            rows.append([run_label(labels), trained, _interval(returns)])
+            del labels["seed"]
+            means[run_label(labels), trained].append(float(returns.mean()))
+    for (label, trained), values in means.items():
+        if len(values) > 1:
+            rows.append([f"{label}, mean of {len(values)} seeds", trained, _interval(values)])
+    return rows
+
+
+def _film(
+    options: argparse.Namespace,
+    folder: Path,
+    manifest: dict[str, Any],
+    game: atari.Game,
+    how: dict[str, Any],
+) -> str:
+    """Record the first run, and return the lines that say so."""
+    (run,), *_ = manifest["index"]["batches"]
+    length = {} if options.video_seconds is None else {"seconds": options.video_seconds}
+    policy, file = load_policy(folder, **run["labels"]), options.video
+    score = atari.record_video(
+        policy, game, file, epsilon=how["epsilon"], seed=how["seed"], **length
+    )
+    return f"\nVideo: {file} ({run_label(_labels(manifest, run))}; it scores {score:,.0f})\n"
+
+
+def _labels(manifest: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:
+    return {"agent": next(iter(manifest["experiment"]["agents"]))} | run["labels"]
 
 
 def _preset_of(label: str, record: dict[str, Any]) -> Preset:

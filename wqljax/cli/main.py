@@ -55,7 +55,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, add_flags, summary in (
         ("run", _add_run_flags, "run many seeds of agents on a task, and score them"),
-        ("train", _add_train_flags, "train deep agents on a gymnax environment"),
+        ("train", _add_train_flags, "train deep agents on a gymnax environment or an Atari game"),
         ("evaluate", _add_evaluate_flags, "play greedy episodes with trained policies"),
         ("solve", _add_solve_flags, "print a task's exact optimal values and policy"),
         ("plot", _add_plot_flags, "draw stored results"),
@@ -110,8 +110,9 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "env",
         metavar="ENV",
-        help="a gymnax id with discrete actions. DeepSea-bsuite, CartPole-v1, Acrobot-v1, "
-        "MountainCar-v0 and the five GAME-MinAtar have presets",
+        help="an Atari game, such as Enduro-v5, or a gymnax id with discrete actions. "
+        "DeepSea-bsuite, CartPole-v1, Acrobot-v1, MountainCar-v0 and the five GAME-MinAtar have "
+        "presets",
     )
     add_list("--agent", "NAME", "one or more of pdqn (the default), gdqn, ddqn and bdqn")
     add("--seeds", type=count, default=1, metavar="N", help="seeds 0 to N-1 (default: 1)")
@@ -127,17 +128,25 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add_list("--set", "NAME=V", "fix a setting of every agent, or as pdqn.q_max=2, of one")
     add_list("--grid", "NAME=V,V", "try every combination of these values")
     add("--batch-width", type=count, metavar="N", help="runs that are vmapped together")
-    add("--checkpoint-seconds", type=float, default=60, metavar="S", help="default: 60")
+    add("--checkpoint-seconds", type=float, metavar="S", help="default: 60, and on Atari 600")
     add("--tensorboard", action="store_true", help="write logs to DIR/tensorboard")
     add("--out", metavar="DIR", help="for results and checkpoints (default: results/ENV-ID)")
+    add = parser.add_argument_group("Atari", "A step is 4 frames.").add_argument
+    add("--preset", metavar="NAME", help="paper (the default), or fast")
+    add("--emulator", metavar="NAME", help="envpool (the default), or ale")
+    add("--frames", type=count, metavar="N", help="in place of --steps")
+    add("--epoch-frames", type=count, metavar="N", help="in place of --epoch-steps")
+    add("--eval-steps", type=count, metavar="N", help="play whole games for at least this long")
 
 
 def _add_evaluate_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("folder", metavar="DIR", help="the --out of a training, finished or not")
-    add("--episodes", type=count, default=100, metavar="N", help="for each run (default: 100)")
-    add("--epsilon", type=float, default=0, metavar="P", help="chance of a random action")
+    add("--episodes", type=count, metavar="N", help="for each run (default: 100, on Atari 10)")
+    add("--epsilon", type=float, metavar="P", help="chance of a random action (0, on Atari 0.05)")
     add("--seed", type=count, default=0, metavar="N", help="of the episodes (default: 0)")
+    add("--video", metavar="FILE", help="an .mp4 or .gif of the first run's Atari game")
+    add("--video-seconds", type=count, metavar="S", help="the video's longest (default: 60)")
 
 
 def _add_solve_flags(parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,4 @@
-"""Where `run` and `train` keep their results, and how they find them again."""
+"""Where `run` and `train` keep their results, how they find them again, and show them."""
 
 import hashlib
 import json
@@ -9,6 +9,8 @@ from pathlib import Path
 
 import xarray as xr
 
+from wqljax.cli.plot import draw, picture_beside
+from wqljax.cli.tables import print_scores
 from wqljax.experiments.layout import Layout
 from wqljax.experiments.storage import load_results, save_results
 
@@ -36,6 +38,15 @@ def stored_results(file: Path, plan: Layout) -> xr.Dataset | None:
             "choose another --out"
         )
     return stored
+
+
+def show_results(results: xr.Dataset, file: Path) -> None:
+    """The table, and the curves beside `file`."""
+    print()
+    print_scores(results)
+    picture = picture_beside(file, "curves")
+    note = draw({"": results}, picture)
+    print(f"\nResults: {file}\nPlot:    {picture}{note}")
 
 
 def run_and_save(run: Callable[[], xr.Dataset], file: Path, work: str) -> xr.Dataset:

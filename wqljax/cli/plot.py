@@ -89,6 +89,9 @@ def _check_recorded(folder: str, results: xr.Dataset, options: argparse.Namespac
 def _default_variable(all_results: Collection[xr.Dataset]) -> str:
     if all("average_loss" in results for results in all_results):
         return "average_loss"
+    # On Atari, the evaluation is what papers plot.
+    if all("frame" in results.coords and "greedy_return" in results for results in all_results):
+        return "greedy_return"
     has_returns = (results["online_return"].notnull() for results in all_results)
     if any(known.all({"seed"} & set(known.dims)).any() for known in has_returns):
         return "online_return"

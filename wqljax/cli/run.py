@@ -5,10 +5,8 @@ import argparse
 from wqljax.cli.agents import choose_agents
 from wqljax.cli.assignments import parse_grid
 from wqljax.cli.catalogue import find_task
-from wqljax.cli.outputs import default_folder, run_and_save, stored_results
-from wqljax.cli.plot import draw, picture_beside
+from wqljax.cli.outputs import default_folder, run_and_save, show_results, stored_results
 from wqljax.cli.setting_up import checking_input, use_every_core
-from wqljax.cli.tables import print_scores
 from wqljax.experiments.storage import results_file
 from wqljax.mdps.model import FiniteMDP
 from wqljax.mdps.paper import PaperTask
@@ -32,12 +30,7 @@ def execute(options: argparse.Namespace) -> None:
         print(f"Already run, by wqljax {stored.attrs['wqljax_version']}: showing what is stored.")
         if any(":" in name for name in options.agent):
             print("If you have edited code that your agent only imports, choose another --out.")
-
-    print()
-    print_scores(results)
-    picture = picture_beside(file, "curves")
-    note = draw({"": results}, picture)
-    print(f"\nResults: {file}\nPlot:    {picture}{note}")
+    show_results(results, file)
 
 
 def _plan(options: argparse.Namespace, mdp: FiniteMDP, paper: PaperTask) -> tuple[Plan, list[str]]:

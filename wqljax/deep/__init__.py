@@ -3,6 +3,7 @@
 The names in `__all__` are the public interface.
 """
 
+from wqljax.deep import atari
 from wqljax.deep.agent import AgentState, DeepAgent
 from wqljax.deep.baselines import BootstrappedDQN, DoubleDQN
 from wqljax.deep.deep_sea import deep_sea_cells, plot_deep_sea
@@ -37,6 +38,7 @@ __all__ = [
     "Preset",
     "PriorPull",
     "Spec",
+    "atari",
     "bootstrapped_dqn_loss",
     "deep_sea_cells",
     "double_dqn_loss",

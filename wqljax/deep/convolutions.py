@@ -68,10 +68,11 @@ def convolve_blocks(x: Array, kernel: Array, stride: int) -> Array:
     depth, shifts = blocks.shape[-1], parts.shape[1:3]
     products = blocks.reshape(-1, depth) @ parts.transpose(3, 1, 2, 0).reshape(depth, -1)
     products = products.reshape(*blocks.shape[:-1], -1)
-    return sum(
+    first, *others = (
         products[:, i : i + rows, j : j + columns, part * features : (part + 1) * features]
         for part, (i, j) in enumerate(np.ndindex(shifts))
     )
+    return sum(others, first)
 
 
 def _as_blocks(x: Array, side: int) -> Array:

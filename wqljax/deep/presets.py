@@ -1,7 +1,6 @@
 """Settings that learn untouched, for DeepSea, classic control and MinAtar."""
 
 import dataclasses
-from collections.abc import Iterable
 from typing import Any
 
 import xarray as xr
@@ -38,16 +37,8 @@ class Preset:
 
     def train(self, agent: Any = "pdqn", **options: Any) -> tuple[Any, xr.Dataset]:
         """`wq.deep.train`, for one of `agents` by name, a list of names, or agents of your own."""
-        if isinstance(agent, str):
-            agent = self.pick([agent])[agent]
-        elif isinstance(agent, list | tuple):
-            agent = self.pick(agent)
+        agent = pick_agents(self.agents, agent)
         return train(agent, self.env, self.env_params, **self.with_options(options))
-
-    def pick(self, names: Iterable[str]) -> dict[str, DeepAgent]:
-        for name in names:
-            check_choice("agent", name, self.agents)
-        return {name: self.agents[name] for name in names}
 
     def with_options(self, changes: dict[str, Any]) -> dict[str, Any]:
         """The preset's epoch gives way to the default one if it does not divide the new steps."""
@@ -56,6 +47,16 @@ class Preset:
         if "epoch_steps" not in changes and epoch_steps and steps % epoch_steps:
             del options["epoch_steps"]
         return options
+
+
+def pick_agents(agents: dict[str, DeepAgent], wanted: Any) -> Any:
+    """The agent that a name stands for, or a dict for a list of names. Anything else, as it is."""
+    if isinstance(wanted, list | tuple):
+        return {name: pick_agents(agents, str(name)) for name in wanted}
+    if isinstance(wanted, str):
+        check_choice("agent", wanted, agents)
+        return agents[wanted]
+    return wanted
 
 
 def preset(name: str, *, size: int | None = None, sticky: float | None = None) -> Preset:
@@ -180,4 +181,7 @@ def _full_name(name: str, known: list[str]) -> str:
         for full in known:
             if spelling(full) == str(name).lower():
                 return full
-    raise ValueError(unknown_name("gymnax environment", name, known))
+    raise ValueError(
+        f"{unknown_name('gymnax environment', name, known)}. On the command line, an Atari game's "
+        "name ends in -v5"
+    )

@@ -30,6 +30,8 @@ from wqljax.experiments.tensorboard import TensorBoardLogs
 
 Folder = str | os.PathLike[str]
 
+CHECKPOINT_SECONDS = 60.0
+
 
 def train(
     agent: DeepAgent | Mapping[str, DeepAgent],
@@ -47,7 +49,7 @@ def train(
     best_return: float | Mapping[str, float] | None = None,
     track_observations: Any = None,
     checkpoint: Folder | None = None,
-    checkpoint_seconds: float = 60.0,
+    checkpoint_seconds: float = CHECKPOINT_SECONDS,
     tensorboard: Folder | None = None,
     batch_width: int | None = None,
     progress: bool | None = None,

@@ -30,6 +30,13 @@ def save_results(results: xr.Dataset, path: str | os.PathLike[str]) -> Path:
     return file
 
 
+def replace_results(results: xr.Dataset, file: Path) -> None:
+    """For a file that a running experiment keeps up to date. A reader never sees half of it."""
+    draft = file.with_name(f".{file.name}")
+    draft.write_bytes(results.to_netcdf(engine="h5netcdf"))
+    draft.replace(file)
+
+
 def load_results(path: str | os.PathLike[str]) -> xr.Dataset:
     """Read results, from a folder or a .nc file, wholly into memory."""
     file = results_file(path)

@@ -17,7 +17,8 @@ class TensorBoardLogs:
             import tensorboardX
         except ImportError:
             raise ModuleNotFoundError(
-                "TensorBoard logs need: pip install 'wqljax[tensorboard]'"
+                "TensorBoard logs need tensorboardX: in a clone of wqljax, run "
+                "pip install '.[tensorboard]'"
             ) from None
         folder.mkdir(parents=True, exist_ok=True)
         self._folder, self._open = folder, tensorboardX.SummaryWriter

@@ -157,7 +157,9 @@ def _draw_panel(
     axes: Axes, curves: list[_Curve], bands: list[np.ndarray], labels: list[str], variable: str
 ) -> dict[str, Any]:
     handles, axis_title, is_log = {}, _AXIS_TITLES[variable], variable == "average_loss"
-    all_steps = [curve.values["step"].values for curve in curves]
+    # Atari's papers count frames.
+    clock = "frame" if all("frame" in curve.values.coords for curve in curves) else "step"
+    all_steps = [curve.values[clock].values for curve in curves]
     if is_log:
         if any((line <= 0).any() for line, *_ in bands):
             axis_title += " (gaps where ≤ 0)"
@@ -183,6 +185,7 @@ def _draw_panel(
         }
         figures.add_note(axes, notes.get(variable, "every epoch has NaN in some seed"))
     lines.style_axes(axes, axis_title)
+    axes.set_xlabel(f"{clock}s")
     return handles
 
 
