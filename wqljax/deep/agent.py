@@ -187,6 +187,7 @@ class DeepAgent:
         changes, optimizer_state = self._optimizer().update(
             gradients, state.optimizer_state, state.params
         )
+        changes = jax.tree.map(functools.partial(_held_for, gradients), changes)
         params, updates = optax.apply_updates(state.params, changes), state.updates + 1
         is_due = updates % self.target_period == 0
         new = AgentState(
@@ -235,6 +236,16 @@ class DeepAgent:
         for name, minimum in minimums.items():
             if not is_traced(getattr(self, name)):
                 self.__dict__[name] = check_count(name, getattr(self, name), minimum, most)
+
+
+def _held_for(gradients: Any, change: Array) -> Array:
+    """`change`, made to wait for every gradient.
+
+    The backward pass reads the old weights. Unless the write must follow it, XLA copies them first.
+    """
+    if change.size < _LARGE_ARRAY:
+        return change
+    return change + 0 * sum(x.ravel()[0] for x in jax.tree.leaves(gradients) if x.size)
 
 
 def _copied_if(is_due: Array, new: Array, old: Array) -> Array:
