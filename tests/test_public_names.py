@@ -79,6 +79,14 @@ RELEASED = {
     "deep.Preset.train": "self agent",
     "deep.PriorPull": "* weight observations count",
     "deep.Spec": "* observation_shape num_actions low high discrete",
+    "deep.atari.Game": "name * sticky emulator max_steps",
+    "deep.atari.Preset": "* game agents options",
+    "deep.atari.Preset.train": "self agent",
+    "deep.atari.evaluate": "policy game * episodes epsilon seed",
+    "deep.atari.preset": "game name * exploration",
+    "deep.atari.record_video": "policy game path * seconds epsilon seed",
+    "deep.atari.train": "agent game * steps epoch_steps seeds grid num_envs eval_episodes "
+    "eval_steps eval_epsilon checkpoint checkpoint_seconds tensorboard progress",
     "deep.bootstrapped_dqn_loss": "heads action reward discount next_target_heads "
     "next_online_heads * huber",
     "deep.deep_sea_cells": "size",
@@ -145,6 +153,9 @@ def test_every_deep_export_is_listed_here_and_in_the_docs():
     page = (ROOT / "docs" / "deep-api.md").read_text(encoding="utf-8")
     listed = {name.split(".")[1] for name in RELEASED if name.startswith("deep.")}
     assert set(wq.deep.__all__) == listed == set(re.findall(r"`wq\.deep\.(\w+)", page))
+    listed = {name.split(".")[2] for name in RELEASED if name.startswith("deep.atari.")}
+    documented = set(re.findall(r"`wq\.deep\.atari\.(\w+)", page))
+    assert set(wq.deep.atari.__all__) == listed == documented
 
 
 def test_importing_changes_no_jax_setting_and_starts_no_device():

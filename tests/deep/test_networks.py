@@ -71,3 +71,34 @@ def test_bootstrapped_dqn_divides_only_the_torsos_gradient_by_its_heads():
     into_torso = variables["params"]["output"]["kernel"].sum((1, 2))
     np.testing.assert_allclose(gradients["torso"]["bias"], into_torso / 5, rtol=1e-5)
     assert (gradients["output"]["bias"] == 1).all()
+
+
+def test_the_papers_network_starts_glorot_uniform():
+    network = deep.MultiHead(deep.Nature(), num_actions=9, num_heads=2, head_features=64)
+    params = jax.jit(network.init)(jax.random.key(0), np.zeros((1, 36, 36, 4)))["params"]
+    fans = {"conv_0": 8 * 8 * (4 + 32), "conv_2": 3 * 3 * 128, "hidden": 64 + 64, "output": 64 + 9}
+    for name, fan in fans.items():
+        kernel, limit = np.asarray((params | params["torso"])[name]["kernel"]), np.sqrt(6 / fan)
+        assert 0.99 * limit < np.abs(kernel).max() <= limit
+        assert kernel.std() == pytest.approx(limit / np.sqrt(3), rel=0.05)
+
+
+def test_a_large_layer_learns_and_reaches_its_target_as_a_small_one_does():
+    """Arrays of 2²⁰ numbers take a quicker path."""
+    size = 2**20
+    agent = deep.DoubleDQN(
+        torso=deep.MLP(()), optimizer="sgd", learning_rate=0.125, target_period=2
+    )
+    state = agent.init(jax.random.key(0), deep.Spec(observation_shape=(size,), num_actions=1))
+    x, first = np.eye(1, size, dtype=np.float32), np.ravel(state.params["output"]["kernel"])
+    batch, update = (
+        deep.Batch(x, np.zeros(1, int), np.ones(1), x, np.ones(1, bool)),
+        jax.jit(agent.update),
+    )
+    targets = []
+    for _ in range(3):
+        state, _ = update(jax.random.key(0), state, batch)
+        targets.append(np.ravel(state.target_params["output"]["kernel"]))
+    # The weight and the bias each close a quarter of the error, which halves at every step.
+    after_two = first + (1 - first[0]) * (1 / 4 + 1 / 8) * x[0]
+    np.testing.assert_allclose(targets, [first, after_two, after_two], atol=1e-6)

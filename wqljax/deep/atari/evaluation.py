@@ -37,7 +37,7 @@ def checked_generator(policy: Policy, game: Game, epsilon: float, seed: int) -> 
     check_game(game)
     check_fits(policy, game.spec, game.name)
     check_number("epsilon", epsilon, 0, 1)
-    return generator(policy.seed, Use.AFTERWARDS, check_count("seed", seed, 0, 2**32 - 1))
+    return generator(int(policy.seed), Use.AFTERWARDS, check_count("seed", seed, 0, 2**32 - 1))
 
 
 def check_game(game: object) -> None:

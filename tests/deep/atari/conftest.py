@@ -1,0 +1,11 @@
+import pytest
+
+import wqljax as wq
+from tests.deep.atari.toy import Toy
+from wqljax.deep.atari.emulators import SOURCES
+
+
+@pytest.fixture
+def toy(monkeypatch):
+    monkeypatch.setitem(SOURCES, "toy", Toy)
+    return wq.deep.atari.Game("Toy", emulator="toy")

@@ -1,0 +1,172 @@
+import os
+import resource
+import signal
+
+import filelock
+import numpy as np
+import pytest
+import xarray as xr
+
+import wqljax as wq
+from tests.deep.atari.toy import Toy, table_agent
+from wqljax.deep.atari import loop, replay_files, training
+from wqljax.experiments import checkpoints
+
+
+class Killed(BaseException):
+    """Nothing catches it, and nothing is saved on its way out."""
+
+
+def train(toy, folder, **changes):
+    """Three epochs of 24 steps. Each ends with a game, so a resumed run loses no steps of one."""
+    options = {"steps": 72, "epoch_steps": 24, "num_envs": 4, "eval_episodes": 3} | changes
+    return wq.deep.atari.train(table_agent(), toy, checkpoint=folder, **options)
+
+
+def interrupt(monkeypatch, owner, name, call, how):
+    """Do `how` just after the function's `call`-th call."""
+    original, calls = getattr(owner, name), []
+
+    def watched(*arguments, **options):
+        result = original(*arguments, **options)
+        calls.append(name)
+        if len(calls) == call:
+            how()
+        return result
+
+    monkeypatch.setattr(owner, name, watched)
+    return calls
+
+
+def die():
+    raise Killed
+
+
+def assert_whole(state, results, folder):
+    assert state.updates == (72 - 8) / 2
+    assert results.greedy_return.notnull().all()
+    assert sorted(path.name for path in folder.glob("**/*.np*")) == []
+    assert not (folder / "so_far.nc").exists()
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "evaluations_left"),
+    [
+        (loop, "play", 2),
+        (replay_files, "write_new_slots", 2),
+        (checkpoints, "save", 1),
+        (training, "replace_results", 1),
+    ],
+)
+def test_a_kill_at_any_stage_of_a_save_loses_and_doubles_no_evaluation(
+    toy, tmp_path, monkeypatch, owner, name, evaluations_left
+):
+    with monkeypatch.context() as patch:
+        interrupt(patch, owner, name, 2, die)
+        with pytest.raises(Killed):
+            train(toy, tmp_path)
+    so_far = wq.load_results(tmp_path / "so_far.nc")
+    evaluations = interrupt(monkeypatch, loop, "play", 0, die)
+    state, results = train(toy, tmp_path)
+    assert len(evaluations) == evaluations_left
+    assert_whole(state, results, tmp_path)
+    assert results.episodes.values.tolist() == [[4, 4, 4]]
+    for curve in ("greedy_return", "loss"):
+        assert so_far[curve][0, 0] == results[curve][0, 0]
+        assert np.isnan(so_far[curve][0, 2])
+
+
+def test_a_run_stopped_where_its_games_end_resumes_to_the_unbroken_result(
+    toy, tmp_path, monkeypatch
+):
+    """So the networks, optimiser, keys, counters and replay all came back."""
+    agent = wq.deep.PDQN(**vars(table_agent(epsilon=0.5)) | {"optimizer": "adam"}, num_particles=2)
+
+    def run(folder):
+        return wq.deep.atari.train(
+            agent, toy, steps=48, epoch_steps=24, num_envs=4, checkpoint=folder
+        )
+
+    # The restart's first frames would take slots of their own, and move what is sampled.
+    begin = training.Saver.restore
+
+    def restore_without_the_fresh_games(saver):
+        begin(saver)
+        saver._run.replay.written -= saver._run.counts.steps > 0
+
+    monkeypatch.setattr(training.Saver, "restore", restore_without_the_fresh_games)
+    with monkeypatch.context() as patch:
+        interrupt(patch, checkpoints, "save", 1, die)
+        with pytest.raises(Killed):
+            run(tmp_path)
+    xr.testing.assert_equal(run(tmp_path)[1], run(None)[1])
+
+
+@pytest.mark.parametrize(
+    ("number", "ending"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+# The training's 7th step is the emulators' 13th, after the 6 of an evaluation.
+@pytest.mark.parametrize(("call", "saved"), [(13, 28), (8, 24)], ids=["training", "evaluating"])
+def test_ctrl_c_and_sigterm_save_and_stop(toy, tmp_path, monkeypatch, number, ending, call, saved):
+    handler = signal.getsignal(number)
+    with monkeypatch.context() as patch:
+        interrupt(patch, Toy, "receive", call, lambda: os.kill(os.getpid(), number))
+        with pytest.raises(ending) as raised:
+            train(toy, tmp_path)
+    assert raised.value.args == ((143,) if number == signal.SIGTERM else ())
+    assert signal.getsignal(number) == handler
+    assert wq.deep.load_policy(tmp_path, like=table_agent()).step == saved
+    assert_whole(*train(toy, tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "call"), [(checkpoints, "save", 1), (replay_files, "write_new_slots", 2)]
+)
+def test_after_a_full_disk_the_last_checkpoint_resumes(
+    toy, tmp_path, monkeypatch, owner, name, call
+):
+    """The system refuses the writes: first the replay's, and then Orbax's."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def fill_the_disk():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+
+    with monkeypatch.context() as patch:
+        interrupt(patch, owner, name, call, fill_the_disk)
+        patch.setattr(training, "replace_results", lambda *_: None)
+        try:
+            with pytest.raises(OSError, match=r"could not save .* resumes from step 24"):
+                train(toy, tmp_path)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert wq.deep.load_policy(tmp_path, like=table_agent()).step == 24
+    assert_whole(*train(toy, tmp_path), tmp_path)
+
+
+def test_a_folder_belongs_to_one_process_and_one_experiment(toy, tmp_path):
+    held = filelock.FileLock(tmp_path / "checkpoint.lock")
+    with held, pytest.raises(FileExistsError, match="another training is using"):
+        train(toy, tmp_path)
+    first = train(toy, tmp_path, epoch_steps=72)[1]
+    xr.testing.assert_identical(first, train(toy, tmp_path, epoch_steps=72)[1])
+    with pytest.raises(FileExistsError, match=r"other settings .*num_envs"):
+        train(toy, tmp_path, epoch_steps=72, num_envs=2)
+
+
+def test_tensorboard_has_every_epoch_after_a_kill_between_a_save_and_its_log(
+    toy, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        interrupt(patch, checkpoints, "save", 2, die)
+        with pytest.raises(Killed):
+            train(toy, tmp_path, tensorboard=tmp_path / "logs")
+    logged, write = [], training.TensorBoardLogs.write
+
+    def note(logs, run, step, values, is_last):
+        logged.append((run, step, values["frames"], values["greedy_return"]))
+        write(logs, run, step, values, is_last)
+
+    monkeypatch.setattr(training.TensorBoardLogs, "write", note)
+    scores = train(toy, tmp_path, tensorboard=tmp_path / "logs")[1].greedy_return.values[0]
+    assert logged == list(zip(["seed=0"] * 3, [24, 48, 72], [96, 192, 288], scores, strict=True))
+    assert list(tmp_path.glob("logs/seed=0/events*"))
