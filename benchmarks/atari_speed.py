@@ -6,6 +6,7 @@
 import argparse
 import dataclasses
 import functools
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from jax import Array
 
 import wqljax as wq
 from wqljax.deep import atari
+from wqljax.deep.atari import compiled
+from wqljax.deep.atari.frame_replay import Transitions
 
 # The preset and its emulators.
 SETUPS = {"fast": ("fast", 32), "paper-32": ("paper", 32), "paper": ("paper", 1)}
@@ -72,6 +75,23 @@ def bare_updates(agent: Any, spec: wq.deep.Spec) -> Callable[[int], None]:
     return run
 
 
+def bare_rounds(agent: Any, spec: wq.deep.Spec, size: int) -> Callable[[int], None]:
+    """The same, with as many updates in each call as the training makes."""
+    shape, random = (size, agent.batch_size), np.random.default_rng(0)
+    frames = random.integers(256, size=(*shape, 5, 84, 84), dtype=np.uint8)
+    rest = (np.zeros(shape, kind) for kind in (np.uint8, np.float32, bool))
+    batches = jax.device_put(Transitions(frames, *rest))
+    agent, held = jax.device_put(agent), [agent.init(jax.random.key(0), spec)]
+
+    def run(count: int) -> None:
+        for done in range(0, count, size):
+            updates = np.int32(min(size, count - done))
+            held[0], _ = compiled.learn(agent, held[0], np.uint32(0), batches, updates)
+        jax.block_until_ready(held)
+
+    return run
+
+
 def rate(run: Callable[[int], Any], count: int) -> float:
     """From the difference between a long run and an empty one, so that start-up cancels."""
     began = time.perf_counter()
@@ -82,7 +102,7 @@ def rate(run: Callable[[int], Any], count: int) -> float:
 
 
 def measure(game: atari.Game, setup: str, updates: int, repeats: int) -> list[float]:
-    """The median rates of the plain update, our update and the training, timed in turns."""
+    """The median rates in the order of the table's columns, timed in turns."""
     name, num_envs = SETUPS[setup]
     agent = atari.preset(game, name, exploration="optimistic").agents["pdqn"]
     agent = dataclasses.replace(agent, learning_starts=0)
@@ -92,7 +112,12 @@ def measure(game: atari.Game, setup: str, updates: int, repeats: int) -> list[fl
         steps = _WARM_STEPS + count * agent.steps_per_update
         atari.train(agent, game, steps=steps, num_envs=num_envs, eval_episodes=0, progress=False)
 
-    ways = [bare_updates(PlainPDQN(**shared), game.spec), bare_updates(agent, game.spec), training]
+    ways = [
+        bare_updates(PlainPDQN(**shared), game.spec),
+        bare_updates(agent, game.spec),
+        bare_rounds(agent, game.spec, math.ceil(num_envs / agent.steps_per_update)),
+        training,
+    ]
     for run in ways:
         run(1)
     rounds = [[rate(run, updates) for run in ways] for _ in range(repeats)]
@@ -111,14 +136,15 @@ def main() -> None:
         parser.error(f"unknown setup {setup!r}; choose from {', '.join(SETUPS)}")
     game = atari.Game(options.game, emulator=options.emulator)
     print(f"PDQN on {game.name}, updates a second on {jax.devices()[0].device_kind}\n")
-    print("| preset | emulators | plain network | our update | whole training |")
-    print("|---|--:|--:|--:|--:|")
+    print("| preset | emulators | plain network | our update | in rounds | whole training |")
+    print("|---|--:|--:|--:|--:|--:|")
     for setup in options.setups:
-        plain, bare, whole = measure(game, setup, options.updates, options.repeats)
+        plain, bare, rounds, whole = measure(game, setup, options.updates, options.repeats)
         print(
             "| `{}` | {} |".format(*SETUPS[setup]),
-            f"{plain:.1f} | {bare:.1f} ({bare / plain:.2f} × plain) |",
-            f"{whole:.1f} ({whole / bare:.0%} of ours) |",
+            f"{plain:.1f} | {bare:.1f} | {rounds:.1f} |",
+            f"{whole:.1f}: {whole / max(bare, rounds):.0%} of our best,",
+            f"{whole / plain:.2f} × plain |",
             flush=True,
         )
 

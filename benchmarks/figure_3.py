@@ -18,9 +18,9 @@ import wqljax as wq
 from wqljax.cli.main import count
 from wqljax.deep import atari
 from wqljax.deep.atari.emulators import FRAMES_PER_STEP
-from wqljax.deep.atari.training import SO_FAR
 from wqljax.experiments.plots import figures, lines
 from wqljax.experiments.statistics import mean_and_interval
+from wqljax.experiments.storage import latest_results_file
 
 GAMES = ("Asterix-v5", "Breakout-v5", "Enduro-v5")
 LABELS = {
@@ -70,15 +70,17 @@ def evaluations(out: Path) -> dict[tuple[str, str], xr.DataArray]:
     """[seed, frame] for each game and arm that has begun. What is still to come is NaN."""
     found = defaultdict[tuple[str, str], list[xr.DataArray]](list)
     for job in JOBS:
-        files = (job.folder(out) / name for name in ("results.nc", SO_FAR))
-        if file := next(filter(Path.exists, files), None):
-            scores = wq.load_results(file)["greedy_return"].swap_dims(epoch="frame")
+        if (file := latest_results_file(job.folder(out))).exists():
+            results = wq.load_results(file)
+            if step := results["nan_step"].item():
+                print(*job, f"is left out from step {step:,}, where its loss was not finite")
+            scores = results["greedy_return"].swap_dims(epoch="frame")
             found[job.game, job.arm].append(scores.reset_coords(drop=True))
     return {key: xr.concat(runs, "seed", join="outer") for key, runs in found.items()}
 
 
 def report(out: Path) -> list[str]:
-    """Draws the figure, and returns the table. Each uses the frames that all seeds have reached."""
+    """Draws the figure, and returns the table. Each point is of the seeds that have reached it."""
     ours, panels = evaluations(out), figures.new_axes(len(GAMES), list(LABELS.values()))
     table = ["| game | agent | frames | seeds | ours | the authors' |", "|---|---|--:|--:|--:|--:|"]
     handles: dict[str, Any] = {}
@@ -92,7 +94,7 @@ def report(out: Path) -> list[str]:
         axes.set_xlim(0)
         lines.style_axes(axes, "evaluation score")
         axes.set_xlabel("frames")
-        figures.set_title(axes, game, "mean over seeds, 95% interval")
+        figures.set_title(axes, game, "mean of the seeds that got so far, 95% interval")
     (handles["the authors' scores"],) = panels[0].plot([], [], "o", color="0.3", fillstyle="none")
     figures.add_legend(panels[0], handles, inside=False)
     figures.finish(panels[0], out / "figure_3.png")
@@ -106,7 +108,10 @@ def _draw(axes: Axes, rank: int, ours: xr.DataArray | None, theirs: dict[int, in
     axes.plot(frames, scores, "o", color=style["color"], fillstyle="none", ms=6 + 2.5 * rank)
     if ours is None:
         return axes.plot([], [], **style)[0]
-    mean, low, high = mean_and_interval(ours, 0.95)
+    mean, low, high = np.full((3, ours.sizes["frame"]), np.nan)
+    for at, scores in enumerate(ours.T):
+        if scores.count():
+            mean[at], low[at], high[at] = mean_and_interval(scores.dropna("seed"), 0.95)
     axes.fill_between(ours["frame"], low, high, color=style["color"], alpha=0.2, linewidth=0)
     return axes.plot(ours["frame"], mean, **style)[0]
 
@@ -114,8 +119,7 @@ def _draw(axes: Axes, rank: int, ours: xr.DataArray | None, theirs: dict[int, in
 def _rows(name: str, ours: xr.DataArray | None, theirs: dict[int, int]) -> list[str]:
     rows, reached = [], dict[int, np.ndarray]()
     if ours is not None:
-        whole = ours.dropna("frame")
-        reached = dict(zip(whole["frame"].values.tolist(), whole.values.T, strict=True))
+        reached = {int(x["frame"]): x.dropna("seed").values for x in ours.T if x.count()}
     for frames in sorted({*theirs, *list(reached)[-1:]}):
         scores = reached.get(frames)
         mine = "0 | not run" if scores is None else f"{len(scores)} | {scores.mean():,.0f}"
@@ -130,7 +134,9 @@ def main() -> None:
     parser.add_argument("index", nargs="?", type=int, help=f"for run: 0 to {len(JOBS) - 1}")
     parser.add_argument("--preset", choices=["paper", "fast"], default="paper")
     parser.add_argument("--emulator", choices=["envpool", "ale"], default="envpool")
-    parser.add_argument("--frames", type=count, help="in place of the authors' lengths")
+    parser.add_argument(
+        "--frames", type=count, help="whole millions, in place of the authors' lengths"
+    )
     parser.add_argument("--out", type=Path, help="default: results/figure_3/PRESET")
     options = parser.parse_args()
     out = options.out or Path("results", "figure_3", options.preset)
@@ -140,7 +146,10 @@ def main() -> None:
     elif options.action == "plot":
         print(*report(out), f"\nPlot: {out / 'figure_3.png'}", sep="\n")
     elif options.index in range(len(JOBS)):
-        run(JOBS[options.index], out, options.preset, options.emulator, options.frames)
+        try:
+            run(JOBS[options.index], out, options.preset, options.emulator, options.frames)
+        except (ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
+            parser.exit(2, f"error: {error}\n")
     else:
         parser.error(f"run needs an index from 0 to {len(JOBS) - 1}")
 

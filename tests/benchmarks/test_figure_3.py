@@ -29,18 +29,20 @@ def test_a_job_trains_its_own_agent_and_seed_in_its_own_folder(tmp_path, monkeyp
     assert (tmp_path / "Enduro-v5" / "ddqn-low" / "4" / "results.nc").exists()
 
 
-def test_the_report_sets_what_all_seeds_have_reached_beside_the_authors_scores(tmp_path):
+def test_the_report_sets_the_seeds_that_got_so_far_beside_the_authors_scores(tmp_path):
     for seed, name, scores in (
         (0, "results.nc", [60, 300, 700]),
         (3, "so_far.nc", [80, 400, np.nan]),
     ):
         results = made_up_results([scores], seed=[seed]).rename(online_return="greedy_return")
+        results["nan_step"] = ("seed", [0])
         results.coords["frame"] = 1_000 * results.step
         wq.save_results(results, Job("Enduro-v5", "pdqn", seed).folder(tmp_path) / name)
     table = figure_3.report(tmp_path)
-    assert [row for row in table if "Enduro-v5 | PDQN" in row][:3] == [
+    assert [row for row in table if "Enduro-v5 | PDQN" in row] == [
         "| Enduro-v5 | PDQN | 1,000,000 | 2 | 70 | 73 |",
         "| Enduro-v5 | PDQN | 2,000,000 | 2 | 350 | 335 |",
-        "| Enduro-v5 | PDQN | 3,000,000 | 0 | not run | 670 |",
+        "| Enduro-v5 | PDQN | 3,000,000 | 1 | 700 | 670 |",
+        "| Enduro-v5 | PDQN | 10,000,000 | 0 | not run | 977 |",
     ]
     assert (tmp_path / "figure_3.png").exists()

@@ -11,7 +11,7 @@ from wqljax.checks import check_choice
 from wqljax.cli.tables import print_scores
 from wqljax.experiments.labels import grid_dims, is_training
 from wqljax.experiments.plots import MOST_CURVES, plot_curves, plot_heatmap, plot_posteriors
-from wqljax.experiments.storage import FILE_NAME, load_results, results_file
+from wqljax.experiments.storage import FILE_NAME, latest_results_file, load_results, results_file
 
 _BEST_SHOWN = 12
 _RECORDED_BY = {
@@ -28,7 +28,7 @@ _FLAGS_BY_KIND = {
 
 def execute(options: argparse.Namespace) -> None:
     choices = _choices(options)
-    loaded = {folder: load_results(folder) for folder in options.folders}
+    loaded = {folder: _load(folder) for folder in options.folders}
     for folder, results in loaded.items():
         _check_recorded(folder, results, options)
     kind = options.kind
@@ -60,6 +60,10 @@ def execute(options: argparse.Namespace) -> None:
         print_scores(results)
         print()
     print(f"Plot: {picture}{note}")
+
+
+def _load(path: str) -> xr.Dataset:
+    return load_results(latest_results_file(path) if Path(path).expanduser().is_dir() else path)
 
 
 def _choices(options: argparse.Namespace) -> dict[str, Any]:

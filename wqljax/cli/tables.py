@@ -28,6 +28,7 @@ def print_scores(results: xr.Dataset) -> None:
 
 
 def _print_training(results: xr.Dataset) -> None:
+    results, unfinished = _so_far(results)
     summary = summarize(results)
     titles = {"score": "score"} if summary["best_return"].notna().any() else {}
     titles |= {"mean_return": "mean return"}
@@ -42,10 +43,24 @@ def _print_training(results: xr.Dataset) -> None:
     method = _method(int(summary["seeds"].iloc[0]))
     scale = " Score: 0 is the uniform policy, 1 the best return." * ("score" in titles)
     print(f"\n{method}. Mean return is over all of training.{scale}")
+    if unfinished:
+        print(unfinished)
     if results["nan_step"].any():
         print(f"n/a: {nan_notice(results)}.")
-    elif summary["mean_return"].isna().any():
-        print("n/a: some epoch ended no episode. Lengthen the epochs.")
+    elif summary["mean_return"].isna().any() and not unfinished:
+        advice = "" if "greedy_return" in results else " Lengthen the epochs."
+        print(f"n/a: some epoch ended no training episode.{advice}")
+
+
+def _so_far(results: xr.Dataset) -> tuple[xr.Dataset, str]:
+    """The epochs of the run that is furthest on, and a line to say so if any run is unfinished."""
+    is_done = results["spread"].notnull() | (results["nan_step"] > 0)
+    if "frame" not in results.coords or "epoch" not in results.dims or is_done.all():
+        return results, ""
+    done = results["spread"].count("epoch")
+    epochs, behind = max(1, int(done.max())), bool((done < done.max()).any())
+    line = f"Unfinished: {epochs:,} of {results.sizes['epoch']:,} epochs so far."
+    return results.isel(epoch=slice(epochs)), line + " n/a: a run is not that far yet." * behind
 
 
 def _method(seeds: int) -> str:

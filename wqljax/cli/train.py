@@ -14,7 +14,7 @@ from wqljax.experiments.storage import FILE_NAME
 
 def execute(options: argparse.Namespace) -> None:
     # Gym's older names count too, so that the answer to one can be the name to use.
-    is_atari = re.search(r"^ale/|-v[45]$|noframeskip", options.env, re.IGNORECASE)
+    is_atari = re.search(r"^ale/|-v5$|(noframeskip|deterministic)-v", options.env, re.IGNORECASE)
     with checking_input() as warned:
         job = AtariJob(options) if is_atari else GymnaxJob(options)
     (name,) = job.plan.tasks

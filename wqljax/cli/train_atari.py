@@ -31,6 +31,8 @@ class AtariJob:
             form = settings.get(f"{name}.exploration", settings.get("exploration"))
             on_offer[name] = preset(game, self._preset, exploration=form).agents[name]
         agents, grid = agents_and_grid(options, on_offer)
+        _refuse_mixed_forms(grid, settings)
+        self._swept = {name.partition(".")[0] for name in grid}
         changes = given(options, _PRESET_FLAGS) | _steps_from_frames(options)
         self.plan = plan_training(
             agents, game, seeds=options.seeds, grid=grid, **chosen.with_options(changes)
@@ -47,7 +49,7 @@ class AtariJob:
             f"{game.name}: {plan.runs:,} training(s) of {length_text(plan.steps)}, in epochs of "
             f"{length_text(plan.epoch_steps)}",
             f"Preset {self._preset}: {plan.num_envs:,} {game.emulator} emulator(s), {sticky}",
-            *(f"{name}: {_exploring(agent)}" for name, agent in plan.agents.items()),
+            *(f"{name}: {_exploring(agent, self._swept)}" for name, agent in plan.agents.items()),
             f"Evaluation: {evaluation if plan.eval_episodes else 'none'}",
         ]
 
@@ -72,9 +74,21 @@ def _steps_from_frames(options: argparse.Namespace) -> dict[str, Any]:
     return steps
 
 
-def _exploring(agent: DeepAgent) -> str:
+def _refuse_mixed_forms(grid: dict[str, Any], settings: dict[str, Any]) -> None:
+    named = {name.rpartition(".")[2] for name in grid | settings}
+    if "exploration" in grid and not named >= {"estimator", "epsilon"}:
+        raise ValueError(
+            "each form of exploration has its own estimator and ε, which --grid would not change. "
+            "Train each with --set exploration=FORM, or give estimator and epsilon too"
+        )
+
+
+def _exploring(agent: DeepAgent, swept: set[str]) -> str:
     epsilon, form = agent.epsilon, getattr(agent, "exploration", None)
-    if isinstance(epsilon, Linear):
+    form = "each" if "exploration" in swept else form
+    if "epsilon" in swept:
+        chance = "ε from the grid"
+    elif isinstance(epsilon, Linear):
         chance = f"ε from {epsilon.start:g} to {epsilon.end:g} over {epsilon.steps:,.0f} steps"
     else:
         chance = f"ε = {epsilon:g}"

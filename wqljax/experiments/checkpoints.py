@@ -65,19 +65,23 @@ def stored_width(folder: Path, experiment: str, wanted: int | None) -> int | Non
     return manifest["batch_width"]
 
 
-@contextlib.contextmanager
-def claim(folder: Path, experiment: str, batch_width: int, index: Any) -> Iterator[None]:
-    """Hold `folder` for this experiment. `index` is JSON data that says where each run is."""
+def lock(folder: Path) -> contextlib.AbstractContextManager[Any]:
+    """Takes the folder at once, or raises."""
     import filelock
 
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        held = filelock.FileLock(folder / "checkpoint.lock").acquire(timeout=0)
+        return filelock.FileLock(folder / "checkpoint.lock").acquire(timeout=0)
     except filelock.Timeout:
         raise FileExistsError(f"another training is using {folder} right now") from None
     except OSError as error:
         raise OSError(f"cannot use {folder} as a folder for checkpoints: {error}") from None
-    with held:
+
+
+@contextlib.contextmanager
+def claim(folder: Path, experiment: str, batch_width: int, index: Any) -> Iterator[None]:
+    """Hold `folder` for this experiment. `index` is JSON data that says where each run is."""
+    with lock(folder):
         if stored_width(folder, experiment, batch_width) is None:
             if (folder / "checkpoints").exists() and not (folder / MANIFEST).exists():
                 raise FileExistsError(

@@ -8,6 +8,8 @@ import xarray as xr
 
 FORMAT_VERSION = 1
 FILE_NAME = "results.nc"
+# The results while a training lasts, with NaN for what is to come.
+SO_FAR = "so_far.nc"
 
 
 def results_file(path: str | os.PathLike[str]) -> Path:
@@ -35,6 +37,12 @@ def replace_results(results: xr.Dataset, file: Path) -> None:
     draft = file.with_name(f".{file.name}")
     draft.write_bytes(results.to_netcdf(engine="h5netcdf"))
     draft.replace(file)
+
+
+def latest_results_file(path: str | os.PathLike[str]) -> Path:
+    """As `results_file`, but for the folder of an unfinished training, its results so far."""
+    file, so_far = results_file(path), Path(path).expanduser() / SO_FAR
+    return so_far if not file.exists() and so_far.is_file() else file
 
 
 def load_results(path: str | os.PathLike[str]) -> xr.Dataset:

@@ -1,3 +1,4 @@
+import functools
 import os
 import resource
 import signal
@@ -9,7 +10,8 @@ import xarray as xr
 
 import wqljax as wq
 from tests.deep.atari.toy import Toy, table_agent
-from wqljax.deep.atari import loop, replay_files, training
+from wqljax.cli.main import main
+from wqljax.deep.atari import loop, replay_files, room, saving, training
 from wqljax.experiments import checkpoints
 
 
@@ -103,29 +105,80 @@ def test_a_run_stopped_where_its_games_end_resumes_to_the_unbroken_result(
 
 
 @pytest.mark.parametrize(
-    ("number", "ending"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+    ("number", "ending", "call", "saved"),
+    # The emulators' steps 7 to 12 are the first evaluation's.
+    [
+        (signal.SIGINT, KeyboardInterrupt, 13, 28),
+        (signal.SIGTERM, SystemExit, 13, 28),
+        (signal.SIGINT, KeyboardInterrupt, 8, 24),
+        (signal.SIGHUP, SystemExit, 8, 24),
+    ],
 )
-# The training's 7th step is the emulators' 13th, after the 6 of an evaluation.
-@pytest.mark.parametrize(("call", "saved"), [(13, 28), (8, 24)], ids=["training", "evaluating"])
-def test_ctrl_c_and_sigterm_save_and_stop(toy, tmp_path, monkeypatch, number, ending, call, saved):
-    handler = signal.getsignal(number)
+def test_ctrl_c_and_sigterm_save_and_stop(
+    toy, tmp_path, monkeypatch, request, number, ending, call, saved
+):
+    handler = signal.SIG_DFL
+    request.addfinalizer(functools.partial(signal.signal, number, signal.signal(number, handler)))
     with monkeypatch.context() as patch:
         interrupt(patch, Toy, "receive", call, lambda: os.kill(os.getpid(), number))
         with pytest.raises(ending) as raised:
             train(toy, tmp_path)
-    assert raised.value.args == ((143,) if number == signal.SIGTERM else ())
+    assert raised.value.args == ((128 + number,) if ending is SystemExit else ())
     assert signal.getsignal(number) == handler
     assert wq.deep.load_policy(tmp_path, like=table_agent()).step == saved
-    assert_whole(*train(toy, tmp_path), tmp_path)
+    state, results = train(toy, tmp_path)
+    assert_whole(state, results, tmp_path)
+    unbroken = train(toy, None)[1]
+    for curve in ("episodes", "online_return", "loss", "greedy_return"):
+        assert results[curve][0, 0] == unbroken[curve][0, 0]
+
+
+def test_a_hangup_that_is_ignored_stays_ignored(toy, tmp_path, monkeypatch):
+    interrupt(monkeypatch, Toy, "receive", 3, lambda: os.kill(os.getpid(), signal.SIGHUP))
+    handler = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert_whole(*train(toy, tmp_path, epoch_steps=72), tmp_path)
+    finally:
+        signal.signal(signal.SIGHUP, handler)
+
+
+@pytest.mark.parametrize(("seconds", "most_steps", "saved"), [(0, 99, 16), (600, 12, 12)])
+def test_it_saves_within_an_epoch_by_the_clock_and_by_the_steps(
+    toy, tmp_path, monkeypatch, seconds, most_steps, saved
+):
+    monkeypatch.setattr(saving, "most_unsaved_steps", lambda capacity: most_steps)
+    interrupt(monkeypatch, Toy, "receive", 5, die)
+    with pytest.raises(Killed):
+        train(toy, tmp_path, checkpoint_seconds=seconds)
+    assert wq.deep.load_policy(tmp_path, like=table_agent()).step == saved
+
+
+def test_an_unfinished_training_is_plotted_as_far_as_it_got(toy, tmp_path, monkeypatch, capsys):
+    interrupt(monkeypatch, loop, "play", 3, die)
+    with pytest.raises(Killed):
+        train(toy, tmp_path)
+    assert main(["plot", str(tmp_path)]) == 0
+    printed, last = capsys.readouterr().out, wq.load_results(tmp_path / "so_far.nc").greedy_return
+    assert "Unfinished: 2 of 3 epochs" in printed
+    assert f"{last[0, 1]:.3f}" in printed
+    assert "n/a" not in printed
+    monkeypatch.setattr(room, "free_host_memory", lambda: 0)
+    with pytest.raises(MemoryError, match="Make room to resume"):
+        train(toy, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "call"), [(checkpoints, "save", 1), (replay_files, "write_new_slots", 2)]
+    ("owner", "name", "call"),
+    [
+        (checkpoints, "save", 1),
+        (training, "replace_results", 1),
+        (replay_files, "write_new_slots", 2),
+    ],
 )
 def test_after_a_full_disk_the_last_checkpoint_resumes(
     toy, tmp_path, monkeypatch, owner, name, call
 ):
-    """The system refuses the writes: first the replay's, and then Orbax's."""
+    """The system refuses the writes: of the results so far, of the replay, and of Orbax."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def fill_the_disk():
@@ -133,9 +186,8 @@ def test_after_a_full_disk_the_last_checkpoint_resumes(
 
     with monkeypatch.context() as patch:
         interrupt(patch, owner, name, call, fill_the_disk)
-        patch.setattr(training, "replace_results", lambda *_: None)
         try:
-            with pytest.raises(OSError, match=r"could not save .* resumes from step 24"):
+            with pytest.raises(OSError, match=r"could not .* resumes from step 24"):
                 train(toy, tmp_path)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -143,11 +195,13 @@ def test_after_a_full_disk_the_last_checkpoint_resumes(
     assert_whole(*train(toy, tmp_path), tmp_path)
 
 
-def test_a_folder_belongs_to_one_process_and_one_experiment(toy, tmp_path):
+def test_a_folder_belongs_to_one_process_and_one_experiment(toy, tmp_path, monkeypatch):
+    first = train(toy, tmp_path, epoch_steps=72)[1]
+    # A lack of room must hide neither the other process nor the finished results.
+    monkeypatch.setattr(room, "free_host_memory", lambda: 0)
     held = filelock.FileLock(tmp_path / "checkpoint.lock")
     with held, pytest.raises(FileExistsError, match="another training is using"):
-        train(toy, tmp_path)
-    first = train(toy, tmp_path, epoch_steps=72)[1]
+        train(toy, tmp_path, epoch_steps=72)
     xr.testing.assert_identical(first, train(toy, tmp_path, epoch_steps=72)[1])
     with pytest.raises(FileExistsError, match=r"other settings .*num_envs"):
         train(toy, tmp_path, epoch_steps=72, num_envs=2)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import wqljax as wq
-from tests.deep.atari.toy import stacks_at, table_agent
+from tests.deep.atari.toy import Toy, stacks_at, table_agent
 from wqljax.deep.atari import progress, room
 
 atari = wq.deep.atari
@@ -73,6 +73,33 @@ def test_a_run_depends_on_its_seed_and_settings_and_not_on_saves_or_neighbours(t
         assert many[name][1, 1] == one[name][0]
 
 
+def test_epsilon_falls_with_the_steps_of_all_emulators(toy):
+    agent = table_agent(epsilon=wq.schedules.Linear(start=1, end=0, steps=1_200))
+    _, results = atari.train(agent, toy, steps=2_400, epoch_steps=1_200, num_envs=4)
+    # Half of the first epoch's actions are random, and half of those go unpaid.
+    assert results.online_return[0, 0] == pytest.approx(22.5, abs=1.5)
+    assert results.online_return[0, 1] == 30
+
+
+def test_each_life_follows_one_head_and_draws_it_afresh(toy, monkeypatch):
+    @wq.frozen
+    class Split(wq.deep.BootstrappedDQN):
+        def outputs(self, params, state, observations):
+            """Head 0 prefers action 0, and head 1 action 1."""
+            return np.eye(2) + 0 * super().outputs(params, state, observations)
+
+    sent, send = [], Toy.send
+    monkeypatch.setattr(Toy, "send", lambda self, x: (sent.append(x), send(self, x)))
+    agent = Split(**vars(table_agent(epsilon=0.0)), num_heads=2)
+    atari.train(agent, toy, steps=2_400, num_envs=4, eval_episodes=0)
+    games = np.reshape(sent, (100, 6, 4))
+    first, second = games[:, 0], games[:, 2]
+    assert (games[:, :2] == first[:, None]).all()
+    assert (games[:, 2:] == second[:, None]).all()
+    for one, other in ((first, second), (second[:-1], first[1:]), (first[:, 1:], first[:, :-1])):
+        assert (one == other).mean() == pytest.approx(0.5, abs=0.1)
+
+
 def test_a_nan_is_reported_and_spoils_no_other_run(toy):
     with pytest.warns(UserWarning, match=r"learning_rate=1e\+30.*seed=0.*step"):
         _, results = atari.train(
@@ -93,7 +120,7 @@ def test_progress_shows_the_pace_the_time_left_the_score_and_the_spread(toy, cap
     lines = capsys.readouterr().err.splitlines()
     assert "16 of 192 frames" in lines[0]
     assert "filling the replay, score n/a" in lines[0]
-    assert all(part in lines[-2] for part in ("192 of 192 frames", "frames/s", "0:00:00 left"))
+    assert all(part in lines[-3] for part in ("192 of 192 frames", "frames/s", "0:00:00 left"))
     assert lines[-1].startswith("seed=0: epoch 1 of 1, 192 frames: evaluation")
 
 

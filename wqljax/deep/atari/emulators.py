@@ -149,7 +149,7 @@ class ALE:
 
     @staticmethod
     def games() -> list[str]:
-        return list(ale_roms())
+        return sorted(ale_roms())
 
     def reset(self) -> tuple[np.ndarray, np.ndarray]:
         observation, info = self._pool.reset(seed=self._seeds)

@@ -9,6 +9,7 @@ _HOW_TO_INSTALL = {
     "ale_py": "this needs ale-py: in a clone of wqljax, run pip install '.[ale]'",
     "av": "a video needs PyAV: in a clone of wqljax, run pip install '.[ale]'",
 }
+_FOR_SEVERAL_PLAYERS = {"combat", "joust", "maze_craze", "warlords"}
 
 
 def library(name: str) -> ModuleType:
@@ -23,7 +24,7 @@ def library(name: str) -> ModuleType:
 
 def ale_roms() -> dict[str, str]:
     """ale-py's names, by envpool's: "ms_pacman" is "MsPacman-v5"."""
-    roms = library("ale_py.roms").get_all_rom_ids()
+    roms = set(library("ale_py.roms").get_all_rom_ids()) - _FOR_SEVERAL_PLAYERS
     return {f"{''.join(map(str.capitalize, rom.split('_')))}-v5": rom for rom in roms}
 
 

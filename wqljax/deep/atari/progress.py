@@ -61,8 +61,7 @@ class Progress:
         self._show(self._status())
 
     def evaluating(self) -> None:
-        if self._console.is_terminal:
-            self._show(f"{self.frames()} frames, evaluating")
+        self._show(f"{self.frames()} frames, evaluating")
 
     def evaluated(self, seconds: float) -> None:
         self._evaluation_seconds = seconds

@@ -10,6 +10,7 @@ from wqljax.deep.atari import compiled
 from wqljax.deep.atari.frame_replay import SLOT, ring_length
 from wqljax.deep.atari.plan import Plan
 from wqljax.deep.atari.saving import most_unsaved_steps
+from wqljax.experiments import checkpoints
 from wqljax.experiments.memory import bytes_of, free_host_memory, size_text
 
 # Compiled code, activations and emulators.
@@ -28,12 +29,15 @@ def check_room(plan: Plan, folder: Path | None) -> None:
     replay = min(slots, math.ceil(1.1 * plan.steps)) * SLOT.itemsize
     kept = len(plan.seeds) * sum(networks)
     what = f"a replay of {replay // SLOT.itemsize:,} frames takes {size_text(replay)}"
+    # Other settings would not resume.
+    is_begun = folder is not None and checkpoints.holds_progress(folder)
+    advice = "Make room to resume" if is_begun else "Lower replay_capacity, or make room"
 
     needed = replay + _STATE_COPIES * max(networks) + 2 * kept + _WORKING_BYTES
     if needed > (free := free_host_memory()):
         raise MemoryError(
             f"{what}. With the networks this training needs {size_text(needed)} of memory, and "
-            f"{size_text(free)} is free. Lower replay_capacity, or train fewer runs at a time"
+            f"{size_text(free)} is free. {advice}"
         )
     if folder is None:
         return
@@ -44,8 +48,7 @@ def check_room(plan: Plan, folder: Path | None) -> None:
     if needed > (free := _free_disk(folder)):
         raise OSError(
             f"{what}. With the networks its checkpoints need {size_text(needed)} of disk, and "
-            f"{folder} has room for {size_text(free)}. Lower replay_capacity, or choose another "
-            "folder"
+            f"{folder} has room for {size_text(free)}. {advice}"
         )
 
 

@@ -1,7 +1,9 @@
 """One Atari run's checkpoints: the replay's new slots, then the rest in one atomic step."""
 
+import contextlib
 import dataclasses
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,25 @@ from wqljax.experiments import checkpoints
 def most_unsaved_steps(capacity: int) -> int:
     """A save is also due after this many steps, which bounds the disk that the replay takes."""
     return max(capacity // 10, 50_000)
+
+
+def has_finished(folder: Path, number: int, epochs: int) -> bool:
+    saved = checkpoints.saved_epochs(folder, number)
+    return bool(
+        saved and checkpoints.load(folder, number, saved, "progress")["counts.epochs"] == epochs
+    )
+
+
+@contextlib.contextmanager
+def resumable_failure(task: str, saved_steps: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        # TensorStore reports a full disk as a ValueError.
+        raise OSError(
+            f"could not {task}: {error!s:.200}. If the disk is full, make room. The same command "
+            f"resumes from step {saved_steps:,}"
+        ) from error
 
 
 class Saver:
@@ -59,7 +80,7 @@ class Saver:
         progress = _arrays(counts) | _arrays(run.sums)
         progress |= {f"reports.{name}": values for name, values in run.reports.items()}
         listing = self._listing[:0]
-        try:
+        with resumable_failure(f"save a checkpoint in {self._folder}", self._saved.steps):
             if with_replay:
                 listing = replay_files.write_new_slots(
                     self._home, run.replay, self._listing, version
@@ -67,12 +88,6 @@ class Saver:
                 progress["replay_files"] = listing
             parts = {"agent": {name: x[None] for name, x in agent.items()}, "progress": progress}
             checkpoints.save(self._folder, self._number, version, parts)
-        except (OSError, ValueError) as error:
-            # TensorStore reports a full disk as a ValueError.
-            raise OSError(
-                f"could not save a checkpoint in {self._folder}: {error!s:.200}. If the disk is "
-                f"full, make room. The same command resumes from step {self._saved.steps:,}"
-            ) from error
         self._listing = listing
         replay_files.remove_unlisted(self._home, listing)
         self._mark_saved()

@@ -1,4 +1,4 @@
-"""Hold Ctrl-C and SIGTERM back until the run is in a state that can be saved."""
+"""Hold Ctrl-C, SIGTERM and SIGHUP back until the run is in a state that can be saved."""
 
 import contextlib
 import signal
@@ -6,7 +6,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# Windows has no SIGHUP.
+_SIGNALS = [x for x in signal.Signals if x.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 class Stopped(BaseException):
@@ -15,7 +16,7 @@ class Stopped(BaseException):
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[Callable[[], None]]:
-    """On the way out, Ctrl-C becomes KeyboardInterrupt and SIGTERM becomes exit status 143."""
+    """On the way out, Ctrl-C becomes KeyboardInterrupt and another signal an exit with 128 + it."""
     received: list[int] = []
 
     def note(number: int, _: Any) -> None:
@@ -29,9 +30,12 @@ def deferred_signals() -> Iterator[Callable[[], None]]:
             raise Stopped
 
     # Only the main thread hears signals.
-    heard = _SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    heard = _SIGNALS if threading.current_thread() is threading.main_thread() else []
     with contextlib.ExitStack() as stack:
         for number in heard:
+            # As under nohup.
+            if number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN:
+                continue
             stack.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
         stack.enter_context(contextlib.suppress(Stopped))
         yield stop_if_asked

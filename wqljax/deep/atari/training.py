@@ -23,7 +23,7 @@ from wqljax.deep.atari.plan import Member, Plan, plan_training
 from wqljax.deep.atari.progress import Progress
 from wqljax.deep.atari.room import check_room
 from wqljax.deep.atari.run import Run
-from wqljax.deep.atari.saving import Saver
+from wqljax.deep.atari.saving import Saver, has_finished, resumable_failure
 from wqljax.deep.atari.stopping import deferred_signals
 from wqljax.deep.results import Finished, assemble_states, lay_out
 from wqljax.deep.training import Folder
@@ -32,12 +32,10 @@ from wqljax.experiments.labels import run_label
 from wqljax.experiments.provenance import describe_for_resuming
 from wqljax.experiments.runner import fixed_numerics
 from wqljax.experiments.statistics import nan_notice
-from wqljax.experiments.storage import replace_results
+from wqljax.experiments.storage import SO_FAR, replace_results
 from wqljax.experiments.tensorboard import TensorBoardLogs
 
 CHECKPOINT_SECONDS = 600.0
-# The results while a training lasts, with NaN for what is to come.
-SO_FAR = "so_far.nc"
 
 
 def train(
@@ -99,10 +97,14 @@ def train(
 
 
 def check_start(plan: Plan, folder: Path | None, checkpoint_seconds: float) -> None:
-    """Raises if `folder` is another experiment's, or if there is no room."""
+    """Raises if `folder` is in use or another experiment's, or if there is no room."""
     check_number("checkpoint_seconds", checkpoint_seconds, 0, math.inf, "[)")
-    if folder is not None:
-        checkpoints.stored_width(folder, plan.experiment(), 1)
+    if folder is not None and (folder / checkpoints.MANIFEST).exists():
+        # Before the room, which the training that holds the folder may be taking.
+        with checkpoints.lock(folder):
+            checkpoints.stored_width(folder, plan.experiment(), 1)
+            if has_finished(folder, plan.runs - 1, plan.epochs):
+                return
     with fixed_numerics():
         check_room(plan, folder)
 
@@ -140,7 +142,8 @@ def run_training(
                 standing[member.number] = (run.reports, run.counts.nan_step)
                 log(epoch)
                 if folder is not None:
-                    replace_results(_results(plan, standing, math.nan), folder / SO_FAR)
+                    with resumable_failure(f"write {folder / SO_FAR}", run.counts.steps):
+                        replace_results(_results(plan, standing, math.nan), folder / SO_FAR)
 
             with deferred_signals() as stop, Progress(label, run, plan.steps, progress) as shown:
                 how: Any = {"progress": shown, "stop_if_asked": stop, "on_epoch": on_epoch}
