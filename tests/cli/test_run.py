@@ -10,7 +10,7 @@ import xarray as xr
 
 import wqljax as wq
 from tests.support import ROOT, made_up_results
-from wqljax.cli import run
+from wqljax.cli import outputs, run
 
 SHORT = "run chain --seeds 4 --steps 2000"
 
@@ -191,7 +191,7 @@ def test_several_agents_share_one_table_and_one_plot(command):
 )
 def test_it_says_what_each_agent_takes_from_the_paper(flags, said, command, monkeypatch):
     monkeypatch.setattr(run, "run_and_save", lambda *arguments: made_up_results([[1.0]]))
-    monkeypatch.setattr(run, "show_results", lambda *arguments: None)
+    monkeypatch.setattr(outputs, "draw", lambda *arguments: "")
     assert said in command(f"run six_arms {flags}")
 
 
