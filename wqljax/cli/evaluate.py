@@ -14,6 +14,7 @@ from wqljax.cli.tables import print_table, with_margin
 from wqljax.deep import atari
 from wqljax.deep.atari.emulators import FRAMES_PER_STEP
 from wqljax.deep.atari.evaluation import EPISODES, EPSILON
+from wqljax.deep.atari.video import VIDEO_SECONDS
 from wqljax.deep.environment import make_task
 from wqljax.deep.policy import evaluate, load_policy
 from wqljax.deep.presets import DEEP_SEA, Preset, preset
@@ -83,10 +84,10 @@ def _film(
 ) -> str:
     """Record the first run, and return the lines that say so."""
     (run,), *_ = manifest["index"]["batches"]
-    length = {} if options.video_seconds is None else {"seconds": options.video_seconds}
+    seconds = VIDEO_SECONDS if options.video_seconds is None else options.video_seconds
     policy, file = load_policy(folder, **run["labels"]), options.video
     score = atari.record_video(
-        policy, game, file, epsilon=how["epsilon"], seed=how["seed"], **length
+        policy, game, file, epsilon=how["epsilon"], seed=how["seed"], seconds=seconds
     )
     return f"\nVideo: {file} ({run_label(_labels(manifest, run))}; it scores {score:,.0f})\n"
 

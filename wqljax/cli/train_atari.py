@@ -32,7 +32,6 @@ class AtariJob:
             on_offer[name] = preset(game, self._preset, exploration=form).agents[name]
         agents, grid = agents_and_grid(options, on_offer)
         _refuse_mixed_forms(grid, settings)
-        self._swept = {name.partition(".")[0] for name in grid}
         changes = given(options, _PRESET_FLAGS) | _steps_from_frames(options)
         self.plan = plan_training(
             agents, game, seeds=options.seeds, grid=grid, **chosen.with_options(changes)
@@ -42,6 +41,7 @@ class AtariJob:
 
     def introduction(self) -> list[str]:
         plan, game = self.plan, self.plan.game
+        swept = {name.partition(".")[0] for name in plan.grid.dims}
         sticky = f"sticky actions ({game.sticky:g})" if game.sticky else "no sticky actions"
         longer = f", and more until {plan.eval_steps:,} steps" if plan.eval_steps else ""
         evaluation = f"{plan.eval_episodes:,} whole games{longer}, with ε = {plan.eval_epsilon:g}"
@@ -49,7 +49,7 @@ class AtariJob:
             f"{game.name}: {plan.runs:,} training(s) of {length_text(plan.steps)}, in epochs of "
             f"{length_text(plan.epoch_steps)}",
             f"Preset {self._preset}: {plan.num_envs:,} {game.emulator} emulator(s), {sticky}",
-            *(f"{name}: {_exploring(agent, self._swept)}" for name, agent in plan.agents.items()),
+            *(f"{name}: {_exploring(agent, swept)}" for name, agent in plan.agents.items()),
             f"Evaluation: {evaluation if plan.eval_episodes else 'none'}",
         ]
 

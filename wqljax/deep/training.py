@@ -1,10 +1,8 @@
 """Whole trainings on gymnax, for every seed and setting, in one call."""
 
 import contextlib
-import dataclasses
 import functools
 import math
-import os
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -16,6 +14,7 @@ from wqljax.checks import check_count, check_number
 from wqljax.deep.agent import DeepAgent
 from wqljax.deep.batches import fitting_width, make_batches
 from wqljax.deep.encodings import PROMISES
+from wqljax.deep.folders import Folder, claim_checkpoints, open_logs
 from wqljax.deep.loop import WRAPPER_RULE
 from wqljax.deep.plan import Plan, plan_training
 from wqljax.deep.results import CURVES, assemble_results, assemble_states
@@ -23,12 +22,9 @@ from wqljax.experiments import checkpoints
 from wqljax.experiments.labels import run_label
 from wqljax.experiments.long_runs import Course, RunBatch, run_batches
 from wqljax.experiments.progress import progress_bar
-from wqljax.experiments.provenance import describe_for_resuming
 from wqljax.experiments.runner import Arrays, fixed_numerics
 from wqljax.experiments.statistics import nan_notice
 from wqljax.experiments.tensorboard import TensorBoardLogs
-
-Folder = str | os.PathLike[str]
 
 CHECKPOINT_SECONDS = 60.0
 
@@ -129,17 +125,12 @@ def run_training(
     batches = make_batches(plan, width)
     runs = [_runs_of(plan, task, batch) for task, batch in batches]
     with fixed_numerics(), contextlib.ExitStack() as stack:
-        logs = None
-        if tensorboard is not None:
-            logs = TensorBoardLogs(Path(tensorboard).expanduser())
-            stack.callback(logs.close)
+        logs = stack.enter_context(open_logs(tensorboard))
         if folder is not None:
-            index = {
-                "agents": describe_for_resuming(plan.variants),
-                "specs": [dataclasses.asdict(task.spec) for task in plan.tasks.values()],
-                "batches": runs,
-            }
-            stack.enter_context(checkpoints.claim(folder, plan.experiment(), width, index))
+            specs = [task.spec for task in plan.tasks.values()]
+            stack.enter_context(
+                claim_checkpoints(folder, plan.experiment(), width, plan.variants, specs, runs)
+            )
         title = f"{plan.runs:,} trainings of {plan.steps:,} steps"
         course = Course(
             epochs=plan.epochs,

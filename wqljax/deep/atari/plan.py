@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from wqljax.checks import check_count, check_number
 from wqljax.deep.agent import DeepAgent
 from wqljax.deep.atari.emulators import FRAMES_PER_STEP
-from wqljax.deep.atari.evaluation import check_game
+from wqljax.deep.atari.evaluation import EPISODES, EPSILON, check_game
 from wqljax.deep.atari.game import Game
 from wqljax.deep.plan import check_learning, deep_agents
 from wqljax.experiments.batching import Group, group_settings
@@ -70,9 +70,9 @@ def plan_training(
     seeds: int | Iterable[int] = 1,
     grid: Mapping[str, Iterable[Any]] | None = None,
     num_envs: int = 1,
-    eval_episodes: int = 10,
+    eval_episodes: int = EPISODES,
     eval_steps: int = 0,
-    eval_epsilon: float = 0.05,
+    eval_epsilon: float = EPSILON,
 ) -> Plan:
     check_game(game)
     agents, layout, seed_values = deep_agents(agent), make_grid(grid, None), make_seeds(seeds)

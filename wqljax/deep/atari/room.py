@@ -26,7 +26,8 @@ def check_room(plan: Plan, folder: Path | None) -> None:
     capacity = max(map(plan.capacity, plan.variants))
     slots = plan.num_envs * ring_length(capacity, plan.num_envs)
     # Untouched slots take no memory. A tenth more than the steps leaves room for resets.
-    replay = min(slots, math.ceil(1.1 * plan.steps)) * SLOT.itemsize
+    ever_written = math.ceil(1.1 * plan.steps) * SLOT.itemsize
+    replay = min(slots * SLOT.itemsize, ever_written)
     kept = len(plan.seeds) * sum(networks)
     what = f"a replay of {replay // SLOT.itemsize:,} frames takes {size_text(replay)}"
     # Other settings would not resume.
@@ -43,8 +44,7 @@ def check_room(plan: Plan, folder: Path | None) -> None:
         return
     # The oldest file stays while a slot of it is held, and the newest is written before any goes.
     overlap = 2 * min(replay, most_unsaved_steps(slots) * SLOT.itemsize)
-    needed = min(replay + overlap, math.ceil(1.1 * plan.steps) * SLOT.itemsize)
-    needed += kept + max(networks)
+    needed = min(replay + overlap, ever_written) + kept + max(networks)
     if needed > (free := _free_disk(folder)):
         raise OSError(
             f"{what}. With the networks its checkpoints need {size_text(needed)} of disk, and "

@@ -83,21 +83,25 @@ class Stepper:
             compiled.explore(self._agent, run.state, self._seed, step, self._stacks, self._episodes)
         )
         self._emulators.send(actions)
-        self._count_loss()
+        self.wait()
         if self._start_learning():
             self._batches = self._sample()
         self._record(actions, self._emulators.receive())
 
     def catch_up(self) -> None:
         """Make the updates that the latest step has earned, and wait for them."""
-        self._count_loss()
+        self.wait()
         if self._start_learning():
             self._batches = None
-            self._count_loss()
+            self.wait()
 
     def wait(self) -> None:
-        """For the updates under way. Unlike `catch_up`, it changes nothing that is learned."""
-        self._count_loss()
+        """For the updates under way, and count their loss. It changes nothing that is learned."""
+        if self._loss is not None:
+            counts, loss, self._loss = self._run.counts, float(self._loss), None
+            self._run.sums.loss += loss
+            if not math.isfinite(loss):
+                counts.nan_step = counts.nan_step or counts.steps
 
     def _start_learning(self) -> bool:
         run, agent = self._run, self._run.agent
@@ -119,13 +123,6 @@ class Stepper:
         return jax.device_put(
             run.replay.sample(generator(run.seed, Use.REPLAY, run.counts.updates), shape)
         )
-
-    def _count_loss(self) -> None:
-        if self._loss is not None:
-            counts, loss, self._loss = self._run.counts, float(self._loss), None
-            self._run.sums.loss += loss
-            if not math.isfinite(loss):
-                counts.nan_step = counts.nan_step or counts.steps
 
     def _record(self, actions: np.ndarray, step: Step) -> None:
         run, ended = self._run, step.ended

@@ -1,7 +1,6 @@
 """Atari trainings for every seed and setting, one after another."""
 
 import contextlib
-import dataclasses
 import functools
 import math
 import warnings
@@ -16,7 +15,7 @@ import xarray as xr
 from wqljax.checks import check_number
 from wqljax.deep.agent import DeepAgent
 from wqljax.deep.atari.emulators import FRAMES_PER_STEP
-from wqljax.deep.atari.evaluation import play, uniform_player
+from wqljax.deep.atari.evaluation import EPISODES, EPSILON, play, uniform_player
 from wqljax.deep.atari.game import Game, Use, generator
 from wqljax.deep.atari.loop import Loop, blank_reports, new_run
 from wqljax.deep.atari.plan import Member, Plan, plan_training
@@ -25,11 +24,10 @@ from wqljax.deep.atari.room import check_room
 from wqljax.deep.atari.run import Run
 from wqljax.deep.atari.saving import Saver, has_finished, resumable_failure
 from wqljax.deep.atari.stopping import deferred_signals
+from wqljax.deep.folders import Folder, claim_checkpoints, open_logs
 from wqljax.deep.results import Finished, assemble_states, lay_out
-from wqljax.deep.training import Folder
 from wqljax.experiments import checkpoints
 from wqljax.experiments.labels import run_label
-from wqljax.experiments.provenance import describe_for_resuming
 from wqljax.experiments.runner import fixed_numerics
 from wqljax.experiments.statistics import nan_notice
 from wqljax.experiments.storage import SO_FAR, replace_results
@@ -47,9 +45,9 @@ def train(
     seeds: int | Iterable[int] = 1,
     grid: Mapping[str, Iterable[Any]] | None = None,
     num_envs: int = 1,
-    eval_episodes: int = 10,
+    eval_episodes: int = EPISODES,
     eval_steps: int = 0,
-    eval_epsilon: float = 0.05,
+    eval_epsilon: float = EPSILON,
     checkpoint: Folder | None = None,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     tensorboard: Folder | None = None,
@@ -120,12 +118,12 @@ def run_training(
     # Each run's reports and the step of its first NaN, as they stand.
     standing = [(blank_reports(plan), 0) for _ in members]
     with fixed_numerics(), contextlib.ExitStack() as stack:
-        logs = None
-        if tensorboard is not None:
-            logs = TensorBoardLogs(Path(tensorboard).expanduser())
-            stack.callback(logs.close)
+        logs = stack.enter_context(open_logs(tensorboard))
         if folder is not None:
-            stack.enter_context(checkpoints.claim(folder, plan.experiment(), 1, _index(plan)))
+            specs, runs = [plan.game.spec], _batches(plan)
+            stack.enter_context(
+                claim_checkpoints(folder, plan.experiment(), 1, plan.variants, specs, runs)
+            )
 
         def finish(member: Member) -> Any:
             run, label = new_run(plan, member), run_label(_labels(plan, member))
@@ -146,8 +144,14 @@ def run_training(
                         replace_results(_results(plan, standing, math.nan), folder / SO_FAR)
 
             with deferred_signals() as stop, Progress(label, run, plan.steps, progress) as shown:
-                how: Any = {"progress": shown, "stop_if_asked": stop, "on_epoch": on_epoch}
-                Loop(plan=plan, run=run, saver=saver, **how).finish()
+                Loop(
+                    plan=plan,
+                    run=run,
+                    saver=saver,
+                    progress=shown,
+                    stop_if_asked=stop,
+                    on_epoch=on_epoch,
+                ).finish()
             standing[member.number] = (run.reports, run.counts.nan_step)
             return jax.tree.map(lambda x: np.asarray(x)[None], run.state)
 
@@ -162,16 +166,12 @@ def _labels(plan: Plan, member: Member) -> dict[str, Any]:
     return plan.labels(0, member.position, member.seed)
 
 
-def _index(plan: Plan) -> dict[str, Any]:
-    """What `load_policy` finds a run by. Each run is a batch of its own."""
-    return {
-        "agents": describe_for_resuming(plan.variants),
-        "specs": [dataclasses.asdict(plan.game.spec)],
-        "batches": [
-            [{"labels": _labels(plan, member), "agent": member.position, "task": 0}]
-            for member in plan.members()
-        ],
-    }
+def _batches(plan: Plan) -> list[list[dict[str, Any]]]:
+    """In a checkpoint's index, each run is a batch of its own."""
+    return [
+        [{"labels": _labels(plan, member), "agent": member.position, "task": 0}]
+        for member in plan.members()
+    ]
 
 
 def _log(logs: TensorBoardLogs | None, plan: Plan, label: str, run: Run, epoch: int) -> None:

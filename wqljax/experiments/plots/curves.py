@@ -184,8 +184,7 @@ def _draw_panel(
             "average_loss": "no value is above 0, so a log axis can show none",
         }
         figures.add_note(axes, notes.get(variable, "every epoch has NaN in some seed"))
-    lines.style_axes(axes, axis_title)
-    axes.set_xlabel(f"{clock}s")
+    lines.style_axes(axes, axis_title, f"{clock}s")
     return handles
 
 

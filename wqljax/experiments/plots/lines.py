@@ -41,9 +41,9 @@ def spaced_marks(positions: np.ndarray, rank: int, lines: int, marks: int = 6) -
     return np.isin(np.arange(len(positions)), abs(positions - targets[:, None]).argmin(axis=1))
 
 
-def style_axes(axes: Axes, ylabel: str) -> None:
+def style_axes(axes: Axes, ylabel: str, xlabel: str = "steps") -> None:
     """Label and tidy axes whose scales and limits are set."""
-    axes.set(xlabel="steps", ylabel=ylabel)
+    axes.set(xlabel=xlabel, ylabel=ylabel)
     # Matplotlib's own labels for a log axis are formulas, which plain text would spell out.
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.yaxis.set_major_formatter("{x:,.10g}")
