@@ -8,7 +8,7 @@ import xarray as xr
 
 import wqljax as wq
 from tests.support import FORMS, each_of
-from wqljax.experiments import kernels, runner
+from wqljax.experiments import kernels, phases
 
 SEED = 5
 pytestmark = pytest.mark.filterwarnings("ignore:delta has no effect")
@@ -56,7 +56,7 @@ def test_so_is_a_run_of_another_agent(name):
 @pytest.fixture
 def accelerator_path(monkeypatch):
     monkeypatch.setattr(kernels, "runs_in_turn", lambda devices: False)
-    monkeypatch.setattr(runner, "_compile", functools.cache(runner._compile.__wrapped__))
+    monkeypatch.setattr(phases, "_compile", functools.cache(phases._compile.__wrapped__))
 
 
 @each_of([FORMS[1], FORMS[-1]])
@@ -89,6 +89,6 @@ def test_a_longer_run_begins_with_the_shorter_one():
 
 def test_global_jax_settings_change_nothing():
     expected = run(wq.WQL(), seeds=[SEED])
-    runner._compile.cache_clear()
+    phases._compile.cache_clear()
     with jax.enable_x64(True), jax.default_prng_impl("rbg"), jax.threefry_partitionable(False):
         xr.testing.assert_equal(run(wq.WQL(), seeds=[SEED]), expected)

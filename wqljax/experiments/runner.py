@@ -6,17 +6,17 @@ import functools
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from wqljax.experiments import kernels
-from wqljax.experiments.batching import Group, Skeleton
+from wqljax.experiments import kernels, phases
+from wqljax.experiments.batching import Group
 from wqljax.experiments.memory import bytes_of
+from wqljax.experiments.phases import Program
 
 Arrays = dict[str, np.ndarray]
 
@@ -25,20 +25,6 @@ _MOST_RUNS_IN_TURN, _MOST_RUNS_SIDE_BY_SIDE = 256, 65_536
 _STATE_BYTES_PER_DEVICE = 2**29
 # Control comes back to Python about this often, for the progress bar and for Ctrl-C.
 _SECONDS_PER_CALL = 0.5
-_MOST_EPOCHS_PER_CALL, _REPORT_BYTES_PER_CALL = 128, 2**16
-
-
-class Program(Hashable, Protocol):
-    """One pure run. Equal programs share compiled code."""
-
-    def start(self, context: Any, settings: Any, seed: Array, /) -> Any:
-        """The state before the first epoch."""
-
-    def advance(self, context: Any, settings: Any, state: Any, epoch: Array, /) -> tuple[Any, Any]:
-        """The state after one more epoch, and a dict of what the epoch reports."""
-
-    def finish(self, settings: Any, state: Any, /) -> dict[str, Array]:
-        """What is kept of the last state."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -96,7 +82,7 @@ def fitting_width(job: Job) -> int:
     """The runs per device that make the fewest batches that fit, with the least padding."""
     runs, devices = job.runs, jax.local_devices()
     one_run = ([column[0] for column in job.group.numbers], np.uint32(0))
-    start = functools.partial(_start, job.program, job.group.skeleton)
+    start = functools.partial(phases.start, job.program, job.group.skeleton)
     run_bytes = bytes_of((jax.eval_shape(start, job.start_context, one_run), one_run))
     most = _MOST_RUNS_IN_TURN if kernels.runs_in_turn(devices) else _MOST_RUNS_SIDE_BY_SIDE
     most = max(1, min(most, _STATE_BYTES_PER_DEVICE // run_bytes))
@@ -111,12 +97,7 @@ def _run_batch(
     real: int,
     on_epochs: Callable[[int], None],
 ) -> Arrays:
-    def call(phase: Callable[..., Any], shared: Any, per_run: Any) -> Any:
-        arguments = kernels.place(devices, shared, per_run)
-        leaves, structure = jax.tree.flatten(arguments)
-        shapes = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for x in leaves)
-        compiled = _compile(phase, job.program, job.group.skeleton, devices, structure, shapes)
-        return compiled(*arguments)
+    call = functools.partial(phases.call, job.program, job.group.skeleton, devices)
 
     def to_host(arrays: dict[str, Array], *index: slice) -> Arrays:
         return {name: np.asarray(x)[(slice(real), *index)] for name, x in arrays.items()}
@@ -124,7 +105,7 @@ def _run_batch(
     setting, seed = np.divmod(batch, len(job.seeds))
     numbers = [column[setting] for column in job.group.numbers]
     context, numbers = kernels.place(devices, job.context, numbers)
-    states = call(_start, job.start_context, (numbers, job.seeds[seed].astype(np.uint32)))
+    states = call(phases.start, job.start_context, (numbers, job.seeds[seed].astype(np.uint32)))
 
     # One call is always queued behind the running one, so a device never waits for a slower one.
     queued: deque[tuple[int, Any]] = deque()
@@ -132,7 +113,7 @@ def _run_batch(
     while sent < job.epochs or queued:
         while sent < job.epochs and len(queued) < 2:
             span = np.array([sent, min(wanted, job.epochs - sent)], np.int32)
-            states, reports = call(_advance, (context, span), (numbers, states))
+            states, reports = call(phases.advance, (context, span), (numbers, states))
             count = min(int(span[1]), jax.tree.leaves(reports)[0].shape[1])
             queued.append((count, reports))
             sent += count
@@ -144,50 +125,4 @@ def _run_batch(
         wanted = int(np.clip(count * _SECONDS_PER_CALL / (heard - began), 1, 8 * count))
 
     curves = {name: np.concatenate([piece[name] for piece in pieces], 1) for name in pieces[0]}
-    return curves | to_host(call(_finish, (), (numbers, states)))
-
-
-@functools.lru_cache(maxsize=256)
-def _compile(
-    phase: Callable[..., Any],
-    program: Program,
-    skeleton: Skeleton,
-    devices: tuple[Any, ...],
-    structure: Any,
-    shapes: tuple[jax.ShapeDtypeStruct, ...],
-) -> kernels.RunFunction:
-    function = functools.partial(phase, program, skeleton)
-    shared, batch = jax.tree.unflatten(structure, shapes)
-    return kernels.compile_batch(function, devices, shared, batch, loops=phase is _advance)
-
-
-def _start(program: Program, skeleton: Skeleton, context: Any, run: Any) -> Any:
-    numbers, seed = run
-    return program.start(context, skeleton.fill(numbers), seed)
-
-
-def _advance(program: Program, skeleton: Skeleton, shared: Any, run: Any) -> tuple[Any, Any]:
-    """Up to `count` epochs from `first`. Both are data, so no run length needs new code."""
-    (context, (first, count)), (numbers, state) = shared, run
-
-    # Under jit, so that asking for its shapes does not trace it a second time.
-    @functools.partial(jax.jit, inline=True)
-    def one_epoch(context: Any, numbers: Any, state: Any, epoch: Array) -> tuple[Any, Any]:
-        return program.advance(context, skeleton.fill(numbers), state, epoch)
-
-    _, report = one_epoch.eval_shape(context, numbers, state, first)
-    room = max(1, min(_MOST_EPOCHS_PER_CALL, _REPORT_BYTES_PER_CALL // bytes_of(report)))
-    blank = jax.tree.map(lambda x: jnp.zeros((room, *x.shape), x.dtype), report)
-
-    def add_epoch(index: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
-        state, reports = carry
-        state, report = one_epoch(context, numbers, state, first + index)
-        write = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
-        return state, jax.tree.map(write, reports, report)
-
-    return lax.fori_loop(0, jnp.minimum(count, room), add_epoch, (state, blank))
-
-
-def _finish(program: Program, skeleton: Skeleton, _: Any, run: Any) -> dict[str, Array]:
-    numbers, state = run
-    return program.finish(skeleton.fill(numbers), state)
+    return curves | to_host(call(phases.finish, (), (numbers, states)))
