@@ -10,11 +10,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Var
 
 from wqljax.checks import is_traced
-from wqljax.indexing import entry
 from wqljax.tabular.block_draws import evaluate_for_block
 
 Carry = TypeVar("Carry")
@@ -70,11 +70,11 @@ def loop_with_predraws(
     draws = evaluate_for_block(draw, traced.consts, columns)
 
     def body(index: Array, carry: Carry) -> Carry:
-        row = [entry(column, index) for column in draws]
+        row = [lax.dynamic_index_in_dim(x, index, x.ndim - 1, keepdims=False) for x in draws]
         leaves = jax.core.eval_jaxpr(rest, traced.consts, *prepared, *row, *jax.tree.leaves(carry))
         return jax.tree.unflatten(structure, leaves)
 
-    return lax.fori_loop(0, count, body, carry)
+    return lax.fori_loop(jnp.uint32(0), jnp.asarray(count, jnp.uint32), body, carry)
 
 
 def _variables(atoms: Any) -> set[Var]:
