@@ -54,11 +54,9 @@ class Particles:
     def prior(cls, q_min: ArrayLike, q_max: ArrayLike, n: int) -> "Particles":
         """`n` evenly spaced points from q_min to q_max; a single one lies midway."""
         check_value_range(q_min, q_max)
-        n = check_count("the number of particles", n)
-        low, high = (end[..., None] for end in as_floats(q_min, q_max))
-        fractions = jnp.asarray(np.linspace(0, 1, n) if n > 1 else [0.5], low.dtype)
-        points = jnp.minimum(low + (high - low) * fractions, high)
-        return assemble(cls, values=jnp.where(fractions == 1, high, points), _weights=None)
+        low, high = as_floats(q_min, q_max)
+        points = evenly_spaced(low, high, check_count("the number of particles", n))
+        return assemble(cls, values=points, _weights=None)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -104,7 +102,7 @@ class Particles:
     def quantile(self, p: ArrayLike) -> Array:
         """The first particle whose cumulative weight reaches `p`."""
         check_fractions("p", p)
-        dtype = self.values.dtype
+        dtype = self._dtype
         # Without the slack, rounding could move the 0.9-quantile of 20 from the 18th to the 19th.
         level = jnp.asarray(p, dtype) * (1 - 8 * float(jnp.finfo(dtype).eps))
         if self._weights is None:
@@ -115,17 +113,21 @@ class Particles:
     def upper_bound(self, delta: ArrayLike) -> Array:
         """The (1 - delta)-quantile."""
         check_fractions("delta", delta)
-        dtype = self.values.dtype
+        dtype = self._dtype
         level = 1 - jnp.asarray(delta, dtype) - float(jnp.finfo(dtype).eps)
         return self.quantile(jnp.maximum(level, 0))
 
     def sample(self, key: Array) -> Array:
         """One independent draw from each posterior."""
-        uniform = jax.random.uniform(key, self.shape, self.values.dtype)
+        uniform = jax.random.uniform(key, self.shape, self._dtype)
         if self._weights is None:
             return self._at_rank((uniform * self.num_particles).astype(jnp.int32))
         reached = ordered_cumsum(self._weights)
         return self._at_rank(jnp.sum(reached <= uniform[..., None] * reached[..., -1:], axis=-1))
+
+    @property
+    def _dtype(self) -> Any:
+        return self.values.dtype
 
     def _at_rank(self, rank: Array) -> Array:
         rank = jnp.clip(rank, 0, self.num_particles - 1)
@@ -135,6 +137,13 @@ class Particles:
         values = jnp.broadcast_to(self.values, (*shape, self.num_particles))
         ranks = jnp.broadcast_to(rank, shape)[..., None]
         return jnp.take_along_axis(values, ranks, axis=-1, mode="promise_in_bounds")[..., 0]
+
+
+def evenly_spaced(low: Array, high: Array, n: int) -> Array:
+    """[..., n] sorted points, both ends among them."""
+    low, high = low[..., None], high[..., None]
+    fractions = jnp.asarray(np.linspace(0, 1, n) if n > 1 else [0.5], low.dtype)
+    return jnp.where(fractions == 1, high, jnp.minimum(low + (high - low) * fractions, high))
 
 
 def _checked_arrays(values: Any, weights: Any) -> tuple[Array, Array | None]:

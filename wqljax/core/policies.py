@@ -73,16 +73,23 @@ def random_argmax(key: Array, scores: Any, mask: Any = None) -> Array:
 
 def sole_best(scores: Array, mask: Any) -> Array:
     """The index of the highest score, or -1 if several share it."""
+    return leader_and_runner_up(scores, mask)[0]
+
+
+def leader_and_runner_up(scores: Array, mask: Any) -> tuple[Array, Array]:
+    """`sole_best`, and the second highest score."""
     if mask is not None or len(scores) > _FEW_ACTIONS:
         is_best = _is_best(scores, mask)
-        return jnp.where(is_best.sum() == 1, is_best.argmax().astype(jnp.int32), -1)
+        first = is_best.argmax().astype(jnp.int32)
+        others = jnp.where(jnp.arange(len(scores)) == first, -jnp.inf, scores)
+        return jnp.where(is_best.sum() == 1, first, -1), highest(others, mask)
     best, runner_up, winner = scores[0], jnp.asarray(-jnp.inf, scores.dtype), jnp.int32(0)
     for index in range(1, len(scores)):
         score = scores[index]
         runner_up = _larger(runner_up, lax.select(score < best, score, best))
         winner = lax.select(score > best, jnp.int32(index), winner)
         best = _larger(score, best)
-    return jnp.where(runner_up < best, winner, -1)
+    return jnp.where(runner_up < best, winner, -1), runner_up
 
 
 def greedy_policy(scores: Array, mask: Any) -> Array:

@@ -8,12 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from wqljax.core.even_particles import EvenParticles
 from wqljax.core.gaussian import Gaussian
 from wqljax.core.numerics import ordered_cumsum, ordered_reduce, ordered_sum, safe_sqrt
 from wqljax.core.particles import Particles
+from wqljax.core.posterior import Posterior
 
 # Up to this many particles, comparing all pairs beats a binary search.
 _COMPARE_ALL_LIMIT = 64
+_WIDEST_REACH = 4.0
 
 
 class _Quadrature(NamedTuple):
@@ -26,6 +29,14 @@ class _Quadrature(NamedTuple):
     inside: Array
     # The length of line that each node stands for. It has no action axis.
     lengths: Array
+
+
+def winning_range(q: Posterior) -> tuple[Array, Array]:
+    """Each posterior's lowest and highest draw, as far as the win probabilities go."""
+    if isinstance(q, Gaussian):
+        return q.mean - _WIDEST_REACH * q.std, q.mean + _WIDEST_REACH * q.std
+    points = q.ends if isinstance(q, EvenParticles) else q.values
+    return points[..., 0], points[..., -1]
 
 
 @jax.jit

@@ -54,7 +54,7 @@ class WassersteinSARSA(WTDAgent):
         return self.delta
 
     def _act(self, key: Array, state: WTDState, observation: Any, mask: Any) -> Array:
-        return explore(key, state.table.get(observation), self.exploration, self.delta, mask)
+        return explore(key, state.table.in_full(observation), self.exploration, self.delta, mask)
 
     def _next_value(self, table: PosteriorTable, transition: Transition) -> Posterior:
         return table.get(transition.next_observation, transition.next_action)

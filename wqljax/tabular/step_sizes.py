@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from wqljax import checks
-from wqljax.core.numerics import positive_power
+from wqljax.core.powers import count_power
 from wqljax.indexing import entry, with_entry
 
 StepSize = float | Callable[[Array], Array] | None
@@ -25,7 +25,7 @@ def count_visit(visits: Array, *index: Any, by: Any = 1) -> tuple[Array, Array]:
 def step_size_at(count: Array, step_size: StepSize, power: Any) -> Any:
     """`step_size`, a constant or a schedule, or if it is None, count^-power."""
     if step_size is None:
-        return positive_power(count, -power)
+        return count_power(count, -power)
     if callable(step_size):
         # Outside [0, 1] a step would unsort particles or make a std negative.
         return jnp.clip(step_size(count), 0, 1)

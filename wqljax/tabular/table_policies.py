@@ -3,11 +3,20 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from wqljax.core.barycenters import v_posterior
-from wqljax.core.policies import greedy_policy, posterior_policy, random_argmax, sole_best
+from wqljax.core.policies import (
+    greedy_policy,
+    leader_and_runner_up,
+    posterior_policy,
+    random_argmax,
+    sole_best,
+)
 from wqljax.core.posterior import Posterior
+from wqljax.core.win_probability import winning_range
+from wqljax.indexing import entry
 from wqljax.tabular.posterior_table import PosteriorTable
 from wqljax.tabular.protocol import Transition
 
@@ -27,15 +36,20 @@ def state_value(
     table: PosteriorTable, transition: Transition, estimator: str, delta: Any
 ) -> Posterior:
     """The V-posterior, under that policy, of the state that was reached."""
-    observation, mask = transition.next_observation, transition.next_mask
-    q = table.get(observation)
+    reached, mask = transition.next_observation, transition.next_mask
+    q = table.in_full(reached)
     if estimator == "posterior":
-        return v_posterior(q, posterior_policy(q, mask))
-    scores = q.mean if estimator == "mean" else q.upper_bound(delta)
-    winner = sole_best(scores, mask)
+        lowest, highest = winning_range(q)
+        leader, runner_up = leader_and_runner_up(highest, mask)
+        leader = jnp.where(entry(lowest, leader) > runner_up, leader, -1)
+    else:
+        highest = q.mean if estimator == "mean" else q.upper_bound(delta)
+        leader = sole_best(highest, mask)
+
+    def shared() -> Posterior:
+        if estimator == "posterior":
+            return v_posterior(table.get(reached), posterior_policy(table.in_full(reached), mask))
+        return v_posterior(table.get(reached), greedy_policy(highest, mask))
+
     # A barycenter with all of its weight on one posterior is that posterior.
-    return lax.cond(
-        winner < 0,
-        lambda: v_posterior(table.get(observation), greedy_policy(scores, mask)),
-        lambda: table.get(observation, winner),
-    )
+    return lax.cond(leader < 0, shared, lambda: table.get(reached, leader))

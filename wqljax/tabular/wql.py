@@ -69,7 +69,7 @@ class WQL(WTDAgent):
         return self.delta if self._is_optimistic else DEFAULT_DELTA
 
     def _act(self, key: Array, state: WTDState, observation: Any, mask: Any) -> Array:
-        return explore(key, state.table.get(observation), self.exploration, self.delta, mask)
+        return explore(key, state.table.in_full(observation), self.exploration, self.delta, mask)
 
     def _next_value(self, table: PosteriorTable, transition: Transition) -> Posterior:
         return state_value(table, transition, self.estimator, self.delta)

@@ -10,6 +10,7 @@ from jax import Array
 
 from wqljax import checks
 from wqljax.core.barycenters import wtd_update
+from wqljax.core.even_particles import EvenParticles
 from wqljax.core.gaussian import Gaussian
 from wqljax.core.particles import Particles
 from wqljax.core.posterior import Posterior
@@ -75,11 +76,12 @@ class WTDAgent(BuiltInAgent):
 
     def q_values(self, state: WTDState) -> Array:
         """[S, A] posterior means."""
-        return self.posteriors(state).mean
+        return state.table.in_full().mean
 
     def posteriors(self, state: WTDState) -> Posterior:
         """[S, A] Q-posteriors."""
-        return state.table.whole()
+        q = state.table.in_full()
+        return q.listed() if isinstance(q, EvenParticles) else q
 
     @abc.abstractmethod
     def _next_value(self, table: PosteriorTable, transition: Transition) -> Posterior:
@@ -108,7 +110,9 @@ class WTDAgent(BuiltInAgent):
     def _prior_on(self, q_min: Any, q_max: Any) -> Posterior:
         if self.family == "gaussian":
             return Gaussian.prior(q_min, q_max)
-        return Particles.prior(q_min, q_max, self.num_particles)
+        stored = Particles.prior(q_min, q_max, min(self.num_particles, 2))
+        is_whole = self.num_particles <= 2
+        return stored if is_whole else EvenParticles.between(stored.values, self.num_particles)
 
     def _check_prior(self) -> None:
         check_ends(self.q_min, self.q_max)

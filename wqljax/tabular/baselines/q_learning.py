@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from wqljax import checks
-from wqljax.core.numerics import computed_once, positive_power
+from wqljax.core.numerics import computed_once
 from wqljax.core.policies import highest, pick_at_best, softmax_draw
+from wqljax.core.powers import count_power
 from wqljax.indexing import entry
 from wqljax.mdps.spec import TaskSpec
 from wqljax.pytrees import frozen, static
@@ -109,13 +110,13 @@ class QLearning(BuiltInAgent):
         count = entry(state.state_visits, observation).astype(q.dtype) + 1
         power = self.exploration_power
         if self.exploration == "epsilon_greedy":
-            decayed = positive_power(count, -(0.2 if power is None else power))
+            decayed = count_power(count, -(0.2 if power is None else power))
             draws = jax.random.uniform(key, (len(q) + 1,))
             explores = draws[-1] < (decayed if self.epsilon is None else self.epsilon)
             return pick_at_best(jnp.arange(len(q)), jnp.where(explores, 0, q), draws[:-1], mask)
 
         power = 0.5 if power is None else power
-        heating = positive_power(count, power if self.exploration == "boltzmann" else -power)
+        heating = count_power(count, power if self.exploration == "boltzmann" else -power)
         temperature = jnp.maximum(state.temperature * heating, jnp.finfo(q.dtype).tiny)
         # Measured from the best, or values of 10⁶ would swallow the noise that breaks their ties.
         q = computed_once(q)
