@@ -1,9 +1,8 @@
 """Compile a function of one run into a function of a batch that is spread over devices.
 
 There are two ways. Accelerators take the batch through `vmap`. On a CPU that spends its time
-launching small kernels and gathering from every run's table, so there the runs go in turn
-through one native loop. That is about twice as fast, and every run executes the same
-instructions whatever its neighbours are.
+launching small kernels and gathering from every run's table, so there the whole batch is one
+native kernel, which takes the runs in the lanes of the vector unit or else in turn.
 """
 
 import contextlib
@@ -17,6 +16,8 @@ import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from wqljax.experiments.lanes.batches import over_runs
+
 RunFunction = Callable[[Any, Any], Any]
 
 _EVERYWHERE, _BY_RUN = PartitionSpec(), PartitionSpec("runs")
@@ -26,6 +27,7 @@ _NEEDS_RUNTIME = re.compile(
 )
 # XLA runs this pass only for several devices, and it changes how later ones rewrite arithmetic.
 _SAME_ON_ANY_DEVICE_COUNT: dict[str, Any] = {"xla_disable_hlo_passes": "spmd-cleanup"}
+_WIDEST_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 
 
 def place(devices: Sequence[Any], shared: Any, batch: Any) -> tuple[Any, Any]:
@@ -64,12 +66,20 @@ def _compile(
     function: RunFunction, devices: Sequence[Any], shared: Any, batch: Any, *, loops: bool
 ) -> RunFunction:
     if runs_in_turn(devices):
-        lowered = _spread(_as_one_kernel(_in_turn(function)), devices).lower(shared, batch)
+
+        def natively(shared_and_zero: Any, batch: Any) -> Any:
+            shared, zero = shared_and_zero
+            if loops:
+                return over_runs(function, shared, batch, zero)
+            return _in_turn(function)(shared, batch)
+
+        zero, _ = place(devices, np.float32(-0.0), ())
+        lowered = _spread(_as_one_kernel(natively), devices).lower((shared, zero), batch)
         if not _NEEDS_RUNTIME.search(lowered.as_text()):
             # Some scatters and matrix products turn out to need the runtime as well.
             with contextlib.suppress(jax.errors.JaxRuntimeError):
-                compiled = lowered.compile(_SAME_ON_ANY_DEVICE_COUNT)
-                return lambda shared, batch: compiled(shared, batch)[0]
+                compiled = lowered.compile(_SAME_ON_ANY_DEVICE_COUNT | _WIDEST_VECTORS)
+                return lambda shared, batch: compiled((shared, zero), batch)[0]
     over_batch = _in_turn if runs_in_turn(devices) and not loops else _side_by_side
     lowered = _spread(over_batch(function), devices).lower(shared, batch)
     return lowered.compile(_SAME_ON_ANY_DEVICE_COUNT if runs_in_turn(devices) else None)

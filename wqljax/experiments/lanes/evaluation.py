@@ -1,0 +1,150 @@
+"""A `vmap` for the CPU: the runs are the last axis of every small array, and the first of a table.
+
+XLA fuses a product and a sum into one rounding where it sees fit, and sees fit in other places when
+there are lanes. So every product has a zero added that the compiler cannot see: fused or not, that
+is the rounded product, and it cannot fuse again. A lone run goes through the same evaluation.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Jaxpr, JaxprEqn
+
+from wqljax.experiments.lanes import small_arrays, tables
+from wqljax.experiments.lanes.survey import LoopParts, differing_carry, loop_parts
+from wqljax.experiments.mapped import FIRST, LAST, Mapped, apply, evaluate
+
+# Lanes come in multiples of this.
+VECTOR = 8
+# XLA may end each of these with a multiplication.
+_PRODUCTS = {"mul", "div", "integer_pow", "square", "exp", "exp2"}
+_ELEMENTWISE = _PRODUCTS | {
+    *("add", "sub", "neg", "abs", "max", "min", "log", "sqrt", "pow", "floor", "ceil", "erf_inv"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not", "select_n"),
+    *("shift_left", "shift_right_logical", "shift_right_arithmetic", "convert_element_type"),
+}
+# A branch of fewer equations costs less than asking whether any lane takes it.
+_SHORT_BRANCH = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Lanes:
+    count: int
+    # -0.0, known only at run time.
+    zero: Array
+
+    def call(self, closed: Any, inputs: Sequence[Mapped]) -> list[Mapped]:
+        return evaluate(closed.jaxpr, closed.consts, inputs, self._rule)
+
+    def _rule(self, jaxpr: Jaxpr, equation: JaxprEqn, values: list[Mapped]) -> list[Mapped]:
+        name, differs = equation.primitive.name, [x.axis is not None for x in values]
+        if loop := loop_parts(equation):
+            return self._loop(loop, equation.params.get("length", 0), values)
+        if name == "cond":
+            branch = self._select if differs[0] else self._switch
+            return branch(equation.params["branches"], values[0].array, values[1:])
+        if name in _ELEMENTWISE:
+            return [self._elementwise(jaxpr, equation, values)]
+        if name == "dynamic_slice" and any(differs[1:]) and tables.is_one_row(equation):
+            return [tables.read(equation, values, self.count)]
+        if name in tables.WRITES and any(differs):
+            return [tables.write(equation, values, self.count)]
+        if name in small_arrays.MOVES and small_arrays.can_split(equation, values):
+            return [small_arrays.move(equation, values, self.count)]
+        return apply(jaxpr, equation, values)
+
+    def _elementwise(self, jaxpr: Jaxpr, equation: Any, values: list[Mapped]) -> Mapped:
+        def rounded(result: Array) -> Array:
+            is_product = equation.primitive.name in _PRODUCTS and result.dtype == self.zero.dtype
+            return lax.add(result, self.zero) if is_product else result
+
+        def compute(*arrays: Array) -> Array:
+            return rounded(equation.primitive.bind(*arrays, **equation.params))
+
+        if all(x.axis is None for x in values):
+            return Mapped(rounded(apply(jaxpr, equation, values)[0].array))
+        if small_arrays.can_split(equation, values):
+            return small_arrays.each(compute, equation, values, self.count)
+        shape = (*equation.outvars[0].aval.shape, self.count)
+        arrays = [jnp.broadcast_to(x.along(LAST, self.count), shape) for x in values]
+        return Mapped(compute(*arrays), LAST)
+
+    def _loop(self, loop: LoopParts, length: int, values: list[Mapped]) -> list[Mapped]:
+        split = len(values) - len(loop.body.out_avals)
+        consts = [x if np.ndim(x.array) < 2 else tables.flattened(x) for x in values[:split]]
+        differs = differing_carry(loop, [x.axis is not None for x in values])
+        axes = [
+            _carried_axis(aval.shape) if differ else None
+            for aval, differ in zip(loop.body.out_avals, differs, strict=True)
+        ]
+
+        def stored(carry: Sequence[Mapped]) -> list[Mapped]:
+            return [
+                x if axis is None else tables.flattened(self._with_axis(x, axis))
+                for x, axis in zip(carry, axes, strict=True)
+            ]
+
+        first = stored(values[split:])
+
+        def arrays_of(carry: Sequence[Any]) -> list[Array]:
+            return [
+                x.array if axis is None else x.flat for x, axis in zip(carry, axes, strict=True)
+            ]
+
+        def like_first(arrays: list[Array]) -> list[Mapped]:
+            pairs: Any = zip(arrays, first, strict=True)
+            return [
+                Mapped(x) if at.axis is None else tables.Flat(x, at.shape, at.axis)
+                for x, at in pairs
+            ]
+
+        def step(arrays: list[Array]) -> list[Array]:
+            inputs = [*consts[loop.test_consts :], *like_first(arrays)]
+            return arrays_of(stored(self.call(loop.body, inputs)))
+
+        def goes_on(arrays: list[Array]) -> Array:
+            return self.call(loop.test, [*consts[: loop.test_consts], *like_first(arrays)])[0].array
+
+        if loop.test is None:
+            return like_first(lax.fori_loop(0, length, lambda _, x: step(x), arrays_of(first)))
+        return like_first(lax.while_loop(goes_on, step, arrays_of(first)))
+
+    def _with_axis(self, value: Mapped, axis: int) -> Mapped:
+        return value if value.axis == axis else Mapped(value.along(axis, self.count), axis)
+
+    def _switch(self, branches: Any, index: Array, values: list[Mapped]) -> list[Mapped]:
+        """All lanes take the same branch."""
+        axis = None if all(x.axis is None for x in values) else LAST
+        functions = [functools.partial(self._branch, branch, values, axis) for branch in branches]
+        return [Mapped(x, axis) for x in lax.switch(index, functions)]
+
+    def _select(self, branches: Any, index: Array, values: list[Mapped]) -> list[Mapped]:
+        """Each lane takes its own, and a long branch that none takes is skipped."""
+        blank = [jnp.zeros((*x.shape, self.count), x.dtype) for x in branches[0].out_avals]
+        chosen = blank
+        for number, branch in enumerate(branches):
+            function = functools.partial(self._branch, branch, values, LAST)
+            if len(branch.eqns) >= _SHORT_BRANCH:
+                # In two stages, or XLA would test the lanes one by one.
+                is_taken = (index == number).reshape(-1, VECTOR).any(0).any()
+                outputs = lax.cond(is_taken, function, lambda: blank)
+            else:
+                outputs = function()
+            chosen = [
+                jnp.where(index == number, x, y) for x, y in zip(outputs, chosen, strict=True)
+            ]
+        return [Mapped(x, LAST) for x in chosen]
+
+    def _branch(self, branch: Any, values: list[Mapped], axis: int | None) -> list[Array]:
+        outputs = self.call(branch, values)
+        return [x.array if axis is None else x.along(axis, self.count) for x in outputs]
+
+
+def _carried_axis(shape: Sequence[int]) -> int:
+    """A long table keeps each run's rows together, for the cache's sake."""
+    return FIRST if shape and shape[0] > tables.FEW_ROWS else LAST
