@@ -2,8 +2,10 @@
 
 import itertools
 import os
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -69,3 +71,27 @@ def run_python(*arguments, cwd=ROOT, import_from=ROOT):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def run_processes(*arguments, cwd):
+    """Two interpreters that the environment sets up as a cluster on loopback.
+
+    Returns each one's exit status, output and errors.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    cluster = {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": "2"}
+
+    def run(rank):
+        own = {"PYTHONPATH": str(ROOT), "JAX_PROCESS_ID": str(rank), "JAX_NUM_CPU_DEVICES": "1"}
+        return subprocess.run(
+            [sys.executable, *map(str, arguments)],
+            cwd=cwd,
+            env=os.environ | cluster | own,
+            capture_output=True,
+            encoding="utf-8",
+            timeout=600,
+        )
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(run, range(2)))

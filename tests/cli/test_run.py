@@ -89,7 +89,6 @@ def test_different_experiments_get_different_folders_by_default(command):
 @pytest.mark.parametrize(
     ("flags", "difference"),
     [
-        ("--seeds 5", "seeds"),
         ("--steps 3000", "steps"),
         ("--set delta=0.2", "agents"),
         ("--grid delta=0.1", "grid"),
@@ -115,9 +114,9 @@ def test_a_saved_slice_is_not_taken_for_the_whole(command):
 def test_both_results_are_kept_if_another_job_takes_the_folder_meanwhile(command, monkeypatch):
     other, run_plan = made_up_results([[1.0]]), run.run_plan
 
-    def run_while_another_saves(plan):
+    def run_while_another_saves(plan, store):
         wq.save_results(other, "here")
-        return run_plan(plan)
+        return run_plan(plan, store=store)
 
     monkeypatch.setattr(run, "run_plan", run_while_another_saves)
     spare = command(f"{SHORT} --out here", status=2).split()[-1]
@@ -144,7 +143,7 @@ def test_epochs_without_an_episode_point_to_regret(command):
 
 
 def test_ctrl_c_leaves_no_results(command, monkeypatch):
-    def interrupt(plan):
+    def interrupt(plan, store):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(run, "run_plan", interrupt)
@@ -190,9 +189,9 @@ def test_several_agents_share_one_table_and_one_plot(command):
     ],
 )
 def test_it_says_what_each_agent_takes_from_the_paper(flags, said, command, monkeypatch):
-    monkeypatch.setattr(run, "run_and_save", lambda *arguments: made_up_results([[1.0]]))
+    monkeypatch.setattr(outputs, "run_and_save", lambda *arguments: made_up_results([[1.0]]))
     monkeypatch.setattr(outputs, "draw", lambda *arguments: "")
-    assert said in command(f"run six_arms {flags}")
+    assert said in command(f"run six_arms --seeds 1 {flags}")
 
 
 def test_average_loss_and_tracked_states_are_recorded_shown_and_drawn(command):

@@ -45,6 +45,10 @@ def test_a_killed_training_resumes_to_the_unbroken_result_and_solves_deep_sea(co
     assert "q_max was 1.0 and is now 2.0" in command(f"{TRAIN} --set q_max=2 --out whole", status=2)
     assert "spread.png" in command("plot whole --variable spread")
 
+    assert "Reusing 2 stored seed(s), and adding 1." in command(f"{TRAIN} --seeds 3 --out whole")
+    assert wq.load_results("whole").sel(seed=[0, 1]).equals(results)
+    assert "mean of 3 seeds" in command("evaluate whole --episodes 2")
+
 
 @pytest.mark.parametrize(
     ("line", "message"),

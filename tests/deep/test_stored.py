@@ -3,6 +3,7 @@
 import shutil
 
 import gymnax
+import jax
 import numpy as np
 
 import wqljax as wq
@@ -10,15 +11,15 @@ from tests.support import STORED_V1
 
 CHECKPOINT = STORED_V1.with_name("checkpoint_v1")
 RESULTS = STORED_V1.with_name("results_v1_training.nc")
+SEA, _ = gymnax.make("DeepSea-bsuite", size=2)
 
 
-def train(checkpoint):
+def train(checkpoint, **options):
     """Two epochs of 20 steps on DeepSea 2. The stored checkpoint was taken after the first."""
     small = {"batch_size": 4, "learning_starts": 1, "replay_capacity": 40, "encoding": "one_hot"}
     agent = wq.deep.PDQN(torso=wq.deep.MLP(()), num_particles=2, **small)
-    options = {"steps": 40, "epoch_steps": 20, "track_observations": wq.deep.deep_sea_cells(2)}
-    env, _ = gymnax.make("DeepSea-bsuite", size=2)
-    return wq.deep.train(agent, env, checkpoint=checkpoint, checkpoint_seconds=0, **options)
+    options |= {"steps": 40, "epoch_steps": 20, "track_observations": wq.deep.deep_sea_cells(2)}
+    return wq.deep.train(agent, SEA, checkpoint=checkpoint, checkpoint_seconds=0, **options)
 
 
 def test_a_trainings_results_open_whole():
@@ -41,3 +42,13 @@ def test_checkpoint_version_1_gives_its_policy_and_resumes(tmp_path):
     state, resumed = train(folder)
     assert state.updates == 40
     np.testing.assert_allclose(resumed.tracked_particles, unbroken.tracked_particles, atol=1e-4)
+
+
+def test_checkpoint_version_2_gives_its_policy_and_resumes(tmp_path):
+    """It has version 1's run as .npz files, after a batch of another seed that has not begun."""
+    folder = shutil.copytree(CHECKPOINT.with_name("checkpoint_v2"), tmp_path / "run")
+    old, new = (wq.deep.load_policy(each, seed=0).state.params for each in (CHECKPOINT, folder))
+    np.testing.assert_equal(*jax.device_get([old, new]))
+    unbroken = wq.load_results(RESULTS).tracked_particles
+    np.testing.assert_allclose(train(folder)[1].tracked_particles, unbroken, atol=1e-4)
+    assert [path.parts[-2:] for path in folder.glob("checkpoints/*/*")] == [("1", "2")]

@@ -129,6 +129,24 @@ def test_a_broken_off_training_resumes_to_the_identical_result(trained, tmp_path
     assert runs["discount=0.9, learning_rate=0, seed=3"] == {3_000, 6_000, 9_000, 12_000}
 
 
+def test_other_seeds_reuse_the_batches_that_have_them(trained, tmp_path, monkeypatch):
+    folder, hear, heard = shutil.copytree(trained[2], tmp_path / "copy"), training._hear, []
+
+    def note_seeds(plan, runs, logs, batch, epoch, report):
+        heard.extend(batch.seeds.tolist())
+        hear(plan, runs, logs, batch, epoch, report)
+
+    monkeypatch.setattr(training, "_hear", note_seeds)
+    more = train(grid=GRID, seeds=[5, 3], checkpoint=folder, batch_width=None)
+    assert heard == [5] * 4 * 4
+    assert_same(more, train(grid=GRID, seeds=[5, 3]))
+    policy = deep.load_policy(folder, discount=0.9, learning_rate=0.3, seed=5)
+    np.testing.assert_equal(*jax.device_get([policy.state.params, pick(more[0], 1, 1, 0).params]))
+    old, new = (json.loads((x / "checkpoint.json").read_text()) for x in (trained[2], folder))
+    assert (old["format_version"], new["format_version"]) == (1, 2)
+    assert new["experiment"]["seeds"] == [7, 3, 5]
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

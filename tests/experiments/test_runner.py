@@ -1,58 +1,23 @@
 """The runner on a program that has nothing to do with agents, and whose answers are plain sums."""
 
-import dataclasses
-
-import jax.numpy as jnp
-import numpy as np
 import pytest
 
+from tests.experiments.toy import assert_counted, counting_job
 from wqljax.experiments import runner
 from wqljax.experiments.batching import group_settings
-
-
-@dataclasses.dataclass(frozen=True)
-class Counter:
-    size: int = 1
-
-    def start(self, offset, settings, seed):
-        return jnp.full(self.size, offset + seed.astype(jnp.int32))
-
-    def advance(self, context, settings, state, epoch):
-        state = state + settings["stride"]
-        return state, {"count": state[0], "epoch": epoch}
-
-    def finish(self, settings, state):
-        return {"last": state[-1]}
-
-
-def counting_job(strides, seeds, epochs, size=1):
-    (group,) = group_settings([{"stride": stride} for stride in strides])
-    return runner.Job(
-        program=Counter(size),
-        start_context=np.int32(1_000),
-        context=(),
-        group=group,
-        seeds=np.array(seeds),
-        epochs=epochs,
-        digest=lambda reports: reports,
-    )
 
 
 @pytest.mark.parametrize("width", [1, 4, 64])
 def test_every_epoch_of_every_run_is_made_once_and_lands_in_its_place(width):
     strides, seeds, epochs, heard = [3, -1, 7], [50, 10, 20, 40, 30], 300, []
     arrays = runner.run_job(counting_job(strides, seeds, epochs), width, heard.append)
-
-    stride, seed, epoch = np.meshgrid(strides, seeds, range(epochs), indexing="ij")
-    np.testing.assert_array_equal(arrays["epoch"], epoch)
-    np.testing.assert_array_equal(arrays["count"], 1_000 + seed + stride * (epoch + 1))
-    np.testing.assert_array_equal(arrays["last"], arrays["count"][..., -1])
+    assert_counted(arrays, strides, seeds, epochs)
     assert sum(heard) == 15 * epochs
 
 
 @pytest.mark.parametrize(
     ("runs", "size", "width"),
-    [(1, 1, 1), (5, 1, 3), (512, 1, 256), (514, 1, 129), (512, 2**25 - 8, 4), (8, 2**28, 1)],
+    [(1, 1, 1), (5, 1, 3), (512, 1, 256), (514, 1, 129), (512, 2**25 - 16, 4), (8, 2**28, 1)],
 )
 def test_batches_are_even_and_fit_in_half_a_gigabyte_on_each_of_two_devices(runs, size, width):
     assert runner.fitting_width(counting_job([1], range(runs), 1, size)) == width

@@ -18,6 +18,10 @@ _AGENT_HELP = (
     "boltzmann_ql, double_boltzmann_ql, bql, single_bql, delayed_ql, mbie_eb, psrl, or your own "
     "MODULE:CLASS"
 )
+_DISTRIBUTED_HELP = (
+    "divide the runs among the processes of a SLURM, MPI or TPU job, or those that "
+    "JAX_COORDINATOR_ADDRESS, JAX_NUM_PROCESSES and JAX_PROCESS_ID describe"
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -103,6 +107,8 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         help="record these states' Q-posteriors after each epoch",
     )
     add("--out", metavar="DIR", help="for results.nc and curves.png (default: results/TASK-ID)")
+    add("--checkpoint-seconds", type=float, default=60.0, metavar="S", help="default: 60")
+    add("--distributed", action="store_true", help=_DISTRIBUTED_HELP)
 
 
 def _add_train_flags(parser: argparse.ArgumentParser) -> None:
@@ -131,6 +137,7 @@ def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     add("--checkpoint-seconds", type=float, metavar="S", help="default: 60, and on Atari 600")
     add("--tensorboard", action="store_true", help="write logs to DIR/tensorboard")
     add("--out", metavar="DIR", help="for results and checkpoints (default: results/ENV-ID)")
+    add("--distributed", action="store_true", help=_DISTRIBUTED_HELP)
     add = parser.add_argument_group("Atari", "A step is 4 frames.").add_argument
     add("--preset", metavar="NAME", help="paper (the default), or fast")
     add("--emulator", metavar="NAME", help="envpool (the default), or ale")

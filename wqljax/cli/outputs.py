@@ -1,7 +1,6 @@
 """Where `run` and `train` keep their results, how they find them again, and show them."""
 
 import hashlib
-import json
 import tempfile
 import time
 from collections.abc import Callable
@@ -11,8 +10,10 @@ import xarray as xr
 
 from wqljax.cli.plot import draw, picture_beside
 from wqljax.cli.tables import print_scores
+from wqljax.experiments import reuse
 from wqljax.experiments.layout import Layout
-from wqljax.experiments.storage import load_results, save_results
+from wqljax.experiments.storage import drafts_of, save_results
+from wqljax.experiments.team import Team, teamwork
 
 
 def default_folder(name: str, plan: Layout) -> Path:
@@ -20,54 +21,72 @@ def default_folder(name: str, plan: Layout) -> Path:
     return Path("results", f"{name}-{identity}")
 
 
-def stored_results(file: Path, plan: Layout) -> xr.Dataset | None:
-    """This experiment's results if `file` has them. Raises if it has anything else."""
-    if not file.exists():
-        return None
-    stored = load_results(file)
-    old, new = json.loads(stored.attrs.get("experiment", "{}")), json.loads(plan.experiment())
-    different = [name for name in new | old if old.get(name) != new.get(name)]
-    sizes = {"seed": len(plan.seeds), "epoch": plan.epochs}
-    sizes |= {dim: len(labels) for dim, labels in plan.grid.dims.items()}
-    sizes |= {"agent": len(plan.agents)}
-    if not different and any(stored.sizes.get(dim, 1) != size for dim, size in sizes.items()):
-        raise FileExistsError(f"{file} holds only a part of this experiment; choose another --out")
-    if different:
-        raise FileExistsError(
-            f"{file} holds a different experiment (it differs in {', '.join(different)}); "
-            "choose another --out"
-        )
-    return stored
+def earlier_results(file: Path, plan: Layout, team: Team) -> xr.Dataset | None:
+    """What the first process has of this experiment in `file`. Raises if that has another."""
+    return reuse.from_leader(reuse.stored_results(file, plan) if team.leads else None)
 
 
-def show_results(results: xr.Dataset, file: Path) -> None:
-    """The table, and the curves beside `file`."""
+def say_what_is_reused(earlier: xr.Dataset | None, plan: Layout, rest: Layout | None) -> None:
+    if earlier is None:
+        return
+    if rest is None:
+        print(f"Already run, by wqljax {earlier.attrs['wqljax_version']}: showing what is stored.")
+    elif len(rest.seeds) < len(plan.seeds):
+        reused = len(plan.seeds) - len(rest.seeds)
+        print(f"Reusing {reused:,} stored seed(s), and adding {len(rest.seeds):,}.", flush=True)
+
+
+def show_results(results: xr.Dataset, plan: Layout, file: Path) -> None:
+    """The table of the plan's seeds, and their curves beside `file`."""
+    others = results.sizes["seed"] - len(plan.seeds)
+    results = reuse.only_seeds(results, plan.seeds)
     print()
     print_scores(results)
     picture = picture_beside(file, "curves")
     note = draw({"": results}, picture)
-    print(f"\nResults: {file}\nPlot:    {picture}{note}")
+    more = f" (with {others:,} more seed(s) than are shown)" if others else ""
+    print(f"\nResults: {file}{more}\nPlot:    {picture}{note}")
 
 
-def run_and_save(run: Callable[[], xr.Dataset], file: Path, work: str) -> xr.Dataset:
-    """`work` says what was done, before the time that it took."""
-    # A folder that cannot be written must show before the run, not after it.
+def check_writable(folder: Path) -> None:
+    """That must show before the run, not after it."""
     try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=file.parent).close()
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        raise OSError(f"cannot use {file.parent} as a folder for results: {error}") from None
-    began = time.perf_counter()
-    results = run()
-    seconds = time.perf_counter() - began
+        raise OSError(f"cannot use {folder} as a folder for results: {error}") from None
+
+
+def run_and_save(
+    run: Callable[[], xr.Dataset], earlier: xr.Dataset | None, file: Path, work: str
+) -> xr.Dataset:
+    """The earlier runs and the new. `work` says what was done, before the time that it took."""
+    with teamwork() as team:
+        began = time.perf_counter()
+        results = reuse.joined(earlier, run())
+        seconds = time.perf_counter() - began
+        if team.leads:
+            _save(results, file)
+        team.gather()
+    # Only after saving, since printing fails if the reader has left.
+    processes = f" in {team.size} processes" if team.size > 1 else ""
+    print(
+        f"{work} in {seconds:.1f} s, compilation included, on {results.attrs['devices']} "
+        f"{results.attrs['backend'].upper()} device(s){processes}."
+    )
+    return results
+
+
+def _save(results: xr.Dataset, file: Path) -> None:
+    for draft in drafts_of(file):
+        draft.unlink(missing_ok=True)
     try:
         save_results(results, file)
     except FileExistsError:
         spare = save_results(results, tempfile.mkdtemp(prefix="run-", dir=file.parent))
         raise FileExistsError(f"{file} appeared during the run; results are in {spare}") from None
-    # Only after saving, since printing fails if the reader has left.
-    print(
-        f"{work} in {seconds:.1f} s, compilation "
-        f"included, on {results.attrs['devices']} {results.attrs['backend'].upper()} device(s)."
-    )
-    return results
+    except OSError as error:
+        raise OSError(
+            f"could not write {file}: {error}. The runs are in the checkpoint, so the same command "
+            "will only need to save them"
+        ) from error

@@ -1,36 +1,87 @@
 """`wqljax run`."""
 
 import argparse
+import contextlib
+import functools
+import math
+from pathlib import Path
 
+import numpy as np
+import xarray as xr
+
+from wqljax.checks import check_number
+from wqljax.cli import outputs
 from wqljax.cli.agents import choose_agents
 from wqljax.cli.assignments import parse_grid
 from wqljax.cli.catalogue import find_task
-from wqljax.cli.outputs import default_folder, run_and_save, show_results, stored_results
-from wqljax.cli.setting_up import checking_input, use_every_core
-from wqljax.experiments.storage import results_file
+from wqljax.cli.cluster import as_a_team
+from wqljax.cli.setting_up import checking_input, printing_warnings, use_every_core
+from wqljax.experiments import pieces, reuse
+from wqljax.experiments.storage import FILE_NAME, results_file
+from wqljax.experiments.team import Team
 from wqljax.mdps.model import FiniteMDP
 from wqljax.mdps.paper import PaperTask
 from wqljax.tabular.plan import Plan, plan_sweep
+from wqljax.tabular.room import most_at_once
 from wqljax.tabular.sweep import run_plan
 
 
 def execute(options: argparse.Namespace) -> None:
     use_every_core()
-    mdp, paper = find_task(options.task, options.discount)
-    with checking_input() as warned:
-        plan, notes = _plan(options, mdp, paper)
+    with as_a_team(options.distributed) as team, printing_warnings():
+        check_number("checkpoint_seconds", options.checkpoint_seconds, 0, math.inf, "[)")
+        mdp, paper = find_task(options.task, options.discount)
+        with checking_input() as warned:
+            plan, notes = _plan(options, mdp, paper)
+        team.agree(plan.experiment_for_resuming())
 
-    file = results_file(options.out or default_folder(mdp.name, plan))
-    stored = stored_results(file, plan)
-    _announce(options, plan, mdp, notes + warned)
-    if stored is None:
-        results = run_and_save(lambda: run_plan(plan), file, f"{plan.runs * plan.steps:,} steps")
-    else:
-        results = stored
-        print(f"Already run, by wqljax {stored.attrs['wqljax_version']}: showing what is stored.")
-        if any(":" in name for name in options.agent):
+        file = results_file(options.out or outputs.default_folder(mdp.name, plan))
+        results = outputs.earlier_results(file, plan, team)
+        _announce(options, plan, mdp, notes + warned)
+        rest = reuse.remainder(plan, results, file)
+        outputs.say_what_is_reused(results, plan, rest)
+        if rest is not None:
+            results = _run(rest, results, file, options.checkpoint_seconds, team)
+        elif any(":" in name for name in options.agent):
             print("If you have edited code that your agent only imports, choose another --out.")
-    show_results(results, file)
+        assert results is not None
+        _tidy(file, plan, results["seed"].values)
+    if team.leads:
+        outputs.show_results(results, plan, file)
+
+
+def _run(
+    plan: Plan, earlier: xr.Dataset | None, file: Path, seconds: float, team: Team
+) -> xr.Dataset:
+    most_at_once(plan)
+    outputs.check_writable(file.parent)
+    folder, experiment = _checkpoint_of(file), plan.experiment_for_resuming()
+    try:
+        with pieces.open_store(folder, experiment, seconds) as store:
+            work = f"{plan.runs * plan.steps:,} steps"
+            if any(team.gather(bool(store.pieces))):
+                print(f"Resuming from the checkpoint in {folder}.", flush=True)
+                work = "Finished"
+            run = functools.partial(run_plan, plan, store=store)
+            return outputs.run_and_save(run, earlier, file, work)
+    except BaseException:
+        # A checkpoint that holds nothing goes, unless another process may yet save into it.
+        if team.size == 1:
+            _tidy(file, plan, plan.seeds[:0])
+        raise
+
+
+def _tidy(file: Path, plan: Plan, saved_seeds: np.ndarray) -> None:
+    """Leave no second copy of what `file` holds."""
+    folder = _checkpoint_of(file)
+    pieces.discard(folder, plan.experiment_for_resuming(), saved_seeds)
+    if folder != file.parent:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
+def _checkpoint_of(file: Path) -> Path:
+    return file.parent if file.name == FILE_NAME else file.with_name(f"{file.stem}-checkpoint")
 
 
 def _plan(options: argparse.Namespace, mdp: FiniteMDP, paper: PaperTask) -> tuple[Plan, list[str]]:

@@ -27,3 +27,12 @@ def checking_input() -> Iterator[list[str]]:
         # An agent that breaks the protocol is a user's mistake like any other.
         raise ValueError(error) from error
     lines += dict.fromkeys(f"Warning: {warning.message}" for warning in caught)
+
+
+@contextlib.contextmanager
+def printing_warnings() -> Iterator[None]:
+    """Each as one line of the output, with no file name or source."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", UserWarning)
+        warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", flush=True)
+        yield

@@ -11,7 +11,7 @@ from wqljax.cli.deep_flags import agents_and_grid, given, refuse
 from wqljax.deep.agent import DeepAgent
 from wqljax.deep.atari.emulators import FRAMES_PER_STEP
 from wqljax.deep.atari.game import Game
-from wqljax.deep.atari.plan import length_text, plan_training
+from wqljax.deep.atari.plan import Plan, length_text, plan_training
 from wqljax.deep.atari.presets import preset
 from wqljax.deep.atari.training import CHECKPOINT_SECONDS, check_start, run_training
 from wqljax.schedules import Linear
@@ -53,11 +53,11 @@ class AtariJob:
             f"Evaluation: {evaluation if plan.eval_episodes else 'none'}",
         ]
 
-    def check(self, folder: Path) -> None:
-        check_start(self.plan, folder, self._seconds)
+    def check(self, plan: Plan, folder: Path) -> None:
+        check_start(plan, folder, self._seconds)
 
-    def run(self, folder: Path, logs: Path | None) -> xr.Dataset:
-        return run_training(self.plan, folder, self._seconds, logs, progress=True)[1]
+    def run(self, plan: Plan, folder: Path, logs: Path | None) -> xr.Dataset:
+        return run_training(plan, folder, self._seconds, logs, progress=True)[1]
 
 
 def _steps_from_frames(options: argparse.Namespace) -> dict[str, Any]:

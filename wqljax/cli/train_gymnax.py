@@ -6,8 +6,7 @@ from pathlib import Path
 import xarray as xr
 
 from wqljax.cli.deep_flags import agents_and_grid, given, refuse
-from wqljax.cli.setting_up import use_every_core
-from wqljax.deep.plan import plan_training
+from wqljax.deep.plan import Plan, plan_training
 from wqljax.deep.presets import preset
 from wqljax.deep.training import CHECKPOINT_SECONDS, choose_width, run_training
 
@@ -18,7 +17,6 @@ _ATARI_FLAGS = ("preset", "emulator", "frames", "epoch_frames", "eval_steps")
 class GymnaxJob:
     def __init__(self, options: argparse.Namespace) -> None:
         refuse(options, _ATARI_FLAGS, "is for Atari games, whose names end in -v5, like Enduro-v5")
-        use_every_core()
         chosen = preset(options.env, size=options.size, sticky=options.sticky)
         agents, grid = agents_and_grid(options, chosen.agents)
         self._options, self._note = options, chosen.note
@@ -38,10 +36,10 @@ class GymnaxJob:
         )
         return [f"{next(iter(plan.tasks))}: {size}", *filter(None, [self._note])]
 
-    def check(self, folder: Path) -> None:
-        choose_width(self.plan, folder, self._options.batch_width)
+    def check(self, plan: Plan, folder: Path) -> None:
+        choose_width(plan, folder, self._options.batch_width)
 
-    def run(self, folder: Path, logs: Path | None) -> xr.Dataset:
+    def run(self, plan: Plan, folder: Path, logs: Path | None) -> xr.Dataset:
         seconds, width = self._options.checkpoint_seconds, self._options.batch_width
         seconds = CHECKPOINT_SECONDS if seconds is None else seconds
-        return run_training(self.plan, folder, seconds, logs, width)[1]
+        return run_training(plan, folder, seconds, logs, width)[1]

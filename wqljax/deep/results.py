@@ -11,9 +11,9 @@ import xarray as xr
 
 from wqljax.deep.environment import Task, play
 from wqljax.deep.plan import Plan
+from wqljax.experiments.archives import Arrays
 from wqljax.experiments.batching import Group
 from wqljax.experiments.layout import Layout, Outcome, as_dataset, merge
-from wqljax.experiments.runner import Arrays
 from wqljax.experiments.streams import GENERATOR
 
 CURVES = ("online_return", "greedy_return", "episodes", "loss", "spread")

@@ -1,6 +1,5 @@
 """Whole trainings on gymnax, for every seed and setting, in one call."""
 
-import contextlib
 import functools
 import math
 import warnings
@@ -12,18 +11,21 @@ import xarray as xr
 
 from wqljax.checks import check_count, check_number
 from wqljax.deep.agent import DeepAgent
-from wqljax.deep.batches import fitting_width, make_batches
+from wqljax.deep.batches import fitting_width, in_plan_order, make_batches
 from wqljax.deep.encodings import PROMISES
 from wqljax.deep.folders import Folder, claim_checkpoints, open_logs
+from wqljax.deep.index import Batches
 from wqljax.deep.loop import WRAPPER_RULE
 from wqljax.deep.plan import Plan, plan_training
 from wqljax.deep.results import CURVES, assemble_results, assemble_states
 from wqljax.experiments import checkpoints
+from wqljax.experiments.archives import Arrays
 from wqljax.experiments.labels import run_label
 from wqljax.experiments.long_runs import Course, RunBatch, run_batches
 from wqljax.experiments.progress import progress_bar
-from wqljax.experiments.runner import Arrays, fixed_numerics
+from wqljax.experiments.runner import fixed_numerics
 from wqljax.experiments.statistics import nan_notice
+from wqljax.experiments.team import teamwork
 from wqljax.experiments.tensorboard import TensorBoardLogs
 
 CHECKPOINT_SECONDS = 60.0
@@ -52,6 +54,9 @@ def train(
 ) -> tuple[Any, xr.Dataset]:
     """Train deep agents on a gymnax environment over seeds and settings, on all local devices.
 
+    After `jax.distributed.initialize()`, every process makes the same call. They divide the runs,
+    and each gets all the states and results.
+
     Args:
         agent: a deep agent, or {label: agent} for an `agent` dim.
         env: a gymnax environment with discrete actions; or `lambda key: env`, for one instance per
@@ -67,8 +72,8 @@ def train(
         eval_epsilon: the chance of a random action in them.
         best_return: the best return, if you know it. Without it `wq.score` is NaN.
         track_observations: a stack of observations whose posteriors are recorded each epoch.
-        checkpoint: a folder for the whole state. The same call resumes from it, and
-            `load_policy` reads it.
+        checkpoint: a folder for the whole state. The same call resumes from it, one with other
+            seeds reuses those that it has, and `load_policy` reads it.
         checkpoint_seconds: save at the first epoch's end after this long, and at the last.
         tensorboard: a folder for TensorBoard logs.
         batch_width: how many runs are vmapped together on a device. By default, chosen to fit.
@@ -79,24 +84,27 @@ def train(
         a Dataset of `online_return`, `episodes`, `greedy_return`, `loss`, `spread` and `nan_step`.
         If the runs' networks differ in shape, the first is a NumPy array with a state for each.
     """
-    plan = plan_training(
-        agent,
-        env,
-        env_params,
-        steps=steps,
-        epoch_steps=epoch_steps,
-        seeds=seeds,
-        grid=grid,
-        settings=settings,
-        num_envs=num_envs,
-        eval_episodes=eval_episodes,
-        eval_epsilon=eval_epsilon,
-        best_return=best_return,
-        track_observations=track_observations,
-    )
-    state, results = run_training(
-        plan, checkpoint, checkpoint_seconds, tensorboard, batch_width, progress
-    )
+    with teamwork() as team:
+        plan = plan_training(
+            agent,
+            env,
+            env_params,
+            steps=steps,
+            epoch_steps=epoch_steps,
+            seeds=seeds,
+            grid=grid,
+            settings=settings,
+            num_envs=num_envs,
+            eval_episodes=eval_episodes,
+            eval_epsilon=eval_epsilon,
+            best_return=best_return,
+            track_observations=track_observations,
+        )
+        width = None if batch_width is None else check_count("batch_width", batch_width, 1, 2**20)
+        team.agree(plan.experiment(), batch_width=width, checkpoint=checkpoint is not None)
+        state, results = run_training(
+            plan, checkpoint, checkpoint_seconds, tensorboard, width, progress
+        )
     if results["nan_step"].any():
         warnings.warn(nan_notice(results), stacklevel=2)
     return state, results
@@ -106,9 +114,9 @@ def choose_width(plan: Plan, folder: Path | None, wanted: int | None) -> int:
     """Raises if the runs would not fit in memory, or if `folder` is another experiment's."""
     wanted = None if wanted is None else check_count("batch_width", wanted, 1, 2**20)
     # Rounding depends on the width, so a resumed training keeps the one that it began with.
-    stored = None if folder is None else checkpoints.stored_width(folder, plan.experiment(), wanted)
-    with fixed_numerics():
-        return fitting_width(plan, stored or wanted)
+    stored = folder and checkpoints.stored_manifest(folder, plan.experiment(), wanted)
+    with teamwork() as team, fixed_numerics():
+        return min(team.gather(fitting_width(plan, stored["batch_width"] if stored else wanted)))
 
 
 def run_training(
@@ -122,44 +130,32 @@ def run_training(
     check_number("checkpoint_seconds", checkpoint_seconds, 0, math.inf, "[)")
     folder = None if checkpoint is None else Path(checkpoint).expanduser()
     width = choose_width(plan, folder, batch_width)
-    batches = make_batches(plan, width)
-    runs = [_runs_of(plan, task, batch) for task, batch in batches]
-    with fixed_numerics(), contextlib.ExitStack() as stack:
-        logs = stack.enter_context(open_logs(tensorboard))
-        if folder is not None:
-            specs = [task.spec for task in plan.tasks.values()]
-            stack.enter_context(
-                claim_checkpoints(folder, plan.experiment(), width, plan.variants, specs, runs)
-            )
+    specs = [task.spec for task in plan.tasks.values()]
+    with (
+        teamwork() as team,
+        fixed_numerics(),
+        open_logs(tensorboard) as logs,
+        claim_checkpoints(folder, plan, width, plan.variants, specs) as index,
+    ):
         title = f"{plan.runs:,} trainings of {plan.steps:,} steps"
         course = Course(
             epochs=plan.epochs,
             kept="agent",
             folder=folder,
             checkpoint_seconds=checkpoint_seconds,
-            on_report=functools.partial(_hear, plan, runs, logs),
-            on_epochs=stack.enter_context(progress_bar(title, plan.runs * plan.epochs, progress)),
+            on_report=functools.partial(_hear, plan, index, logs),
+            bar=functools.partial(progress_bar, title, show=team.leads and progress),
         )
-        outcomes = run_batches([batch for _, batch in batches], course)
-        finished = [
-            (task, batch.group, *outcome)
-            for (task, batch), outcome in zip(batches, outcomes, strict=True)
-        ]
+        batches = make_batches(plan, index, width)
+        numbers = [batch.number for batch in batches]
+        outcomes = dict(zip(numbers, run_batches(batches, course), strict=True))
+        finished = in_plan_order(plan, index, outcomes)
         return assemble_states(plan, finished), assemble_results(plan, finished, width)
-
-
-def _runs_of(plan: Plan, task: int, batch: RunBatch) -> list[dict[str, Any]]:
-    """Each run's coordinates in the results, and the numbers of its agent and task."""
-    positions = batch.group.positions[batch.rows[: batch.real]].tolist()
-    return [
-        {"labels": plan.labels(task, position, int(seed)), "agent": position, "task": task}
-        for position, seed in zip(positions, batch.seeds, strict=False)
-    ]
 
 
 def _hear(
     plan: Plan,
-    runs: list[list[dict[str, Any]]],
+    runs: Batches,
     logs: TensorBoardLogs | None,
     batch: RunBatch,
     epoch: int,

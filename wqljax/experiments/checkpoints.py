@@ -1,4 +1,4 @@
-"""A folder of Orbax checkpoints, which belongs to one experiment and one process at a time.
+"""A folder of Orbax checkpoints, which belongs to one experiment and one training at a time.
 
     checkpoint.json             the format version, the experiment and the batch width
     checkpoints/BATCH/EPOCHS/   a batch's whole state after that many epochs
@@ -8,9 +8,8 @@ A state is stored as named parts, each a flat dict of arrays, so reading one run
 
 import contextlib
 import json
-import os
+import shutil
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,36 +17,51 @@ import jax
 import numpy as np
 
 import wqljax
-from wqljax.experiments.provenance import differences
+from wqljax.experiments.archives import Arrays, pack, unpack
+from wqljax.experiments.provenance import changes_beyond_seeds, in_brief
+from wqljax.experiments.storage import write_whole
 
-FORMAT_VERSION = 1
-MANIFEST = "checkpoint.json"
-
-Arrays = dict[str, np.ndarray]
+# Version 2 may have batches added for more seeds, and parts in .npz files. Without either, 1 stays.
+FORMAT_VERSION = 2
+MANIFEST, LOCK = "checkpoint.json", "checkpoint.lock"
+# What a sweep's checkpoint has instead.
+SWEEP_MANIFEST, SWEEP_PIECES = "sweep.json", "pieces"
 
 # Orbax numbers its operations with a counter that the whole process shares.
 _ONE_AT_A_TIME = threading.Lock()
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    file = folder / MANIFEST
-    if not file.is_file():
+    if not (folder / MANIFEST).is_file():
         raise FileNotFoundError(f"no checkpoint in {folder}: it has no {MANIFEST}")
+    return read_versioned(folder / MANIFEST, FORMAT_VERSION)
+
+
+def read_versioned(file: Path, latest: int) -> dict[str, Any]:
     try:
         manifest = json.loads(file.read_bytes())
         version = manifest["format_version"]
     except (ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{file} is damaged, or was not written by wqljax") from error
-    if version not in range(1, FORMAT_VERSION + 1):
+    if version not in range(1, latest + 1):
         raise ValueError(
-            f"{file} has format version {version}, and this wqljax reads up to "
-            f"{FORMAT_VERSION}; upgrade wqljax"
+            f"{file} has format version {version}, and this wqljax reads up to {latest}; "
+            "upgrade wqljax"
         )
     return manifest
 
 
-def stored_width(folder: Path, experiment: str, wanted: int | None) -> int | None:
-    """The batch width of this experiment's checkpoint, if any. Raises on another experiment's."""
+def from_other_settings(folder: Path, changes: list[str]) -> FileExistsError:
+    return FileExistsError(
+        f"{folder} holds a checkpoint from other settings ({in_brief(changes)}). "
+        "Give the same settings to resume it, or choose another folder"
+    )
+
+
+def stored_manifest(folder: Path, experiment: str, width: int | None) -> dict[str, Any] | None:
+    """That of this experiment's checkpoint, of any seeds. Raises on another experiment's."""
+    if (folder / SWEEP_MANIFEST).exists() and any(folder.glob(f"{SWEEP_PIECES}/*.npz")):
+        raise FileExistsError(f"{folder} holds a sweep's checkpoint; choose another folder")
     if not (folder / MANIFEST).exists():
         return None
     manifest = read_manifest(folder)
@@ -55,14 +69,20 @@ def stored_width(folder: Path, experiment: str, wanted: int | None) -> int | Non
         # An attempt that failed before its first save has no claim on the folder.
         return None
     old = manifest["experiment"] | {"batch_width": manifest["batch_width"]}
-    new = json.loads(experiment) | {"batch_width": wanted or manifest["batch_width"]}
-    if changes := differences(old, new):
-        more = f"; and {len(changes) - 3} more" if len(changes) > 3 else ""
+    new = json.loads(experiment) | {"batch_width": width or manifest["batch_width"]}
+    if changes := changes_beyond_seeds(old, new):
+        raise from_other_settings(folder, changes)
+    return manifest
+
+
+def write_manifest(folder: Path, version: int, **content: Any) -> None:
+    """`content` is JSON data. The caller holds the lock."""
+    if (folder / "checkpoints").exists() and not (folder / MANIFEST).exists():
         raise FileExistsError(
-            f"{folder} holds a checkpoint from other settings ({'; '.join(changes[:3])}{more}). "
-            "Give the same settings to resume it, or choose another folder"
+            f"{folder} has a checkpoints folder but no {MANIFEST}; choose another folder"
         )
-    return manifest["batch_width"]
+    versions = {"format_version": version, "wqljax_version": wqljax.__version__}
+    write_whole(folder / MANIFEST, json.dumps(versions | content).encode())
 
 
 def lock(folder: Path) -> contextlib.AbstractContextManager[Any]:
@@ -71,43 +91,36 @@ def lock(folder: Path) -> contextlib.AbstractContextManager[Any]:
 
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        return filelock.FileLock(folder / "checkpoint.lock").acquire(timeout=0)
+        return filelock.FileLock(folder / LOCK).acquire(timeout=0)
     except filelock.Timeout:
-        raise FileExistsError(f"another training is using {folder} right now") from None
+        raise FileExistsError(f"another training or sweep is using {folder} right now") from None
     except OSError as error:
         raise OSError(f"cannot use {folder} as a folder for checkpoints: {error}") from None
 
 
-@contextlib.contextmanager
-def claim(folder: Path, experiment: str, batch_width: int, index: Any) -> Iterator[None]:
-    """Hold `folder` for this experiment. `index` is JSON data that says where each run is."""
-    with lock(folder):
-        if stored_width(folder, experiment, batch_width) is None:
-            if (folder / "checkpoints").exists() and not (folder / MANIFEST).exists():
-                raise FileExistsError(
-                    f"{folder} has a checkpoints folder but no {MANIFEST}; choose another folder"
-                )
-            versions = {"format_version": FORMAT_VERSION, "wqljax_version": wqljax.__version__}
-            content = {"experiment": json.loads(experiment), "batch_width": batch_width}
-            draft = folder / f".{MANIFEST}"
-            with draft.open("w", encoding="utf-8") as stream:
-                json.dump(versions | content | {"index": index}, stream)
-                stream.flush()
-                os.fsync(stream.fileno())
-            draft.replace(folder / MANIFEST)
-        yield
-
-
 def save(folder: Path, batch: int, epochs: int, parts: dict[str, Arrays]) -> None:
     """The batch's older checkpoint goes only once this one is whole."""
+    home = _home(folder, batch)
+    # Orbax takes every NumPy array for one that all processes share, and only process 0 writes it.
+    (_save_with_orbax if jax.process_count() == 1 else _save_as_archives)(home, epochs, parts)
+    for older in set(home.iterdir()) - {home / str(epochs)}:
+        shutil.rmtree(older, ignore_errors=True)
+
+
+def _save_with_orbax(home: Path, epochs: int, parts: dict[str, Arrays]) -> None:
     import orbax.checkpoint as ocp
 
-    options = ocp.CheckpointManagerOptions(
-        max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
-    )
     items: Any = {name: ocp.args.StandardSave(part) for name, part in parts.items()}
-    with _ONE_AT_A_TIME, ocp.CheckpointManager(_home(folder, batch), options=options) as manager:
-        manager.save(epochs, args=ocp.args.Composite(**items), force=True)
+    with _ONE_AT_A_TIME, ocp.Checkpointer(ocp.CompositeCheckpointHandler()) as writer:
+        writer.save(home / str(epochs), args=ocp.args.Composite(**items), force=True)
+
+
+def _save_as_archives(home: Path, epochs: int, parts: dict[str, Arrays]) -> None:
+    draft = home / f"{epochs}.draft"
+    draft.mkdir(parents=True, exist_ok=True)
+    for name, part in parts.items():
+        write_whole(draft / f"{name}.npz", pack(part))
+    draft.rename(home / str(epochs))
 
 
 def holds_progress(folder: Path) -> bool:
@@ -115,21 +128,30 @@ def holds_progress(folder: Path) -> bool:
 
 
 def saved_epochs(folder: Path, batch: int) -> int:
-    """0 if there is no checkpoint. Orbax names a folder by its number only once it is whole."""
+    """0 if there is no checkpoint. A folder is named by its number only once it is whole."""
     names = (path.name for path in _home(folder, batch).glob("*"))
     return max((int(name) for name in names if name.isdigit()), default=0)
 
 
 def load(folder: Path, batch: int, epochs: int, part: str) -> Arrays:
-    import orbax.checkpoint as ocp
-
     path = _home(folder, batch) / str(epochs) / part
     try:
-        with _ONE_AT_A_TIME, ocp.PyTreeCheckpointer() as reader:
-            return dict(reader.restore(path))
+        archive = path.with_suffix(".npz")
+        return unpack(archive) if archive.exists() else _load_with_orbax(path)
     except Exception as error:
         # Orbax and TensorStore report a broken file in many types, the bare Exception among them.
         raise ValueError(f"the checkpoint {path} is damaged: {error!s:.200}") from error
+
+
+def _load_with_orbax(path: Path) -> Arrays:
+    import orbax.checkpoint as ocp
+
+    # By default Orbax would wait for every other process to read it too.
+    own = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    with _ONE_AT_A_TIME, ocp.Checkpointer(handler, multiprocessing_options=alone) as reader:
+        return dict(reader.restore(path))
 
 
 def load_latest(folder: Path, batch: int, part: str) -> tuple[int, Arrays]:
@@ -167,6 +189,12 @@ def unflatten(arrays: Arrays, like: Any) -> Any:
         return stored
 
     return jax.tree.map_with_path(fill, like)
+
+
+def layout_of(tree: Any) -> dict[str, str]:
+    """The type and shape of each array, by the names that `flatten` gives."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {_name(path): f"{leaf.dtype}{list(leaf.shape)}" for path, leaf in leaves}
 
 
 def _home(folder: Path, batch: int) -> Path:

@@ -61,6 +61,11 @@ def make_seeds(seeds: int | Iterable[int]) -> np.ndarray:
     return np.array(listed, np.int64)
 
 
+def recorded_seeds(seeds: np.ndarray) -> int | list[int]:
+    """The shortest argument from which `make_seeds` makes these."""
+    return len(seeds) if np.array_equal(seeds, np.arange(len(seeds))) else seeds.tolist()
+
+
 def with_settings(subject: Any, changes: Mapping[str, Any]) -> Any:
     """A copy of `subject`, rebuilt by its constructor. "a.b" names setting b of its setting a."""
     if not changes:

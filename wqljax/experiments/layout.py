@@ -9,9 +9,9 @@ import jax
 import numpy as np
 import xarray as xr
 
-import wqljax
 from wqljax.experiments.batching import Group
-from wqljax.experiments.grid import Grid
+from wqljax.experiments.grid import Grid, recorded_seeds
+from wqljax.experiments.provenance import origin
 from wqljax.experiments.storage import FORMAT_VERSION
 
 # A task's number, a group of settings, and their arrays [settings, seeds, ...].
@@ -50,8 +50,7 @@ class Layout:
 
     @property
     def recorded_seeds(self) -> int | list[int]:
-        is_count = np.array_equal(self.seeds, np.arange(len(self.seeds)))
-        return len(self.seeds) if is_count else self.seeds.tolist()
+        return recorded_seeds(self.seeds)
 
     def labels(self, task: int, position: int, seed: int) -> dict[str, Any]:
         """One run's coordinates in the results."""
@@ -132,7 +131,11 @@ def merge(layout: Layout, parts: list[tuple[int, Group, np.ndarray]]) -> np.ndar
     sizes = np.max([values.shape[1:] for *_, values in parts], axis=0)
     dtype = np.result_type(*(values for *_, values in parts))
     shape = (len(layout.agents), len(layout.tasks), len(layout.grid.points), *sizes)
-    if sum(values.size for *_, values in parts) == math.prod(shape):
+    is_full = sum(values.size for *_, values in parts) == math.prod(shape)
+    if is_full and len(parts) == 1:
+        # A view, since results may fill much of the memory.
+        return parts[0][2].reshape(*map(len, layout.lead.values()), *sizes)
+    if is_full:
         merged = np.empty(shape, dtype)
     else:
         merged = np.full(shape, np.nan, np.promote_types(dtype, np.float32))
@@ -144,16 +147,12 @@ def merge(layout: Layout, parts: list[tuple[int, Group, np.ndarray]]) -> np.ndar
 
 
 def _attributes(layout: Layout, batch_width: int) -> dict[str, Any]:
-    devices = jax.local_devices()
     return {
         "format_version": FORMAT_VERSION,
         "experiment": layout.experiment(),
         "steps": layout.steps,
         "epoch_steps": layout.epoch_steps,
-        "wqljax_version": wqljax.__version__,
-        "jax_version": jax.__version__,
-        "backend": devices[0].platform,
-        "device_kind": devices[0].device_kind,
-        "devices": len(devices),
+        **origin(),
+        "devices": jax.device_count(),
         "batch_width": batch_width,
     }

@@ -11,7 +11,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Hashable
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -20,8 +20,13 @@ import numpy as np
 from jax import Array
 
 from wqljax.experiments import checkpoints
+from wqljax.experiments.archives import Arrays, part, prefixed
 from wqljax.experiments.batching import Group, Skeleton
-from wqljax.experiments.runner import Arrays, fixed_numerics
+from wqljax.experiments.progress import Bar
+from wqljax.experiments.runner import fixed_numerics
+from wqljax.experiments.team import teamwork
+
+_SECONDS_BETWEEN_CHECKS = 0.25
 
 
 class LongProgram(Hashable, Protocol):
@@ -62,8 +67,7 @@ class Course:
     checkpoint_seconds: float
     # Hears each epoch's number and report, on the batch's own thread.
     on_report: Callable[[RunBatch, int, Arrays], None]
-    # Hears how many more epochs, summed over runs, are done.
-    on_epochs: Callable[[int], None]
+    bar: Bar
 
 
 def state_shapes(batch: RunBatch) -> Any:
@@ -73,8 +77,41 @@ def state_shapes(batch: RunBatch) -> Any:
 def run_batches(batches: list[RunBatch], course: Course) -> list[tuple[Any, Arrays]]:
     """Each batch's kept state [runs, ...] and its reports [runs, epochs, ...], on the host.
 
-    After Ctrl-C or a failure, each running batch finishes its epoch and is saved.
+    The processes divide the batches, and each gets all the outcomes. After Ctrl-C or a failure, in
+    any of them, each running batch finishes its epoch and is saved.
     """
+    with teamwork() as team:
+        folder = course.folder
+        done = [checkpoints.saved_epochs(folder, x.number) if folder else 0 for x in batches]
+        own = np.flatnonzero(team.divide(np.array(done))).tolist()
+        with course.bar(course.epochs * sum(batches[at].real for at in own)) as on_epochs:
+            finished = _run_locally([batches[at] for at in own], course, on_epochs, team.check)
+        outcomes = dict(zip(own, finished, strict=True))
+        for message in team.exchange(map(_as_message, own, finished)):
+            at = int(message["batch"])
+            outcomes[at] = _from_message(message, batches[at], course.kept)
+    return [outcomes[at] for at in range(len(batches))]
+
+
+def _as_message(at: int, outcome: tuple[Any, Arrays]) -> Arrays:
+    kept, reports = checkpoints.flatten(outcome[0]), outcome[1]
+    return {"batch": np.array(at)} | prefixed("kept", kept) | prefixed("report", reports)
+
+
+def _from_message(message: Arrays, batch: RunBatch, kept: str) -> tuple[Any, Arrays]:
+    like = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((batch.real, *x.shape[1:]), x.dtype),
+        getattr(state_shapes(batch), kept),
+    )
+    return checkpoints.unflatten(part("kept", message), like), part("report", message)
+
+
+def _run_locally(
+    batches: list[RunBatch],
+    course: Course,
+    on_epochs: Callable[[int], None],
+    check_others: Callable[[], None],
+) -> list[tuple[Any, Arrays]]:
     idle, stop = queue.SimpleQueue[Any](), threading.Event()
     for device in jax.local_devices():
         idle.put(device)
@@ -83,7 +120,7 @@ def run_batches(batches: list[RunBatch], course: Course) -> list[tuple[Any, Arra
         device = idle.get()
         try:
             with fixed_numerics():
-                return None if stop.is_set() else _run(batch, course, device, stop)
+                return None if stop.is_set() else _run(batch, course, device, stop, on_epochs)
         except BaseException:
             stop.set()
             raise
@@ -93,13 +130,20 @@ def run_batches(batches: list[RunBatch], course: Course) -> list[tuple[Any, Arra
     with ThreadPoolExecutor(jax.local_device_count()) as pool:
         try:
             futures = [pool.submit(work, batch) for batch in batches]
-            wait(futures, return_when=FIRST_EXCEPTION)
+            while not stop.is_set() and wait(futures, _SECONDS_BETWEEN_CHECKS).not_done:
+                check_others()
         finally:
             stop.set()
     return [future.result() for future in futures]
 
 
-def _run(batch: RunBatch, course: Course, device: Any, stop: threading.Event) -> tuple[Any, Arrays]:
+def _run(
+    batch: RunBatch,
+    course: Course,
+    device: Any,
+    stop: threading.Event,
+    on_epochs: Callable[[int], None],
+) -> tuple[Any, Arrays]:
     code, folder = (batch.program, batch.group.skeleton), course.folder
     (numbers, seeds), context = jax.device_put((batch.inputs(), batch.context), device)
     done = 0 if folder is None else checkpoints.saved_epochs(folder, batch.number)
@@ -109,7 +153,7 @@ def _run(batch: RunBatch, course: Course, device: Any, stop: threading.Event) ->
     else:
         state = _restore(batch, course, folder, done, device)
         history.append(checkpoints.load(folder, batch.number, done, "reports"))
-        course.on_epochs(done * batch.real)
+        on_epochs(done * batch.real)
 
     saved_at = time.monotonic()
     while done < course.epochs:
@@ -123,7 +167,7 @@ def _run(batch: RunBatch, course: Course, device: Any, stop: threading.Event) ->
             history = [_joined(history)]
             _save(folder, batch.number, done, state, history[0])
             saved_at = time.monotonic()
-        course.on_epochs(batch.real)
+        on_epochs(batch.real)
         if is_last:
             break
     kept = jax.tree.map(lambda x: np.asarray(x)[: batch.real], getattr(state, course.kept))
@@ -141,7 +185,7 @@ def _restore(batch: RunBatch, course: Course, folder: Path, epochs: int, device:
 
 
 def _save(folder: Path, number: int, epochs: int, state: Any, reports: Arrays) -> None:
-    parts = {name: checkpoints.flatten(part) for name, part in state._asdict().items()}
+    parts = {name: checkpoints.flatten(field) for name, field in state._asdict().items()}
     checkpoints.save(folder, number, epochs, parts | {"reports": reports})
 
 

@@ -1,11 +1,13 @@
 """How much memory arrays take, and how much there is."""
 
 import math
+import sys
 from pathlib import Path
 from typing import Any
 
 import jax
 
+_HOST_STATUS, _OWN_STATUS = Path("/proc/meminfo"), Path("/proc/self/status")
 _MEMBERSHIPS, _CONTROL_GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # By the controller's name: cgroup v2 has none.
 _LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
@@ -21,10 +23,26 @@ def size_text(count: int) -> str:
 
 def free_host_memory() -> int:
     """Within the limit of a container or a cluster's job, which is often far below the host's."""
-    import psutil
+    if sys.platform != "linux":
+        import psutil
 
-    used = psutil.Process().memory_info().rss
-    return min([psutil.virtual_memory().available, *(max(0, x - used) for x in _limits())])
+        return psutil.virtual_memory().available
+    # Read directly, so that a sweep needs no psutil on a bare accelerator machine.
+    available, used = _size_in(_HOST_STATUS, "MemAvailable"), _size_in(_OWN_STATUS, "VmRSS")
+    return min([available, *(max(0, limit - used) for limit in _limits())])
+
+
+def free_device_memory() -> int:
+    """On the fullest of this process's accelerators."""
+    statistics = [device.memory_stats() for device in jax.local_devices()]
+    # An allocator that takes memory only on demand reports no limit.
+    known = [x["bytes_limit"] - x["bytes_in_use"] for x in statistics if x and x.get("bytes_limit")]
+    return min(known) if known else free_host_memory()
+
+
+def _size_in(file: Path, name: str) -> int:
+    (line,) = (line for line in file.read_text().splitlines() if line.startswith(f"{name}:"))
+    return 1024 * int(line.split()[1])
 
 
 def _limits() -> list[int]:

@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
+# Given a total, yields a function that hears how much more of it is done.
+Bar = Callable[[int], contextlib.AbstractContextManager[Callable[[int], None]]]
+
 
 @contextlib.contextmanager
 def progress_bar(title: str, total: int, show: bool | None) -> Iterator[Callable[[int], None]]:

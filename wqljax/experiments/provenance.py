@@ -5,12 +5,14 @@ import enum
 import functools
 import hashlib
 import inspect
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
+import wqljax
 from wqljax.experiments.grid import settings_of
 from wqljax.experiments.own_code import own_code
 
@@ -68,6 +70,37 @@ def differences(old: Any, new: Any, path: str = "") -> list[str]:
     if path.endswith("source_sha256"):
         return [f"the code of {path.removesuffix('.source_sha256')} was edited"]
     return [f"{path} was {old!s:.60} and is now {new!s:.60}"]
+
+
+def changes_beyond_seeds(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """There are none if the runs of one experiment can serve the other."""
+    return differences(old | {"seeds": None}, new | {"seeds": None})
+
+
+def in_brief(changes: list[str]) -> str:
+    more = f"; and {len(changes) - 3} more" if len(changes) > 3 else ""
+    return "; ".join(changes[:3]) + more
+
+
+def origin() -> dict[str, str]:
+    """What decides a run's rounding, beside its settings."""
+    device = jax.local_devices()[0]
+    return {
+        "wqljax_version": wqljax.__version__,
+        "jax_version": jax.__version__,
+        "backend": device.platform,
+        "device_kind": device.device_kind,
+    }
+
+
+def warn_of_other_origins(where: Any, origins: Iterable[dict[str, str]]) -> None:
+    here = origin()
+    if changes := sorted({line for other in origins for line in differences(other, here)}):
+        warnings.warn(
+            f"the runs in {where} were made elsewhere ({in_brief(changes)}). They are kept, and "
+            "are as valid, but single runs may differ from what would be computed here",
+            stacklevel=2,
+        )
 
 
 def _settings(value: Any) -> dict[str, Any]:

@@ -1,15 +1,23 @@
-"""results.nc: written whole or not at all, and never over other results."""
+"""results.nc: written whole or not at all, and never so that a run is lost."""
 
+import contextlib
+import glob
+import json
 import os
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import xarray as xr
+
+from wqljax.experiments.provenance import changes_beyond_seeds
 
 FORMAT_VERSION = 1
 FILE_NAME = "results.nc"
 # The results while a training lasts, with NaN for what is to come.
 SO_FAR = "so_far.nc"
+_DRAFT_TOKEN_BYTES = 4
 
 
 def results_file(path: str | os.PathLike[str]) -> Path:
@@ -21,22 +29,38 @@ def results_file(path: str | os.PathLike[str]) -> Path:
 def save_results(results: xr.Dataset, path: str | os.PathLike[str]) -> Path:
     """Write a sweep's results to a folder or a .nc file, and return the file's path.
 
-    Raises FileExistsError if the file exists, unless it already holds exactly these results.
+    Raises FileExistsError if the file exists, unless it holds exactly these results, or exactly
+    some of their seeds. In that case these take its place.
     """
     if not isinstance(results, xr.Dataset) or "format_version" not in results.attrs:
         raise ValueError("expected the Dataset that a sweep returns, with its attributes")
     file = results_file(path)
     file.parent.mkdir(parents=True, exist_ok=True)
-    if not _publish(results, file) and not _holds(file, results):
+    if _publish(results, file):
+        return file
+    held = _seeds_held(file, results)
+    if held is None:
         raise FileExistsError(f"{file} holds something else; save to another path, or remove it")
+    if held < results.sizes.get("seed", 1):
+        replace_results(results, file)
     return file
 
 
 def replace_results(results: xr.Dataset, file: Path) -> None:
-    """For a file that a running experiment keeps up to date. A reader never sees half of it."""
-    draft = file.with_name(f".{file.name}")
-    draft.write_bytes(results.to_netcdf(engine="h5netcdf"))
-    draft.replace(file)
+    """A reader never sees half of it."""
+    write_whole(file, results.to_netcdf(engine="h5netcdf"))
+
+
+def write_whole(file: Path, content: bytes | memoryview) -> None:
+    """After a kill at any moment, `file` is as it was or has all of `content`."""
+    with _draft(file, content) as draft:
+        draft.replace(file)
+
+
+def drafts_of(file: Path) -> list[Path]:
+    """What kills have left of attempts to write `file`. A * in its name matches any."""
+    name = "*".join(map(glob.escape, file.name.split("*")))
+    return list(file.parent.glob(f".{name}.{'[0-9a-f]' * 2 * _DRAFT_TOKEN_BYTES}"))
 
 
 def latest_results_file(path: str | os.PathLike[str]) -> Path:
@@ -69,16 +93,24 @@ def load_results(path: str | os.PathLike[str]) -> xr.Dataset:
     return results
 
 
+@contextlib.contextmanager
+def _draft(file: Path, content: bytes | memoryview) -> Iterator[Path]:
+    draft = file.with_name(f".{file.name}.{secrets.token_hex(_DRAFT_TOKEN_BYTES)}")
+    try:
+        with draft.open("xb") as stream:
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def _publish(results: xr.Dataset, file: Path) -> bool:
     """Create `file` with its whole content in one step. False if it exists."""
     if os.path.lexists(file):
         return False
-    draft = file.with_name(f".{file.name}.{secrets.token_hex(4)}")
-    try:
-        with draft.open("xb") as stream:
-            stream.write(results.to_netcdf(engine="h5netcdf"))
-            stream.flush()
-            os.fsync(stream.fileno())
+    with _draft(file, results.to_netcdf(engine="h5netcdf")) as draft:
         try:
             # Unlike a rename, a link fails if another process got there first.
             os.link(draft, file)
@@ -87,16 +119,22 @@ def _publish(results: xr.Dataset, file: Path) -> bool:
                 return False
             # Some network and cloud drives have no hard links.
             draft.rename(file)
-    finally:
-        draft.unlink(missing_ok=True)
     return True
 
 
-def _holds(file: Path, results: xr.Dataset) -> bool:
+def _seeds_held(file: Path, results: xr.Dataset) -> int | None:
+    """How many seeds of `results` the file has. None if it has anything that they do not."""
     try:
         stored = load_results(file)
     except ValueError:
-        return False
-    return stored.attrs.get("experiment") == results.attrs.get("experiment") and stored.equals(
-        results
-    )
+        return None
+    old, new = (each.attrs.get("experiment", "{}") for each in (stored, results))
+    held = stored.sizes.get("seed", 1)
+    if held < results.sizes.get("seed", 1) and "seed" in stored.dims:
+        is_within = np.isin(stored["seed"], results["seed"]).all()
+        if not is_within or changes_beyond_seeds(json.loads(old), json.loads(new)):
+            return None
+        results = results.sel(seed=stored["seed"].values)
+    elif old != new:
+        return None
+    return held if stored.equals(results) else None

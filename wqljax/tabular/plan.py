@@ -4,14 +4,14 @@ import dataclasses
 import json
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from wqljax.checks import check_count
 from wqljax.experiments.batching import group_settings
 from wqljax.experiments.grid import MOST_RUNS, make_grid, make_seeds, with_settings
 from wqljax.experiments.layout import Layout, by_label, check_whole_epochs, has_labels
-from wqljax.experiments.provenance import describe
+from wqljax.experiments.provenance import describe, describe_for_resuming
 from wqljax.experiments.runner import fixed_numerics
 from wqljax.mdps.model import FiniteMDP, check_task
 from wqljax.tabular.built_in import BuiltInAgent
@@ -34,6 +34,13 @@ class Plan(Layout):
     track_states: tuple[int, ...]
 
     def experiment(self) -> str:
+        return self._described(describe)
+
+    def experiment_for_resuming(self) -> str:
+        """A user's agent stays the same after an edit elsewhere in its script, as to the seeds."""
+        return self._described(describe_for_resuming)
+
+    def _described(self, describe: Callable[[Any], Any]) -> str:
         options = ("steps", "epoch_steps", "reset_each_epoch", "greedy_return", "posteriors")
         # Named only when in use, so that a stored experiment without them is still recognised.
         extras = [name for name in ("average_loss", "track_states") if getattr(self, name)]

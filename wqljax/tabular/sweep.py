@@ -1,17 +1,27 @@
 """Every seed of every setting of every agent on every task, in one call."""
 
+import contextlib
 import functools
+import os
 import warnings
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from wqljax.checks import check_count
+from wqljax.experiments import reuse
+from wqljax.experiments.archives import Arrays
 from wqljax.experiments.batching import Group
+from wqljax.experiments.division import run_jobs
+from wqljax.experiments.jobs import Job
+from wqljax.experiments.pieces import CHECKPOINT_SECONDS, Store, open_store
 from wqljax.experiments.progress import progress_bar
-from wqljax.experiments.runner import Arrays, Job, fitting_width, fixed_numerics, run_job
+from wqljax.experiments.runner import fitting_width, fixed_numerics
+from wqljax.experiments.storage import FILE_NAME
+from wqljax.experiments.team import teamwork
 from wqljax.mdps.model import FiniteMDP
 from wqljax.mdps.returns import greedy_returns
 from wqljax.mdps.simulator import Simulator
@@ -20,6 +30,10 @@ from wqljax.tabular.loop import Loop, Task
 from wqljax.tabular.plan import Plan, plan_sweep
 from wqljax.tabular.protocol import Agent
 from wqljax.tabular.results import assemble_results
+from wqljax.tabular.room import most_at_once
+
+# Greedy policies are evaluated in float64, this many entries at a time.
+_MOST_MARKS = 2**23
 
 
 def sweep(
@@ -36,10 +50,15 @@ def sweep(
     posteriors: bool = False,
     average_loss: bool = False,
     track_states: Iterable[int] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_seconds: float = CHECKPOINT_SECONDS,
     batch_width: int | None = None,
     progress: bool | None = None,
 ) -> xr.Dataset:
     """Run agents on tasks over seeds and settings, on all local devices.
+
+    After `jax.distributed.initialize()`, every process makes the same call. They divide the runs,
+    and each gets all the results.
 
     Args:
         agent: an agent, or {label: agent} for an `agent` dim.
@@ -56,6 +75,9 @@ def sweep(
         average_loss: also record the average loss so far. The run must be unbroken, on a task
             with no horizon.
         track_states: also record these states' Q-posteriors after each epoch.
+        checkpoint: a folder that keeps the work done. The same call resumes from it, and one with
+            other seeds reuses those that it has.
+        checkpoint_seconds: save unfinished runs at the first epoch's end after this long.
         batch_width: how many runs share a device at a time. By default, chosen to fit.
         progress: whether to show a bar. By default, only on a terminal.
 
@@ -69,30 +91,46 @@ def sweep(
     >>> dict(results.regret.sizes)
     {'delta': 2, 'seed': 4, 'epoch': 3}
     """
-    plan = plan_sweep(
-        agent,
-        mdp,
-        steps=steps,
-        epoch_steps=epoch_steps,
-        seeds=seeds,
-        grid=grid,
-        settings=settings,
-        reset_each_epoch=reset_each_epoch,
-        greedy_return=greedy_return,
-        posteriors=posteriors,
-        average_loss=average_loss,
-        track_states=track_states,
-    )
-    width = None if batch_width is None else check_count("batch_width", batch_width, 1, 2**20)
-    return run_plan(plan, width, progress)
+    with teamwork() as team:
+        plan = plan_sweep(
+            agent,
+            mdp,
+            steps=steps,
+            epoch_steps=epoch_steps,
+            seeds=seeds,
+            grid=grid,
+            settings=settings,
+            reset_each_epoch=reset_each_epoch,
+            greedy_return=greedy_return,
+            posteriors=posteriors,
+            average_loss=average_loss,
+            track_states=track_states,
+        )
+        width = None if batch_width is None else check_count("batch_width", batch_width, 1, 2**20)
+        if team.size > 1:
+            options = {"batch_width": width, "checkpoint": checkpoint is not None}
+            team.agree(plan.experiment_for_resuming(), **options)
+        if checkpoint is None:
+            return run_plan(plan, width, progress)
+
+        folder = Path(checkpoint).expanduser()
+        with open_store(folder, plan.experiment_for_resuming(), checkpoint_seconds) as store:
+            results = reuse.from_leader(_saved_beside(store, plan) if team.leads else None)
+            if rest := reuse.remainder(plan, results, folder / FILE_NAME):
+                results = reuse.joined(results, run_plan(rest, width, progress, store))
+        assert results is not None
+        return reuse.only_seeds(results, plan.seeds)
 
 
 def run_plan(
-    plan: Plan, batch_width: int | None = None, progress: bool | None = None
+    plan: Plan,
+    batch_width: int | None = None,
+    progress: bool | None = None,
+    store: Store | None = None,
 ) -> xr.Dataset:
     tasks = list(plan.tasks.values())
-    title = f"{plan.runs:,} runs of {plan.steps:,} steps"
-    with fixed_numerics(), progress_bar(title, plan.runs * plan.epochs, progress) as on_epochs:
+    with teamwork() as team, fixed_numerics():
+        room = most_at_once(plan, batch_width)
         solutions = [solve(mdp) for mdp in tasks]
         jobs = [
             (number, _job(plan, mdp, solution, group))
@@ -100,10 +138,29 @@ def run_plan(
             for group in plan.groups
         ]
         # One width for all, so that the one that the results record repeats them.
-        width = batch_width or min(fitting_width(job) for _, job in jobs)
-        outcomes = [(number, job.group, run_job(job, width, on_epochs)) for number, job in jobs]
-    _void_diverged_runs([arrays for *_, arrays in outcomes], plan.runs)
+        width = batch_width or min(
+            team.gather(min(fitting_width(job, room, team.size) for _, job in jobs))
+        )
+        title = f"{plan.runs:,} runs of {plan.steps:,} steps"
+        bar = functools.partial(progress_bar, title, show=team.leads and progress)
+        all_arrays = run_jobs(jobs, width, store, bar)
+    _void_diverged_runs(all_arrays, plan.runs)
+    outcomes = [(task, job.group, x) for (task, job), x in zip(jobs, all_arrays, strict=True)]
     return assemble_results(plan, outcomes, list(map(uniform_return, tasks)), solutions, width)
+
+
+def _saved_beside(store: Store, plan: Plan) -> xr.Dataset | None:
+    """The seeds of this experiment that only the folder's results.nc has, as after `wqljax run`."""
+    in_pieces = [piece.seeds for piece in store.pieces]
+    wanted = np.setdiff1d(plan.seeds, np.concatenate(in_pieces) if in_pieces else [])
+    # A sweep does not write that file, so anything else there is none of its business.
+    with contextlib.suppress(FileExistsError, ValueError):
+        stored = reuse.stored_results(store.folder / FILE_NAME, plan) if len(wanted) else None
+        dims = tuple(dim for dim in (*plan.lead, "seed", "epoch") if dim not in plan.unlabelled)
+        if stored is not None and "regret" in stored and stored["regret"].dims == dims:
+            found = np.intersect1d(wanted, stored["seed"])
+            return stored.sel(seed=found) if len(found) else None
+    return None
 
 
 def _job(plan: Plan, mdp: FiniteMDP, solution: Solution, group: Group) -> Job:
@@ -120,6 +177,7 @@ def _job(plan: Plan, mdp: FiniteMDP, solution: Solution, group: Group) -> Job:
         seeds=plan.seeds,
         epochs=plan.epochs,
         digest=functools.partial(_digest, mdp),
+        any_width=all(type(x).__module__.startswith("wqljax.") for x in plan.agents.values()),
     )
 
 
@@ -130,7 +188,9 @@ def _digest(mdp: FiniteMDP, reports: Arrays) -> Arrays:
             f"its actions are 0 to {mdp.num_actions - 1}"
         )
     if "is_greedy" in reports:
-        reports["greedy_return"] = greedy_returns(mdp, reports.pop("is_greedy"))
+        marks = reports.pop("is_greedy")
+        parts = np.array_split(marks, min(len(marks), 1 + marks.size // _MOST_MARKS))
+        reports["greedy_return"] = np.concatenate([greedy_returns(mdp, part) for part in parts])
     return reports
 
 

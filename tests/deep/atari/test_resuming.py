@@ -224,3 +224,13 @@ def test_tensorboard_has_every_epoch_after_a_kill_between_a_save_and_its_log(
     scores = train(toy, tmp_path, tensorboard=tmp_path / "logs")[1].greedy_return.values[0]
     assert logged == list(zip(["seed=0"] * 3, [24, 48, 72], [96, 192, 288], scores, strict=True))
     assert list(tmp_path.glob("logs/seed=0/events*"))
+
+
+def test_more_seeds_reuse_those_that_are_done(toy, tmp_path, monkeypatch):
+    first = train(toy, tmp_path, seeds=[1], steps=24)[1]
+    evaluations = interrupt(monkeypatch, loop, "play", 0, die)
+    more = train(toy, tmp_path, seeds=2, steps=24)[1]
+    assert len(evaluations) == 1
+    assert more.sel(seed=[1]).equals(first)
+    assert more.equals(train(toy, None, seeds=2, steps=24)[1])
+    assert wq.deep.load_policy(tmp_path, seed=0).step == 24

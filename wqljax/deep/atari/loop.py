@@ -16,9 +16,9 @@ from wqljax.deep.atari.plan import Member, Plan
 from wqljax.deep.atari.progress import Progress, number
 from wqljax.deep.atari.run import Run, Stepper, Sums
 from wqljax.deep.atari.saving import Saver
-from wqljax.deep.atari.stopping import Stopped
 from wqljax.deep.policy import is_sound
 from wqljax.deep.results import CURVES
+from wqljax.experiments.stopping import Stopped
 
 
 def blank_reports(plan: Plan) -> dict[str, np.ndarray]:

@@ -23,17 +23,23 @@ from wqljax.deep.atari.progress import Progress
 from wqljax.deep.atari.room import check_room
 from wqljax.deep.atari.run import Run
 from wqljax.deep.atari.saving import Saver, has_finished, resumable_failure
-from wqljax.deep.atari.stopping import deferred_signals
 from wqljax.deep.folders import Folder, claim_checkpoints, open_logs
+from wqljax.deep.index import Batches, places, with_all_runs
 from wqljax.deep.results import Finished, assemble_states, lay_out
 from wqljax.experiments import checkpoints
 from wqljax.experiments.labels import run_label
 from wqljax.experiments.runner import fixed_numerics
 from wqljax.experiments.statistics import nan_notice
+from wqljax.experiments.stopping import deferred_signals
 from wqljax.experiments.storage import SO_FAR, replace_results
+from wqljax.experiments.team import is_one_of_several
 from wqljax.experiments.tensorboard import TensorBoardLogs
 
 CHECKPOINT_SECONDS = 600.0
+ONE_PROCESS = (
+    "an Atari training cannot be divided among the processes of jax.distributed. Start them apart, "
+    "each with its own seeds and folder"
+)
 
 
 def train(
@@ -96,12 +102,16 @@ def train(
 
 def check_start(plan: Plan, folder: Path | None, checkpoint_seconds: float) -> None:
     """Raises if `folder` is in use or another experiment's, or if there is no room."""
+    if is_one_of_several():
+        raise ValueError(ONE_PROCESS)
     check_number("checkpoint_seconds", checkpoint_seconds, 0, math.inf, "[)")
     if folder is not None and (folder / checkpoints.MANIFEST).exists():
         # Before the room, which the training that holds the folder may be taking.
         with checkpoints.lock(folder):
-            checkpoints.stored_width(folder, plan.experiment(), 1)
-            if has_finished(folder, plan.runs - 1, plan.epochs):
+            stored = checkpoints.stored_manifest(folder, plan.experiment(), 1)
+            index = with_all_runs(stored["index"]["batches"] if stored else [], plan, 1)
+            # The last is the likeliest to be unfinished.
+            if all(has_finished(folder, x, plan.epochs) for x in _numbers(plan, index)[::-1]):
                 return
     with fixed_numerics():
         check_room(plan, folder)
@@ -119,17 +129,14 @@ def run_training(
     standing = [(blank_reports(plan), 0) for _ in members]
     with fixed_numerics(), contextlib.ExitStack() as stack:
         logs = stack.enter_context(open_logs(tensorboard))
-        if folder is not None:
-            specs, runs = [plan.game.spec], _batches(plan)
-            stack.enter_context(
-                claim_checkpoints(folder, plan.experiment(), 1, plan.variants, specs, runs)
-            )
+        claim = claim_checkpoints(folder, plan, 1, plan.variants, [plan.game.spec])
+        numbers = _numbers(plan, stack.enter_context(claim))
 
         def finish(member: Member) -> Any:
             run, label = new_run(plan, member), run_label(_labels(plan, member))
             saver = None
             if folder is not None:
-                saver = Saver(folder, member.number, run, checkpoint_seconds)
+                saver = Saver(folder, numbers[member.number], run, checkpoint_seconds)
                 saver.restore()
             log = functools.partial(_log, logs, plan, label, run)
             # A kill may have come between a save and its log, so every epoch is logged again.
@@ -166,12 +173,10 @@ def _labels(plan: Plan, member: Member) -> dict[str, Any]:
     return plan.labels(0, member.position, member.seed)
 
 
-def _batches(plan: Plan) -> list[list[dict[str, Any]]]:
-    """In a checkpoint's index, each run is a batch of its own."""
-    return [
-        [{"labels": _labels(plan, member), "agent": member.position, "task": 0}]
-        for member in plan.members()
-    ]
+def _numbers(plan: Plan, index: Batches) -> list[int]:
+    """Of the members in a checkpoint, where each run is a batch of its own."""
+    where = places(index)
+    return [where[0, member.position, member.seed][0] for member in plan.members()]
 
 
 def _log(logs: TensorBoardLogs | None, plan: Plan, label: str, run: Run, epoch: int) -> None:

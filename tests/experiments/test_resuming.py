@@ -1,0 +1,141 @@
+"""`count_in` checks every result. It has 2 x seeds runs of 6 epochs, in batches of 4 runs."""
+
+import errno
+import os
+import signal
+
+import filelock
+import jax
+import numpy as np
+import pytest
+
+from tests.experiments.toy import count_in
+from wqljax.experiments import pieces
+
+SEEDS = [50, 10, 20, 40, 30]
+
+
+class Killed(BaseException):
+    """It comes in the middle of a call, where nothing is saved on the way out."""
+
+
+def kill_after(epochs, folder, seeds=SEEDS, **options):
+    def die(made):
+        if made > epochs:
+            raise Killed
+
+    with pytest.raises(Killed):
+        count_in(folder, seeds, on_call=die, **options)
+
+
+def files(folder):
+    return sorted(folder.glob("pieces/*"))
+
+
+@pytest.mark.parametrize(
+    ("saved", "width", "devices"), [(0, 2, 2), (8, 3, 1), (24, 2, 2), (36, 1, 2)]
+)
+def test_after_a_kill_no_saved_epoch_is_made_again(saved, width, devices, tmp_path, monkeypatch):
+    kill_after(saved, tmp_path)
+    some = jax.local_devices()[:devices]
+    monkeypatch.setattr(jax, "local_devices", lambda: some)
+    assert count_in(tmp_path, SEEDS, width=width) == 60 - saved
+    assert count_in(tmp_path, SEEDS) == 0
+    assert all(piece.state is None for piece in pieces._scan(tmp_path)[0])
+
+
+def test_finished_batches_are_kept_however_seldom_it_saves(tmp_path):
+    kill_after(28, tmp_path, seconds=1e9)
+    assert count_in(tmp_path, SEEDS) == 60 - 24
+
+
+def test_repeated_kills_leave_no_pile_of_states(tmp_path):
+    for _ in range(4):
+        kill_after(4, tmp_path, [1, 2])
+    assert len(files(tmp_path)) == 2
+    assert count_in(tmp_path, [1, 2]) == 24 - 16
+
+
+def test_other_seeds_reuse_what_they_share_and_spoil_nothing(tmp_path):
+    kill_after(8, tmp_path, [1, 2])
+    assert count_in(tmp_path, [9, 2]) == 2 * 6 + 2 * 4
+    assert count_in(tmp_path, [2, 1, 9]) == 2 * 4
+    assert count_in(tmp_path, [9]) == 0
+
+
+@pytest.mark.parametrize(
+    ("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_ctrl_c_and_sigterm_save_at_once(number, raised, tmp_path):
+    with pytest.raises(raised):
+        count_in(tmp_path, SEEDS, seconds=1e9, on_call=lambda _: signal.raise_signal(number))
+    assert count_in(tmp_path, SEEDS) == 60 - 4
+
+
+@pytest.mark.parametrize("damage", [lambda x: x[:200], lambda x: x[:-900] + b"?" + x[-899:]])
+def test_a_damaged_piece_is_made_again_and_half_a_save_goes(damage, tmp_path):
+    count_in(tmp_path, [1, 2, 3, 4])
+    first, second = files(tmp_path)
+    first.write_bytes(damage(first.read_bytes()))
+    half, own = first.with_name(f".{first.name}.0123abcd"), first.with_name("mine.npz")
+    half.touch(), own.touch()
+    with pytest.warns(UserWarning, match=r"1 file\(s\) .* were damaged"):
+        assert count_in(tmp_path, [1, 2, 3, 4]) == 24
+    assert [file.exists() for file in (second, own, half)] == [True, True, False]
+
+
+def test_a_full_disk_stops_the_sweep_and_keeps_the_last_save(tmp_path, monkeypatch):
+    def refuse(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    def fill_the_disk(made):
+        if made > 8:
+            monkeypatch.setattr(os, "fsync", refuse)
+
+    with pytest.raises(OSError, match=r"could not save a checkpoint .* No space left.* resumes"):
+        count_in(tmp_path, SEEDS, on_call=fill_the_disk)
+    monkeypatch.undo()
+    assert len(files(tmp_path)) == 1
+    assert count_in(tmp_path, SEEDS) == 60 - 8
+
+
+def test_states_of_another_layout_start_again_and_finished_runs_stay(tmp_path):
+    kill_after(32, tmp_path)
+    with pytest.warns(UserWarning, match="laid out differently"):
+        assert count_in(tmp_path, SEEDS, size=2) == 60 - 24
+
+
+def test_runs_of_another_jax_are_kept_with_a_warning(tmp_path, monkeypatch):
+    kill_after(32, tmp_path)
+    monkeypatch.setattr(jax, "__version__", "9.9")
+    with pytest.warns(UserWarning, match=r"made elsewhere \(jax_version was .* and is now 9.9\)"):
+        assert count_in(tmp_path, SEEDS) == 60 - 32
+
+
+def test_a_folder_that_is_not_this_sweeps_is_refused_and_left_alone(tmp_path):
+    def refused(error, message, experiment='{"epochs": 6}'):
+        with pytest.raises(error, match=message), pieces.open_store(tmp_path, experiment, 0):
+            pass
+        pieces.discard(tmp_path, experiment, np.array(SEEDS))
+        assert files(tmp_path) == before
+
+    count_in(tmp_path, SEEDS)
+    before = files(tmp_path)
+    refused(FileExistsError, "epochs was 6 and is now 7", '{"epochs": 7}')
+    with filelock.FileLock(tmp_path / "checkpoint.lock"):
+        refused(FileExistsError, "is using")
+    (tmp_path / "sweep.json").write_text('{"format_version": 99}')
+    refused(ValueError, "upgrade wqljax")
+    (tmp_path / "sweep.json").unlink()
+    refused(FileExistsError, "has pieces but no sweep.json")
+    (tmp_path / "checkpoints" / "0" / "1").mkdir(parents=True)
+    refused(FileExistsError, "holds a training's checkpoints")
+
+
+def test_only_what_is_safe_elsewhere_is_discarded(tmp_path):
+    count_in(tmp_path, [1, 2])
+    count_in(tmp_path, [3, 4])
+    pieces.discard(tmp_path, '{"epochs": 6}', np.array([1, 2, 3]))
+    assert count_in(tmp_path, [1, 2, 3, 4]) == 24
+    pieces.discard(tmp_path, '{"epochs": 6}', np.arange(5))
+    assert os.listdir(tmp_path) == []
