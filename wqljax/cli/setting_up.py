@@ -1,6 +1,7 @@
 """What `run` and `train` both do before they start."""
 
 import contextlib
+import sys
 import warnings
 from collections.abc import Iterator
 
@@ -31,8 +32,7 @@ def checking_input() -> Iterator[list[str]]:
 
 @contextlib.contextmanager
 def printing_warnings() -> Iterator[None]:
-    """Each as one line of the output, with no file name or source."""
+    """Each as one line, with no file name or source."""
     with warnings.catch_warnings():
-        warnings.simplefilter("default", UserWarning)
-        warnings.showwarning = lambda message, *_, **__: print(f"Warning: {message}", flush=True)
+        warnings.showwarning = lambda message, *_, **__: print("Warning:", message, file=sys.stderr)
         yield

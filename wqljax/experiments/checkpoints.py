@@ -85,7 +85,7 @@ def write_manifest(folder: Path, version: int, **content: Any) -> None:
     write_whole(folder / MANIFEST, json.dumps(versions | content).encode())
 
 
-def lock(folder: Path) -> contextlib.AbstractContextManager[Any]:
+def lock(folder: Path, work: str = "training") -> contextlib.AbstractContextManager[Any]:
     """Takes the folder at once, or raises."""
     import filelock
 
@@ -93,7 +93,7 @@ def lock(folder: Path) -> contextlib.AbstractContextManager[Any]:
         folder.mkdir(parents=True, exist_ok=True)
         return filelock.FileLock(folder / LOCK).acquire(timeout=0)
     except filelock.Timeout:
-        raise FileExistsError(f"another training or sweep is using {folder} right now") from None
+        raise FileExistsError(f"another {work} is using {folder} right now") from None
     except OSError as error:
         raise OSError(f"cannot use {folder} as a folder for checkpoints: {error}") from None
 

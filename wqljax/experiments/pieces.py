@@ -78,7 +78,7 @@ def open_store(folder: Path, experiment: str, seconds: float) -> Iterator[Store]
     check_number("checkpoint_seconds", seconds, 0, math.inf, "[)")
     with teamwork() as team, contextlib.ExitStack() as stack:
         if team.leads:
-            stack.enter_context(checkpoints.lock(folder))
+            stack.enter_context(checkpoints.lock(folder, "sweep or training"))
         team.gather()
         _claim(folder, experiment)
         pieces, damaged = _scan(folder)

@@ -233,4 +233,4 @@ def test_more_seeds_reuse_those_that_are_done(toy, tmp_path, monkeypatch):
     assert len(evaluations) == 1
     assert more.sel(seed=[1]).equals(first)
     assert more.equals(train(toy, None, seeds=2, steps=24)[1])
-    assert wq.deep.load_policy(tmp_path, seed=0).step == 24
+    assert wq.deep.load_policy(tmp_path, like=table_agent(), seed=0).step == 24
