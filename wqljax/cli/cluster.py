@@ -12,7 +12,8 @@ from wqljax.experiments.aborts import before_abort, end_process
 from wqljax.experiments.team import Team, teamwork
 
 _ADDRESS, _COUNT, _NUMBER = "JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID"
-_HEARTBEAT_SECONDS = 30
+# Well above the watch in `lifeline`, which can name the process that died.
+_HEARTBEAT_SECONDS = 60
 _NOT_JOINED = (
     "could not join the other processes. Check that all of them were started, and can reach the "
     "coordinator"
