@@ -10,8 +10,7 @@ import wqljax as wq
 from wqljax.mdps.paper import PaperTask
 
 
-def prepare(paper: PaperTask) -> Callable[[int, int], float]:
-    """A function of (runs, steps) that returns the mean online return."""
+def as_arrays(paper: PaperTask) -> tuple:
     mdp = paper.build()
     outcomes, solution = mdp._outcomes, wq.solve(mdp)
     first = np.searchsorted(mdp._pairs, np.arange(mdp.num_states * mdp.num_actions + 1))
@@ -19,7 +18,12 @@ def prepare(paper: PaperTask) -> Callable[[int, int], float]:
     reached[first[1:] - 1] = 1
     model = (first, reached, outcomes.next_state, outcomes.reward, outcomes.terminates)
     starts = np.flatnonzero(mdp.initial)
-    task = (*model, starts, solution.v[:, None] - solution.q, mdp.discount, mdp.horizon)
+    return (*model, starts, solution.v[:, None] - solution.q, mdp.discount, mdp.horizon)
+
+
+def prepare(paper: PaperTask) -> Callable[[int, int], float]:
+    """A function of (runs, steps) that returns the mean online return."""
+    task = as_arrays(paper)
     prior = ((paper.q_min + paper.q_max) / 2, (paper.q_max - paper.q_min) / np.sqrt(12))
     agent = (*prior, NormalDist().inv_cdf(0.9), 0.2)
 

@@ -5,9 +5,12 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
 Arrays = TypeVar("Arrays")
+REUSED = "reused"
 
 
 def as_floats(*values: Any) -> list[Array]:
@@ -35,6 +38,20 @@ def computed_once(x: Array) -> Array:
 
 
 computed_once.defjvps(lambda tangent, _result, _x: tangent)
+
+
+def reused(x: Array) -> Array:
+    """`x`, with a hint to a CPU's lanes to store it. XLA would compute it again in each reader."""
+    return checkpoint_name(x, REUSED)
+
+
+def larger(x: Array, y: Array) -> Array:
+    # One instruction on a CPU, where lax.max takes four.
+    return lax.select(x > y, x, y)
+
+
+def smaller(x: Array, y: Array) -> Array:
+    return lax.select(x < y, x, y)
 
 
 def ordered_reduce(combine: Callable[[Arrays, Arrays], Arrays], x: Arrays, axis: int = 0) -> Arrays:
@@ -81,6 +98,12 @@ def positive_power(base: Array, exponent: Any) -> Array:
 def safe_sqrt(x: Array) -> Array:
     """The square root, with gradient 0 at 0."""
     return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+def unit_legendre(count: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """Gauss-Legendre nodes and weights on [0, 1]."""
+    nodes, weights = np.polynomial.legendre.leggauss(count)
+    return ((nodes + 1) / 2).astype(dtype), (weights / 2).astype(dtype)
 
 
 def index_leading_axes(x: Array, index: Any) -> Array:

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from wqljax.checks import check_delta
 from wqljax.core.gaussian import Gaussian
-from wqljax.core.numerics import as_floats, computed_once, ordered_reduce, ordered_sum
+from wqljax.core.numerics import as_floats, computed_once, larger, ordered_reduce, ordered_sum, smaller
 from wqljax.core.posterior import Posterior, check_one_state
 from wqljax.core.win_probability import gaussian_wins, particle_wins
 
@@ -86,9 +86,9 @@ def leader_and_runner_up(scores: Array, mask: Any) -> tuple[Array, Array]:
     best, runner_up, winner = scores[0], jnp.asarray(-jnp.inf, scores.dtype), jnp.int32(0)
     for index in range(1, len(scores)):
         score = scores[index]
-        runner_up = _larger(runner_up, lax.select(score < best, score, best))
+        runner_up = larger(runner_up, smaller(score, best))
         winner = lax.select(score > best, jnp.int32(index), winner)
-        best = _larger(score, best)
+        best = larger(score, best)
     return jnp.where(runner_up < best, winner, -1), runner_up
 
 
@@ -101,7 +101,7 @@ def highest(scores: Array, mask: Any) -> Array:
     """The highest score on offer."""
     if mask is not None:
         scores = jnp.where(on_offer(mask, scores.shape), scores, -jnp.inf)
-    return ordered_reduce(_larger, scores)
+    return ordered_reduce(larger, scores)
 
 
 def pick_at_best(values: Array, scores: Array, lots: Array, mask: Any) -> Array:
@@ -136,11 +136,6 @@ def _is_best(scores: Array, mask: Any) -> Array:
     scores = computed_once(scores)
     unbeaten = ~(scores < highest(scores, mask))
     return unbeaten if mask is None else unbeaten & on_offer(mask, scores.shape)
-
-
-def _larger(x: Array, y: Array) -> Array:
-    # One instruction on a CPU, where lax.max takes four.
-    return lax.select(x > y, x, y)
 
 
 def on_offer(mask: Any, shape: tuple[int, ...]) -> Array:

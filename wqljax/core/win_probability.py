@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from wqljax.core import few_action_wins
 from wqljax.core.even_particles import EvenParticles
 from wqljax.core.gaussian import Gaussian
-from wqljax.core.numerics import ordered_cumsum, ordered_reduce, ordered_sum, safe_sqrt
+from wqljax.core.numerics import ordered_cumsum, ordered_reduce, ordered_sum, safe_sqrt, unit_legendre
 from wqljax.core.particles import Particles
 from wqljax.core.posterior import Posterior
 
 # Up to this many particles, comparing all pairs beats a binary search.
 _COMPARE_ALL_LIMIT = 64
-_WIDEST_REACH = 4.0
 
 
 class _Quadrature(NamedTuple):
@@ -34,7 +34,9 @@ class _Quadrature(NamedTuple):
 def winning_range(q: Posterior) -> tuple[Array, Array]:
     """Each posterior's lowest and highest draw, as far as the win probabilities go."""
     if isinstance(q, Gaussian):
-        return q.mean - _WIDEST_REACH * q.std, q.mean + _WIDEST_REACH * q.std
+        is_few = q.shape[0] <= few_action_wins.MOST_ACTIONS
+        radius = (few_action_wins.REACH if is_few else _rule(q.shape[0])[0]) * q.std
+        return q.mean - radius, q.mean + radius
     points = q.ends if isinstance(q, EvenParticles) else q.values
     return points[..., 0], points[..., -1]
 
@@ -50,6 +52,8 @@ def gaussian_wins(q: Gaussian, offered: Array) -> Array:
 
 @jax.custom_jvp
 def _wins(mean: Array, std: Array, offered: Array) -> Array:
+    if len(mean) <= few_action_wins.MOST_ACTIONS:
+        return few_action_wins.gaussian_wins(mean, std, offered)
     _, density, below, inside, lengths = _quadrature(mean, std, offered)
     all_below = ordered_reduce(lax.mul, below)
     mass = density * (jnp.where(inside, lengths, 0) / std[:, None, None]) * all_below / below
@@ -81,6 +85,13 @@ def _wins_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[
     return _wins(mean, std, offered), taken.sum(1) - taken.sum(0)
 
 
+def _rule(actions: int) -> tuple[float, int]:
+    """How many stds from its mean a Gaussian ends, and the nodes of a piece."""
+    # Ending at 4 drops 3e-5 of the mass a side. Many rivals add those losses up, and their highest
+    # draw is sharper than any one of them.
+    return (4.0, 16) if actions <= 32 else (4.5, 32)
+
+
 def _quadrature(mean: Array, std: Array, offered: Array) -> _Quadrature:
     """Nodes that resolve each Gaussian that can win.
 
@@ -89,9 +100,7 @@ def _quadrature(mean: Array, std: Array, offered: Array) -> _Quadrature:
     it, so it is smooth there however narrow it is, and one Gauss-Legendre rule a piece is enough.
     """
     actions = len(mean)
-    # A Gaussian ends `reach` stds from its mean, which at 4 drops 3e-5 of its mass a side. Many
-    # rivals add those losses up, and their highest draw is sharper than any one of them.
-    reach, num_nodes = (4.0, 16) if actions <= 32 else (4.5, 32)
+    reach, num_nodes = _rule(actions)
 
     # Differences of means first: a mean of 1e6 would swallow a std of 1e-3.
     gaps = mean[:, None] - mean
@@ -103,7 +112,7 @@ def _quadrature(mean: Array, std: Array, offered: Array) -> _Quadrature:
     earlier = np.tri(actions, k=-1, dtype=bool)
     ends_before = (ends < ends[:, None]) | ((ends == ends[:, None]) & earlier)
     starts = jnp.max(jnp.where(ends_before, ends, 0), axis=1)
-    nodes, node_weights = _unit_legendre(num_nodes, std.dtype)
+    nodes, node_weights = unit_legendre(num_nodes, std.dtype)
     heights = starts[:, None] + (ends - starts)[:, None] * nodes
     lengths = (ends - starts)[:, None] * node_weights
 
@@ -125,11 +134,13 @@ def particle_wins(q: Particles, offered: Array) -> Array:
     Gauss-Legendre rule integrates exactly.
     """
     actions = q.shape[0]
+    if isinstance(q, EvenParticles) and actions <= few_action_wins.MOST_ACTIONS:
+        return few_action_wins.even_particle_wins(q, offered)
     # Axes: rival, action, particle.
     is_rival = (offered[:, None] & ~np.eye(actions, dtype=bool))[..., None]
     under = jnp.where(is_rival, _mass_up_to(q, "left"), 1)
     tied = jnp.where(is_rival, _mass_up_to(q, "right"), 1) - under
-    marks, mark_weights = _unit_legendre((actions + 1) // 2, q.values.dtype)
+    marks, mark_weights = unit_legendre((actions + 1) // 2, q.values.dtype)
     beats_all = ordered_reduce(lax.mul, under + marks[:, None, None, None] * tied, axis=1)
     wins = ordered_sum(mark_weights[:, None, None] * beats_all)
     return jnp.where(offered, ordered_sum(q.weights * wins, -1), 0)
@@ -145,9 +156,3 @@ def _mass_up_to(q: Particles, side: str) -> Array:
         return counts.astype(q.values.dtype) / q.num_particles
     reached = jnp.pad(ordered_cumsum(q._weights), ((0, 0), (1, 0)))
     return jax.vmap(lambda row, count: row[count])(reached, counts)
-
-
-def _unit_legendre(count: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
-    """Gauss-Legendre nodes and weights on [0, 1]."""
-    nodes, weights = np.polynomial.legendre.leggauss(count)
-    return ((nodes + 1) / 2).astype(dtype), (weights / 2).astype(dtype)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn, Var
 
+from wqljax.core.numerics import computed_once
+
 FIRST, LAST = 0, -1
 
 
@@ -40,6 +42,11 @@ def inlined(equation: JaxprEqn) -> Any:
     return name and equation.params[name]
 
 
+def is_computed_once(equation: JaxprEqn) -> bool:
+    inner = inlined(equation)
+    return bool(inner) and inner.jaxpr.debug_info.func_name == computed_once.__name__
+
+
 def evaluate(
     jaxpr: Jaxpr, consts: Sequence[Any], inputs: Sequence[Mapped], rule: Rule
 ) -> list[Mapped]:
@@ -51,7 +58,7 @@ def evaluate(
 
     for equation in jaxpr.eqns:
         values = list(map(read, equation.invars))
-        if inner := inlined(equation):
+        if (inner := inlined(equation)) and not is_computed_once(equation):
             outputs: Sequence[Mapped] = evaluate(inner.jaxpr, inner.consts, values, rule)
         else:
             outputs = rule(jaxpr, equation, values)

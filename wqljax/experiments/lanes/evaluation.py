@@ -15,9 +15,10 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
+from wqljax.core.numerics import REUSED
 from wqljax.experiments.lanes import small_arrays, tables
 from wqljax.experiments.lanes.survey import LoopParts, differing_carry, loop_parts
-from wqljax.experiments.mapped import FIRST, LAST, Mapped, apply, evaluate
+from wqljax.experiments.mapped import FIRST, LAST, Mapped, apply, evaluate, is_computed_once
 
 # Lanes come in multiples of this.
 VECTOR = 8
@@ -48,6 +49,8 @@ class Lanes:
         if name == "cond":
             branch = self._select if differs[0] else self._switch
             return branch(equation.params["branches"], values[0].array, values[1:])
+        if is_computed_once(equation) or (name == "name" and equation.params["name"] == REUSED):
+            return [_stored(values[0])]
         if name in _ELEMENTWISE:
             return [self._elementwise(jaxpr, equation, values)]
         if name == "dynamic_slice" and any(differs[1:]) and tables.is_one_row(equation):
@@ -68,7 +71,7 @@ class Lanes:
 
         if all(x.axis is None for x in values):
             return Mapped(rounded(apply(jaxpr, equation, values)[0].array))
-        if small_arrays.can_split(equation, values):
+        if small_arrays.stays_split(equation, values):
             return small_arrays.each(compute, equation, values, self.count)
         shape = (*equation.outvars[0].aval.shape, self.count)
         arrays = [jnp.broadcast_to(x.along(LAST, self.count), shape) for x in values]
@@ -148,3 +151,17 @@ class Lanes:
 def _carried_axis(shape: Sequence[int]) -> int:
     """A long table keeps each run's rows together, for the cache's sake."""
     return FIRST if shape and shape[0] > tables.FEW_ROWS else LAST
+
+
+def _stored(value: Mapped) -> Mapped:
+    """XLA never repeats a division in its readers, and LLVM sees that this one is by 1."""
+
+    def divided(x: Array) -> Array:
+        if x.dtype.itemsize != 4:
+            return x
+        bits = lax.bitcast_convert_type(x, jnp.uint32)
+        return lax.bitcast_convert_type(lax.div(bits, (bits | 1) & 1), x.dtype)
+
+    if isinstance(value, small_arrays.Split):
+        return small_arrays.Split(map(divided, value.vectors), value.shape)
+    return Mapped(divided(jnp.asarray(value.array)), value.axis)

@@ -45,6 +45,12 @@ def can_split(equation: JaxprEqn, values: Sequence[Mapped]) -> bool:
     )
 
 
+def stays_split(equation: JaxprEqn, values: Sequence[Mapped]) -> bool:
+    """For an elementwise equation. A lane's number times a row of constants makes a whole array."""
+    has_split_array = any(isinstance(x, Split) and x.shape for x in values)
+    return can_split(equation, values) and (has_split_array or not _shape(equation))
+
+
 def each(
     compute: Callable[..., Array], equation: JaxprEqn, values: Sequence[Mapped], lanes: int
 ) -> Split:
