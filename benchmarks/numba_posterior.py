@@ -78,7 +78,9 @@ def _run(
             visits[state, action] += 1
             step = visits[state, action] ** -power
             x[state, action] += step * (reward + weight * v_x - x[state, action])
-            y[state, action] += step * (reward * (not is_gaussian) + weight * v_y - y[state, action])
+            y[state, action] += step * (
+                reward * (not is_gaussian) + weight * v_y - y[state, action]
+            )
 
             regret += regrets[state, action]
             state, length, earned = following, length + 1, earned + reward

@@ -15,6 +15,7 @@ from wqljax.core.numerics import (
     computed_once,
     larger,
     ordered_sum,
+    polynomial,
     reused,
     smaller,
     unit_legendre,
@@ -131,15 +132,11 @@ def _rivalry(
 
 
 def _cdf(u: Array) -> Array:
-    return 0.5 + u * _polynomial(CDF, u * u)
+    return 0.5 + u * polynomial(CDF, u * u)
 
 
 def _density(u: Array) -> Array:
-    return (1 - u * u) * _polynomial(DENSITY, u * u)
-
-
-def _polynomial(coefficients: np.ndarray, x: Array) -> Array:
-    return functools.reduce(lambda total, c: total * x + c, coefficients[::-1].tolist())
+    return (1 - u * u) * polynomial(DENSITY, u * u)
 
 
 def _is_before(ends: list[Array], b: int, a: int) -> Array:

@@ -1,5 +1,6 @@
 """Arithmetic that gives the same bits at any batch width, and no NaN in its gradient."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -40,8 +41,16 @@ def computed_once(x: Array) -> Array:
 computed_once.defjvps(lambda tangent, _result, _x: tangent)
 
 
+def stored(x: Array) -> Array:
+    """`x`, at no cost. XLA repeats no division in its readers, and LLVM sees that this is by 1."""
+    if x.dtype.itemsize != 4:
+        return x
+    bits = lax.bitcast_convert_type(x, jnp.uint32)
+    return lax.bitcast_convert_type(lax.div(bits, (bits | 1) & 1), x.dtype)
+
+
 def reused(x: Array) -> Array:
-    """`x`, with a hint to a CPU's lanes to store it. XLA would compute it again in each reader."""
+    """`x`, which a CPU's sweep will have `stored`. Elsewhere it stays free to fuse."""
     return checkpoint_name(x, REUSED)
 
 
@@ -98,6 +107,11 @@ def positive_power(base: Array, exponent: Any) -> Array:
 def safe_sqrt(x: Array) -> Array:
     """The square root, with gradient 0 at 0."""
     return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
+
+
+def polynomial(coefficients: np.ndarray, x: Array) -> Array:
+    """With the constant term first."""
+    return functools.reduce(lambda total, c: total * x + c, coefficients[::-1].tolist())
 
 
 def unit_legendre(count: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:

@@ -3,6 +3,7 @@
 `mask` marks the actions on offer. A mask that offers none, as in a terminal state, is ignored.
 """
 
+import itertools
 from typing import Any
 
 import jax
@@ -12,7 +13,14 @@ from jax.typing import ArrayLike
 
 from wqljax.checks import check_delta
 from wqljax.core.gaussian import Gaussian
-from wqljax.core.numerics import as_floats, computed_once, larger, ordered_reduce, ordered_sum, smaller
+from wqljax.core.numerics import (
+    as_floats,
+    computed_once,
+    larger,
+    ordered_reduce,
+    ordered_sum,
+    smaller,
+)
 from wqljax.core.posterior import Posterior, check_one_state
 from wqljax.core.win_probability import gaussian_wins, particle_wins
 
@@ -63,7 +71,12 @@ def random_argmax(key: Array, scores: Any, mask: Any = None) -> Array:
     winner = sole_best(scores, mask)
 
     def break_tie() -> Array:
-        reached = jnp.cumsum(_is_best(scores, mask), dtype=jnp.int32)
+        is_best = _is_best(scores, mask).astype(jnp.int32)
+        if len(scores) <= _FEW_ACTIONS:
+            *before, ties = itertools.accumulate(is_best[index] for index in range(len(scores)))
+            pick = jnp.minimum((jax.random.uniform(key) * ties).astype(jnp.int32), ties - 1)
+            return sum((count <= pick for count in before), start=jnp.int32(0))
+        reached = jnp.cumsum(is_best, dtype=jnp.int32)
         pick = (jax.random.uniform(key) * reached[-1]).astype(jnp.int32)
         return jnp.sum(reached <= jnp.minimum(pick, reached[-1] - 1), dtype=jnp.int32)
 

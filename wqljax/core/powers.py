@@ -22,10 +22,10 @@ def count_power(count: Array, exponent: Any) -> Array:
     """count^exponent for a count of at least 1, within 2e-6 for exponents of up to ±1."""
     if count.dtype != jnp.float32:
         return count**exponent
-    return _exp2(exponent * _log2(count))
+    return _exp2(exponent * log2(count))
 
 
-def _log2(x: Array) -> Array:
+def log2(x: Array) -> Array:
     """With x = 2^octave·m and m near 1, ln m is the series of 2·artanh((m - 1) / (m + 1))."""
     bits = lax.bitcast_convert_type(x, jnp.int32)
     octave = (bits - _ROOT_HALF_BITS) >> _MANTISSA_BITS

@@ -11,7 +11,13 @@ from jax import Array, lax
 from wqljax.core import few_action_wins
 from wqljax.core.even_particles import EvenParticles
 from wqljax.core.gaussian import Gaussian
-from wqljax.core.numerics import ordered_cumsum, ordered_reduce, ordered_sum, safe_sqrt, unit_legendre
+from wqljax.core.numerics import (
+    ordered_cumsum,
+    ordered_reduce,
+    ordered_sum,
+    safe_sqrt,
+    unit_legendre,
+)
 from wqljax.core.particles import Particles
 from wqljax.core.posterior import Posterior
 

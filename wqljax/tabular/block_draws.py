@@ -10,9 +10,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn
 
+from wqljax.core.numerics import stored
 from wqljax.experiments.mapped import LAST, Mapped, apply, evaluate
 from wqljax.experiments.streams import GENERATOR, threefry
 
@@ -43,14 +45,9 @@ def _is_small_draw(equation: JaxprEqn, values: list[Mapped]) -> bool:
 
 
 def _draw(equation: JaxprEqn, keys: Array) -> Array:
-    shape, is_split = equation.params["shape"], equation.primitive.name == "random_split"
+    shape = equation.params["shape"]
     first, second = jax.random.key_data(keys).T
-
-    def for_all_steps(counter: Array) -> Any:
-        x, y = threefry(first, second, counter)
-        return (x, y) if is_split else x ^ y
-
-    # A loop, so that XLA stores the rows and does not repeat the generator in each reader.
-    rows = jax.lax.map(for_all_steps, jnp.arange(math.prod(shape), dtype=jnp.uint32))
-    drawn = jax.tree.map(lambda row: row.reshape(*shape, len(keys)), rows)
-    return jax.random.wrap_key_data(jnp.stack(drawn, -1), impl=GENERATOR) if is_split else drawn
+    x, y = threefry(first, second, np.arange(math.prod(shape), dtype=np.uint32).reshape(*shape, 1))
+    if equation.primitive.name == "random_bits":
+        return stored(x ^ y)
+    return jax.random.wrap_key_data(jnp.stack([stored(x), stored(y)], -1), impl=GENERATOR)

@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from wqljax.experiments.lanes.evaluation import VECTOR, Lanes
+from wqljax.experiments.lanes.evaluation import Lanes
 from wqljax.experiments.lanes.survey import suits_lanes
 from wqljax.experiments.mapped import FIRST, Mapped
 
+# Lanes come in multiples of this.
+_VECTOR = 8
 # More would not fit the first-level cache.
 _MOST_LANES = 64
 
@@ -27,7 +29,7 @@ def over_runs(function: Callable[[Any, Any], Any], shared: Any, batch: Any, zero
     if not suits_lanes(traced.jaxpr, [False] * len(common) + [True] * len(own)):
         consts = [traced.consts, *jax.tree.leaves(shared)]
         outputs = lax.map(lambda run: jax.core.eval_jaxpr(traced.jaxpr, *consts, *run), own)
-    elif runs < VECTOR:
+    elif runs < _VECTOR:
 
         def alone(run: list[Array]) -> list[Array]:
             return [x.array for x in Lanes(1, zero).call(traced, [*common, *map(Mapped, run)])]
@@ -35,7 +37,7 @@ def over_runs(function: Callable[[Any, Any], Any], shared: Any, batch: Any, zero
         outputs = lax.map(alone, own)
     else:
         sets = math.ceil(runs / _MOST_LANES)
-        lanes = Lanes(VECTOR * math.ceil(runs / sets / VECTOR), zero)
+        lanes = Lanes(_VECTOR * math.ceil(runs / sets / _VECTOR), zero)
 
         def together(members: list[Array]) -> list[Array]:
             results = lanes.call(traced, [*common, *(Mapped(x, FIRST) for x in members)])

@@ -10,18 +10,17 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from wqljax.core.numerics import REUSED
-from wqljax.experiments.lanes import small_arrays, tables
+from wqljax.core.numerics import REUSED, stored
+from wqljax.experiments.lanes import normals, small_arrays, tables
 from wqljax.experiments.lanes.survey import LoopParts, differing_carry, loop_parts
 from wqljax.experiments.mapped import FIRST, LAST, Mapped, apply, evaluate, is_computed_once
 
-# Lanes come in multiples of this.
-VECTOR = 8
 # XLA may end each of these with a multiplication.
 _PRODUCTS = {"mul", "div", "integer_pow", "square", "exp", "exp2"}
 _ELEMENTWISE = _PRODUCTS | {
@@ -51,6 +50,8 @@ class Lanes:
             return branch(equation.params["branches"], values[0].array, values[1:])
         if is_computed_once(equation) or (name == "name" and equation.params["name"] == REUSED):
             return [_stored(values[0])]
+        if name == "erf_inv" and jnp.result_type(values[0].array) == jnp.float32:
+            return self.call(jax.make_jaxpr(normals.erf_inv)(equation.invars[0].aval), values)
         if name in _ELEMENTWISE:
             return [self._elementwise(jaxpr, equation, values)]
         if name == "dynamic_slice" and any(differs[1:]) and tables.is_one_row(equation):
@@ -86,13 +87,13 @@ class Lanes:
             for aval, differ in zip(loop.body.out_avals, differs, strict=True)
         ]
 
-        def stored(carry: Sequence[Mapped]) -> list[Mapped]:
+        def laid_out(carry: Sequence[Mapped]) -> list[Mapped]:
             return [
                 x if axis is None else tables.flattened(self._with_axis(x, axis))
                 for x, axis in zip(carry, axes, strict=True)
             ]
 
-        first = stored(values[split:])
+        first = laid_out(values[split:])
 
         def arrays_of(carry: Sequence[Any]) -> list[Array]:
             return [
@@ -108,7 +109,7 @@ class Lanes:
 
         def step(arrays: list[Array]) -> list[Array]:
             inputs = [*consts[loop.test_consts :], *like_first(arrays)]
-            return arrays_of(stored(self.call(loop.body, inputs)))
+            return arrays_of(laid_out(self.call(loop.body, inputs)))
 
         def goes_on(arrays: list[Array]) -> Array:
             return self.call(loop.test, [*consts[: loop.test_consts], *like_first(arrays)])[0].array
@@ -133,9 +134,7 @@ class Lanes:
         for number, branch in enumerate(branches):
             function = functools.partial(self._branch, branch, values, LAST)
             if len(branch.eqns) >= _SHORT_BRANCH:
-                # In two stages, or XLA would test the lanes one by one.
-                is_taken = (index == number).reshape(-1, VECTOR).any(0).any()
-                outputs = lax.cond(is_taken, function, lambda: blank)
+                outputs = lax.cond((index == number).any(), function, lambda: blank)
             else:
                 outputs = function()
             chosen = [
@@ -154,14 +153,6 @@ def _carried_axis(shape: Sequence[int]) -> int:
 
 
 def _stored(value: Mapped) -> Mapped:
-    """XLA never repeats a division in its readers, and LLVM sees that this one is by 1."""
-
-    def divided(x: Array) -> Array:
-        if x.dtype.itemsize != 4:
-            return x
-        bits = lax.bitcast_convert_type(x, jnp.uint32)
-        return lax.bitcast_convert_type(lax.div(bits, (bits | 1) & 1), x.dtype)
-
     if isinstance(value, small_arrays.Split):
-        return small_arrays.Split(map(divided, value.vectors), value.shape)
-    return Mapped(divided(jnp.asarray(value.array)), value.axis)
+        return small_arrays.Split(map(stored, value.vectors), value.shape)
+    return Mapped(stored(jnp.asarray(value.array)), value.axis)
