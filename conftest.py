@@ -1,3 +1,6 @@
+import os
+import tempfile
+
 import jax
 import pytest
 
@@ -5,6 +8,13 @@ import wqljax as wq
 
 # Two on any machine, so that every sweep in the tests is split across devices.
 wq.use_cpu_devices(2)
+
+# Commands keep compiled code here and not in the home folder, and later tests reuse it.
+_COMPILED = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+os.environ["JAX_COMPILATION_CACHE_DIR"] = _COMPILED.name
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+jax.config.update("jax_compilation_cache_dir", _COMPILED.name)
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture

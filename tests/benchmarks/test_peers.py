@@ -4,16 +4,16 @@ import argparse
 
 import pytest
 
-from benchmarks import numba_wql, plain_jax_wql, speed
+from benchmarks import numba_posterior, numba_wql, plain_jax_wql, speed
 from benchmarks.reference import FORM, reference_rows
 from tests.support import run_python
 from wqljax.cli.catalogue import AGENTS
 from wqljax.mdps.paper import PAPER_TASKS
 
 
-def reference(task):
-    """The mean return of optimistic Gaussian WQL, and four standard errors of a gap to it."""
-    wanted = [task, "gaussian", "optimistic", "optimistic"]
+def reference(task, family="gaussian", policy="optimistic"):
+    """The mean return of that form of WQL, and four standard errors of a gap to it."""
+    wanted = [task, family, policy, policy]
     (row,) = (r for r in reference_rows() if [r[name] for name in ("task", *FORM)] == wanted)
     seeds = int(row["seeds"])
     return seeds, pytest.approx(
@@ -25,6 +25,13 @@ def reference(task):
 def test_the_numba_loop_is_wql(task):
     paper, (seeds, expected) = PAPER_TASKS[task], reference(task)
     assert numba_wql.prepare(paper)(seeds, paper.steps) == expected
+
+
+@pytest.mark.parametrize("family", ["gaussian", "particles"])
+@pytest.mark.parametrize("task", ["river_swim", "six_arms"])
+def test_so_is_the_numba_loop_with_the_posterior_estimator(task, family):
+    paper, (seeds, expected) = PAPER_TASKS[task], reference(task, family, "posterior")
+    assert numba_posterior.prepare(paper, family)(seeds, paper.steps) == expected
 
 
 def test_plain_jax_is_wql():

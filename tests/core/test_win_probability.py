@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, special, stats
 
 import wqljax as wq
+from wqljax.core.even_particles import EvenParticles
 
 # The accuracy that posterior_policy promises for Gaussians.
 TOLERANCE = 5e-3
@@ -97,6 +98,20 @@ def test_particle_wins_match_enumeration_with_ties_and_masks(actions, count, wei
         assert_allclose(found, expected, atol=1e-13, rtol=0)
 
 
+@pytest.mark.parametrize(("actions", "count"), [(1, 3), (2, 20), (2, 100), (3, 7), (6, 4), (9, 3)])
+def test_even_particles_match_enumeration_with_ties_points_and_masks(actions, count):
+    random = np.random.default_rng(4)
+    low, step = random.integers(-3, 3, (2, 40, actions, 1))
+    # Whole numbers, so that the reference sees every tie.
+    values = low + abs(step) * np.arange(count)
+    weights, masks = np.full((actions, count), 1 / count), random.random((40, actions)) < 0.8
+    masks[~masks.any(axis=1)] = True
+    expected = [enumerated_wins(x, weights, mask) for x, mask in zip(values, masks, strict=True)]
+    for scale in (1, 2.0**-70, 2.0**20):
+        q = EvenParticles.between(np.float32(values[..., [0, -1]] * scale), count)
+        assert_allclose(wins(q, masks), expected, atol=1e-6, rtol=0)
+
+
 @pytest.mark.parametrize("x64", [False, True], ids=["float32", "float64"])
 def test_two_gaussians_match_the_closed_form(x64):
     with jax.enable_x64(x64):
@@ -132,8 +147,8 @@ def test_hard_gaussians_match_adaptive_quadrature(mean, std):
     assert_within_tolerance([mean], [std])
 
 
-# Above 32 actions the rule has more nodes.
-@pytest.mark.parametrize(("actions", "cases"), [(3, 60), (6, 30), (32, 6), (40, 6)])
+# The rule changes above 4, 6, 8 and 32 actions.
+@pytest.mark.parametrize(("actions", "cases"), [(3, 60), (6, 30), (8, 15), (32, 6), (40, 6)])
 def test_random_gaussians_match_adaptive_quadrature(actions, cases):
     random = np.random.default_rng(1)
     shape = (cases, actions)
@@ -144,7 +159,7 @@ def test_random_gaussians_match_adaptive_quadrature(actions, cases):
     assert_within_tolerance(mean, std * (random.random(shape) < 0.9))
 
 
-@pytest.mark.parametrize("actions", [32, 40])
+@pytest.mark.parametrize("actions", [4, 6, 8, 32, 40])
 def test_one_gaussian_against_a_crowd_whose_maximum_is_sharp(actions):
     lone = list(itertools.product([0.5, 1, 2, 2.5, 3, 4], [0, 0.01, 0.1, 0.3, 0.5, 1, 3]))
     mean, std = np.zeros((len(lone), actions)), np.ones((len(lone), actions))
@@ -152,6 +167,11 @@ def test_one_gaussian_against_a_crowd_whose_maximum_is_sharp(actions):
     first = np.array([integrated_win(0, *case) for case in zip(mean, std, strict=True)])
     expected = np.column_stack([first] + [(1 - first) / (actions - 1)] * (actions - 1))
     assert_allclose(wins(wq.Gaussian(mean, std)), expected, atol=TOLERANCE, rtol=0)
+
+
+def test_of_two_gaussians_a_masked_one_never_wins():
+    q = wq.Gaussian([[9.0, 0.0], [0.0, 9.0]], [[1.0, 0.0], [1.0, 1.0]])
+    assert_array_equal(wins(q, np.array([[False, True], [True, False]])), [[0, 1], [1, 0]])
 
 
 def test_a_masked_gaussian_is_as_good_as_absent():

@@ -15,7 +15,12 @@ from wqljax.cli.agents import choose_agents
 from wqljax.cli.assignments import parse_grid
 from wqljax.cli.catalogue import find_task
 from wqljax.cli.cluster import as_a_team
-from wqljax.cli.setting_up import checking_input, printing_warnings, use_every_core
+from wqljax.cli.setting_up import (
+    checking_input,
+    keep_compiled_code,
+    printing_warnings,
+    use_every_core,
+)
 from wqljax.experiments import pieces, reuse
 from wqljax.experiments.storage import FILE_NAME, results_file
 from wqljax.experiments.team import Team
@@ -28,6 +33,7 @@ from wqljax.tabular.sweep import run_plan
 
 def execute(options: argparse.Namespace) -> None:
     use_every_core()
+    keep_compiled_code()
     with as_a_team(options.distributed) as team, printing_warnings():
         check_number("checkpoint_seconds", options.checkpoint_seconds, 0, math.inf, "[)")
         mdp, paper = find_task(options.task, options.discount)

@@ -1,9 +1,11 @@
 """What `run` and `train` both do before they start."""
 
 import contextlib
+import os
 import sys
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 
 import jax
 
@@ -14,6 +16,18 @@ def use_every_core() -> None:
     # JAX_NUM_CPU_DEVICES is how a user leaves cores free.
     if jax.config.values["jax_num_cpu_devices"] < 1:
         use_cpu_devices()
+
+
+def keep_compiled_code() -> None:
+    """So that the same command again compiles nothing."""
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
+        return
+    with contextlib.suppress(OSError, RuntimeError):
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "wqljax"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            jax.config.update("jax_compilation_cache_dir", str(folder))
 
 
 @contextlib.contextmanager

@@ -7,7 +7,12 @@ from typing import Any
 
 from wqljax.cli import outputs
 from wqljax.cli.cluster import as_a_team
-from wqljax.cli.setting_up import checking_input, printing_warnings, use_every_core
+from wqljax.cli.setting_up import (
+    checking_input,
+    keep_compiled_code,
+    printing_warnings,
+    use_every_core,
+)
 from wqljax.cli.train_atari import AtariJob
 from wqljax.cli.train_gymnax import GymnaxJob
 from wqljax.deep.atari.training import ONE_PROCESS
@@ -22,6 +27,7 @@ def execute(options: argparse.Namespace) -> None:
         use_every_core()
     elif options.distributed:
         raise ValueError(ONE_PROCESS)
+    keep_compiled_code()
     with as_a_team(options.distributed) as team:
         with checking_input() as warned:
             job: Any = AtariJob(options) if is_atari else GymnaxJob(options)

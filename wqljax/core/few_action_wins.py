@@ -28,7 +28,7 @@ REACH = 3.5
 CDF = np.array([1.39507027, -2.78985165, 4.61195312, -4.94663113, 2.99145814, -0.76199875])
 # Its slope over 1 - u², in even powers.
 DENSITY = np.cumsum(CDF * np.arange(1, 12, 2))[:-1]
-# Particles that are this close, as a share of the rival's range, differ by rounding alone.
+# Particles this close, relative to the terms that place them, differ by rounding alone.
 _TIED = 2.0**-22
 
 
@@ -74,7 +74,8 @@ def _wins_by_rank(ends: list[Array], scales: list[Array]) -> list[Array]:
     actions = len(ends)
     nodes, weights = unit_legendre(node_count(actions), ends[0].dtype)
     masses: list[list[Array]] = [[] for _ in ends]
-    for piece, (start, end) in enumerate(itertools.pairwise([0, *ends[:-1]])):
+    cuts: list[Any] = [0, *ends[:-1]]
+    for piece, (start, end) in enumerate(itertools.pairwise(cuts)):
         reaching = range(piece, actions)
         spans = {a: (end - start) * scales[a] for a in reaching}
         u = {a: (1 - (ends[a] - start) * scales[a]) + spans[a] * nodes for a in reaching}
@@ -84,7 +85,7 @@ def _wins_by_rank(ends: list[Array], scales: list[Array]) -> list[Array]:
             masses[a].append(spans[a] * _density(u[a]) * others)
     wins = [ordered_sum(reused(_total(x) * weights)) if x else 0 for x in masses]
     # Above every other end, the last action has no rival.
-    alone = ends[-1] - (ends[-2] if actions > 1 else 0)
+    alone = ends[-1] - cuts[-1]
     wins[-1] += jnp.where(alone > 0, _cdf(alone * scales[-1] - 1), 0)
     return [reused(jnp.maximum(x, 0)) for x in wins]
 
@@ -125,7 +126,8 @@ def _rivalry(
     unit = larger(span, larger(-low, high) * 2.0**-40 + jnp.finfo(span.dtype).tiny)
     first, last = (jnp.where(is_offered, end, 2 * unit) / unit for end in (low, high))
     steps = np.arange(count, dtype=span.dtype)
-    place, slack = first * steps[::-1] + last * steps, _TIED * count
+    from_first, from_last = first * steps[::-1], last * steps
+    place, slack = from_first + from_last, _TIED * (abs(from_first) + abs(from_last))
     under = _within(jnp.ceil(place - slack), count)
     reached = _within(jnp.floor(place + slack) + jnp.where(span > 0, 1.0, count), count)
     return under, reached - under

@@ -38,9 +38,9 @@ def log2(x: Array) -> Array:
 
 def _exp2(x: Array) -> Array:
     """The whole part goes into the float's exponent, and the rest into a Padé approximant."""
+    x = jnp.clip(x, -127, 128)
     whole = lax.bitcast_convert_type(x + _ROUNDER, jnp.int32) - _ROUNDER.view(np.int32)
-    biased = jnp.clip(whole + 127, 0, 255)
-    scale = lax.bitcast_convert_type(biased << _MANTISSA_BITS, jnp.float32)
+    scale = lax.bitcast_convert_type((whole + 127) << _MANTISSA_BITS, jnp.float32)
     f = x - whole
     even, odd = 1 + _LN_2**2 / 10 * (f * f), f * (_LN_2 / 2 + _LN_2**3 / 120 * (f * f))
     # XLA repeats cheap arithmetic in each reader, but not what ends in a division.

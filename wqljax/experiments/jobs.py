@@ -21,6 +21,7 @@ from wqljax.experiments.phases import Program
 _SECONDS_PER_CALL = 0.5
 # A stop or a save waits for every call that is queued, so a slower one goes alone.
 _SLOWEST_QUEUED_CALL = 5.0
+_traced_once = jax.jit(phases.start, static_argnums=(0, 1))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,8 +47,8 @@ class Job:
     @functools.cached_property
     def state_shapes(self) -> Any:
         """Of one run."""
-        start = functools.partial(phases.start, self.program, self.group.skeleton)
-        return jax.eval_shape(start, self.start_context, self.inputs(np.intp(0)))
+        run = self.inputs(np.intp(0))
+        return _traced_once.eval_shape(self.program, self.group.skeleton, self.start_context, run)
 
     def inputs(self, runs: Any) -> tuple[list[np.ndarray], np.ndarray]:
         """The settings' numbers and the seeds, of runs that are numbered through both."""

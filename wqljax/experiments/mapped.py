@@ -44,7 +44,7 @@ def inlined(equation: JaxprEqn) -> Any:
 
 def is_computed_once(equation: JaxprEqn) -> bool:
     inner = inlined(equation)
-    return bool(inner) and inner.jaxpr.debug_info.func_name == computed_once.__name__
+    return bool(inner) and inner.jaxpr.debug_info.func_name == computed_once.fun.__name__
 
 
 def evaluate(

@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn
 
@@ -47,7 +46,9 @@ def _is_small_draw(equation: JaxprEqn, values: list[Mapped]) -> bool:
 def _draw(equation: JaxprEqn, keys: Array) -> Array:
     shape = equation.params["shape"]
     first, second = jax.random.key_data(keys).T
-    x, y = threefry(first, second, np.arange(math.prod(shape), dtype=np.uint32).reshape(*shape, 1))
+    x, y = threefry(
+        first, second, jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(*shape, 1)
+    )
     if equation.primitive.name == "random_bits":
         return stored(x ^ y)
     return jax.random.wrap_key_data(jnp.stack([stored(x), stored(y)], -1), impl=GENERATOR)

@@ -1,11 +1,12 @@
 """Check an agent's shapes by tracing it, so that a mistake is named before anything compiles."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from wqljax.experiments.batching import Group
+from wqljax.experiments.batching import Group, Skeleton
 from wqljax.mdps.spec import TaskSpec
 from wqljax.tabular.protocol import Transition
 
@@ -18,12 +19,18 @@ _TRACING_ERRORS = (
 
 def check_shapes(group: Group, spec: TaskSpec) -> None:
     """Raise TypeError unless the group's agents can run inside a compiled loop."""
-    numbers = [column[0] for column in group.numbers]
-    name = type(group.skeleton.fill(numbers)).__name__
+    numbers = tuple(jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in group.numbers)
+    _check(group.skeleton, numbers, spec)
+
+
+# Tracing takes longer than a short sweep runs.
+@functools.lru_cache(maxsize=256)
+def _check(skeleton: Skeleton, numbers: tuple[Any, ...], spec: TaskSpec) -> None:
+    name = type(skeleton.fill(numbers)).__name__
 
     def traced(method: str, *arguments: Any) -> Any:
         def call(numbers: Any, *arguments: Any) -> Any:
-            return getattr(group.skeleton.fill(numbers), method)(*arguments)
+            return getattr(skeleton.fill(numbers), method)(*arguments)
 
         try:
             return jax.eval_shape(call, numbers, *arguments)
@@ -43,7 +50,7 @@ def check_shapes(group: Group, spec: TaskSpec) -> None:
     if getattr(action, "shape", None) != () or not jnp.issubdtype(action.dtype, jnp.integer):
         raise TypeError(f"{name}.act must return one integer, got {_summary(action)}")
 
-    on_policy = getattr(group.skeleton.fill(numbers), "on_policy", False)
+    on_policy = getattr(skeleton.fill(numbers), "on_policy", False)
     step = Transition(index, index, reward, index, flag, flag, None, index if on_policy else None)
     updated = traced("update", key, state, step)
     if _summary(updated) != _summary(state):

@@ -1,0 +1,83 @@
+"""Runs in a vector's lanes do what `vmap` does, with the bits of a run alone."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import special
+
+from wqljax.experiments.lanes.batches import over_runs
+from wqljax.experiments.lanes.normals import erf_inv
+from wqljax.experiments.lanes.survey import suits_lanes
+from wqljax.indexing import entry, with_entry
+
+# Two sets of lanes, with some to spare.
+RUNS = 70
+
+
+def reads_and_writes_a_row(table, at, x):
+    return with_entry(table, entry(table, at // 2) * 0.3 + x, at)
+
+
+def updates_as_users_do(table, at, x):
+    table = table.at[at, at % 3].add(x * table[at - 1].max()).at[at - 2].set(table[0] * 0.7)
+    return table.at[at].max(x).at[1, 2].multiply(0.9).at[at + 1, 0].min(-x)
+
+
+def writes_out_of_range(table, at, x):
+    return table.at[5 * at - 40, 1].set(x).at[7 * at].add(x, mode="clip")
+
+
+def branches(table, at, x):
+    def long(row):
+        for _ in range(9):
+            row = row * 0.9 + x
+        return row
+
+    row = lax.switch(at % 3, [long, lambda row: row[::-1], lambda row: row * 0], entry(table, at))
+    return with_entry(table, row, at)
+
+
+def draws(table, at, x):
+    noise = jax.random.normal(jax.random.fold_in(jax.random.key(0), at), (3,))
+    return table.at[at].set(noise * x + jnp.exp(-abs(table[at])))
+
+
+def loops_a_number_of_times_of_its_own(table, at, x):
+    return lax.fori_loop(0, at, lambda row, table: table.at[row].add(x), table)
+
+
+def scatters_two_rows(table, at, x):
+    return table.at[jnp.stack([at, 0])].add(x)
+
+
+IN_LANES = [reads_and_writes_a_row, updates_as_users_do, writes_out_of_range, branches, draws]
+IN_TURN = [loops_a_number_of_times_of_its_own, scatters_two_rows]
+
+
+# Few rows are chosen among, and many are indexed.
+@pytest.mark.parametrize("rows", [5, 12])
+@pytest.mark.parametrize("step", IN_LANES + IN_TURN)
+def test_lanes_agree_with_vmap_and_exactly_with_lone_runs(step, rows):
+    def run(steps, own):
+        table, first, x = own
+        return lax.fori_loop(0, steps, lambda k, table: step(table, (first + k) % rows, x), table)
+
+    random = np.random.default_rng(0)
+    tables, x = (np.float32(random.normal(size=shape)) for shape in ((RUNS, rows, 3), RUNS))
+    batch = (tables, random.integers(0, rows, RUNS, np.int32), x)
+    each = jax.jit(lambda batch, steps, zero: over_runs(run, steps, batch, zero))
+
+    together = each(batch, 7, np.float32(-0.0))
+    assert_allclose(together, jax.vmap(run, (None, 0))(7, batch), rtol=1e-5, atol=1e-5)
+    assert_array_equal(each([x[-3:] for x in batch], 7, np.float32(-0.0)), together[-3:])
+    traced = jax.make_jaxpr(run)(7, [x[0] for x in batch])
+    assert suits_lanes(traced.jaxpr, [False, True, True, True]) == (step in IN_LANES)
+
+
+def test_erf_inv_matches_scipy_out_to_the_last_float():
+    edge = 1 - np.geomspace(6e-8, 0.1, 500)
+    x = np.float32([*np.linspace(-1, 1, 2_001), *edge, *-edge, 1e-30, 1.5, np.nan])
+    assert_allclose(jax.jit(erf_inv)(x), special.erfinv(np.float64(x)), rtol=1e-6)
