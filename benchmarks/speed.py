@@ -1,11 +1,12 @@
 """Steps a second of a sweep, as ratios to a peer timed in the same rounds.
 
     python -m benchmarks.speed [--cpu-devices N] [--runs N] [--steps N] [--rounds N]
-                               [--forms | --agents]
+                               [--forms | --agents | --particles | --posterior FAMILY]
 
-The peer is a single-core Numba loop; for --agents it is MushroomRL, if that is installed. A shared
-machine's speed drifts, so every timing has the peer's on each side of it, and the table gives
-medians over the rounds. It runs from a bare checkout, on a GPU if JAX finds one.
+The peer is a single-core Numba loop of the same algorithm. For --particles it is our Gaussian WQL,
+and for --agents it is MushroomRL, if that is installed. A shared machine's speed drifts, so every
+timing has the peer's on each side of it, and the table gives medians over the rounds. It runs from
+a bare checkout, on a GPU if JAX finds one.
 """
 
 import argparse
@@ -22,15 +23,15 @@ import jax
 import numpy as np
 
 import wqljax as wq
-from benchmarks import numba_wql, plain_jax_wql
+from benchmarks import numba_posterior, numba_wql, plain_jax_wql
 from benchmarks.contestants import paper_agent
 from examples.q_learning import QLearning
 from wqljax.cli.catalogue import AGENTS
 from wqljax.mdps.paper import PAPER_TASKS, PaperTask
 
 TASKS = ("river_swim", "six_arms", "taxi")
-# Enough Numba runs for half a second.
-NUMBA_RUNS = 64
+# Enough for half a second of Numba's optimistic WQL.
+NUMBA_STEPS = 6_400_000
 
 
 class Contender(NamedTuple):
@@ -61,8 +62,15 @@ def mushroom_rl(paper: PaperTask, steps: int) -> Contender | None:
 def peer(paper: PaperTask, options: argparse.Namespace) -> Contender:
     if options.agents and (found := mushroom_rl(paper, options.steps // 10)):
         return found
-    run, steps = numba_wql.prepare(paper), max(options.steps, 100_000)
-    return Contender("Numba WQL, one core", run, NUMBA_RUNS, steps, paper.epoch_steps)
+    if options.particles:
+        gaussian = wq.WQL(q_min=paper.q_min, q_max=paper.q_max)
+        return sweeping("sweep, Gaussian WQL", gaussian, paper, options.runs, options.steps)
+    steps = max(options.steps, 100_000)
+    if options.posterior:
+        run, total = numba_posterior.prepare(paper, options.posterior), NUMBA_STEPS // 4
+    else:
+        run, total = numba_wql.prepare(paper), NUMBA_STEPS
+    return Contender("Numba WQL, one core", run, max(1, total // steps), steps, paper.epoch_steps)
 
 
 def contenders(task: str, options: argparse.Namespace) -> list[Contender]:
@@ -75,6 +83,15 @@ def contenders(task: str, options: argparse.Namespace) -> list[Contender]:
         return [sweeping(name, x, paper, few.get(name, runs), steps) for name, x in named.items()]
 
     prior: dict[str, Any] = {"q_min": paper.q_min, "q_max": paper.q_max}
+    if options.particles:
+        sized = {m: wq.WQL(family="particles", num_particles=m, **prior) for m in (20, 1_000)}
+        return [
+            sweeping(f"sweep, {m:,} particles", x, paper, runs, steps) for m, x in sized.items()
+        ]
+    if options.posterior:
+        form: Any = {"exploration": "posterior", "estimator": "posterior"}
+        agent = wq.WQL(family=options.posterior, **form, **prior)
+        return [sweeping(f"sweep, {options.posterior}, posterior", agent, paper, runs, steps)]
     if options.forms:
         choices = ("optimistic", "posterior")
         forms: Any = itertools.product(("gaussian", "particles"), choices, ("mean", *choices))
@@ -102,7 +119,7 @@ def seconds(run: Callable[[int, int], Any], runs: int, steps: int) -> float:
 
 def measure(task: str, options: argparse.Namespace) -> None:
     base = peer(PAPER_TASKS[task], options)
-    base.run(1, base.warm_up_steps)
+    base.run(base.runs, base.warm_up_steps)
     peer_rates: list[float] = []
 
     def time_peer() -> float:
@@ -138,6 +155,8 @@ def main() -> None:
     instead = parser.add_mutually_exclusive_group().add_argument
     instead("--forms", action="store_true", help="time the 12 forms of WQL instead")
     instead("--agents", action="store_true", help="time every agent instead")
+    instead("--particles", action="store_true", help="time particle WQL beside Gaussian WQL")
+    instead("--posterior", choices=["gaussian", "particles"], help="time that family's PX-PE form")
     options = parser.parse_args()
     wq.use_cpu_devices(options.cpu_devices)
 
@@ -150,7 +169,7 @@ def main() -> None:
     print("|---|---|--:|--:|--:|")
     for task in options.task:
         measure(task, options)
-    if options.forms or options.sweep_only:
+    if options.forms or options.sweep_only or options.particles or options.posterior:
         return
     if not importlib.util.find_spec("mushroom_rl"):
         print("\nMushroomRL was not timed: install the `peers` extra.", flush=True)

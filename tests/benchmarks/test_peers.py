@@ -46,6 +46,20 @@ def test_the_speed_script_reports_every_contender():
         assert f"| chain | {name}" in printed
 
 
+@pytest.mark.parametrize(
+    ("mode", "names"),
+    [
+        ({"particles": True}, ["Gaussian WQL", "20 particles", "1,000 particles"]),
+        ({"posterior": "particles"}, ["one core", "particles, posterior"]),
+    ],
+)
+def test_each_comparison_has_its_own_peer(mode, names):
+    unset = {"agents": False, "particles": False, "posterior": None}
+    options = argparse.Namespace(runs=2, steps=1_000, **unset | mode)
+    timed = [speed.peer(PAPER_TASKS["chain"], options), *speed.contenders("chain", options)]
+    assert [one.name.split(", ", 1)[1] for one in timed] == names
+
+
 def test_every_agent_is_timed():
     options = argparse.Namespace(agents=True, runs=2, steps=1_000)
     assert [one.name for one in speed.contenders("taxi", options)] == [*AGENTS, "prediction"]

@@ -32,11 +32,15 @@ _WIDEST_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 
 def place(devices: Sequence[Any], shared: Any, batch: Any) -> tuple[Any, Any]:
     """Copy `shared` to every device, and split the leading axis of `batch` among them."""
-    mesh = _mesh(devices)
-    return (
-        jax.device_put(shared, NamedSharding(mesh, _EVERYWHERE)),
-        jax.device_put(batch, NamedSharding(mesh, _BY_RUN)),
-    )
+
+    def put(tree: Any, spec: PartitionSpec) -> Any:
+        where = NamedSharding(_mesh(devices), spec)
+        # Even an array that is in place costs `device_put` as long as a thousand steps.
+        return jax.tree.map(
+            lambda x: x if getattr(x, "sharding", None) == where else jax.device_put(x, where), tree
+        )
+
+    return put(shared, _EVERYWHERE), put(batch, _BY_RUN)
 
 
 def runs_in_turn(devices: Sequence[Any]) -> bool:
