@@ -10,6 +10,7 @@ import scipy.sparse
 
 from wqljax.checks import check_choice, check_count, check_discount
 from wqljax.mdps import validation
+from wqljax.mdps.layouts import read_model
 from wqljax.mdps.spec import TaskSpec
 
 
@@ -63,11 +64,12 @@ class FiniteMDP:
         horizon: int | None = 100,
         name: str = "task",
     ) -> "FiniteMDP":
-        """Build a task from dense arrays.
+        """Build a task from dense arrays, or from sparse matrices.
 
         Args:
-            transitions: [S, A, S] probabilities. A terminal state's rows may be all zero.
-            rewards: [S, A], or [S, A, S] when they depend on the next state.
+            transitions: [S, A, S] probabilities, or a list of one SciPy sparse [S, S] matrix per
+                action. A terminal state's rows may be all zero.
+            rewards: [S, A], or in the form of `transitions` when they depend on the next state.
             initial: the start state, or [S] start probabilities.
             terminal: [S] booleans. Entering such a state ends the episode.
             discount: in [0, 1).
@@ -77,17 +79,16 @@ class FiniteMDP:
         >>> mdp = FiniteMDP.from_arrays([[[0.5, 0.5]], [[0.0, 1.0]]], [[0.0], [1.0]])
         >>> mdp.num_states, mdp.num_actions
         (2, 1)
+        >>> stay = scipy.sparse.eye_array(10_000)
+        >>> FiniteMDP.from_arrays([stay, stay], np.zeros((10_000, 2)))
+        FiniteMDP('task', 10000 states, 2 actions, discount=0.99, horizon=100)
         """
-        transitions, rewards = validation.dense_model(transitions, rewards)
-        num_states, num_actions, _ = transitions.shape
-        state, action, next_state = where = np.nonzero(transitions)
+        entries, all_rewards = read_model(transitions, rewards)
+        num_states, num_actions, _ = all_rewards.shape
         is_terminal = validation.terminal_states(terminal, num_states)
-        validation.warn_of_unpaid_rewards(rewards, is_terminal)
-        outcomes = Outcomes(
-            state, action, next_state, transitions[where], rewards[where], is_terminal[next_state]
-        )
+        validation.warn_of_unpaid_rewards(all_rewards, is_terminal)
         return build_mdp(
-            outcomes,
+            Outcomes(*entries, is_terminal[entries.next_state]),
             num_actions=num_actions,
             initial=initial,
             terminal=is_terminal,

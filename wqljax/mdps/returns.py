@@ -3,13 +3,15 @@
 import numpy as np
 import scipy.sparse
 import scipy.sparse.csgraph
-import scipy.sparse.linalg
 
+from wqljax.mdps.linear import chain_values
 from wqljax.mdps.model import FiniteMDP
 
 # Policies are evaluated in groups of about this many outcomes, which stay in the CPU's cache.
 _GROUP_OUTCOMES = 200_000
 _STEPS_BETWEEN_CHECKS = 64
+# In steps. The return of a longer episode is lost in rounding.
+_LONGEST_EPISODE = 1e14
 
 
 def policy_chain(mdp: FiniteMDP, policies: np.ndarray) -> tuple[scipy.sparse.csr_array, np.ndarray]:
@@ -37,7 +39,9 @@ def greedy_returns(mdp: FiniteMDP, is_best: np.ndarray) -> np.ndarray:
     shape = is_best.shape[-2:]
     rows = np.packbits(is_best.reshape(-1, shape[0] * shape[1]), axis=1)
     # Runs settle on few policies, so each distinct one is evaluated once.
-    _, first, which = np.unique(rows, axis=0, return_index=True, return_inverse=True)
+    # As one string of bytes: `axis=0` would make a field of every column.
+    strings = np.ascontiguousarray(rows).view(f"V{rows.shape[1]}").ravel()
+    _, first, which = np.unique(strings, return_index=True, return_inverse=True)
     distinct = is_best.reshape(-1, *shape)[first]
     choices = distinct.sum(axis=2, keepdims=True)
     returns = episode_returns(mdp, distinct / np.maximum(choices, 1))
@@ -63,8 +67,13 @@ def _return_until_termination(mdp: FiniteMDP, policy: np.ndarray) -> float:
     visited = _reachable(chain, np.flatnonzero(mdp.initial))
     if not _reachable(chain.T, np.unique(outcomes.state[endings]))[visited].all():
         return np.nan
-    system = scipy.sparse.eye_array(int(visited.sum())) - chain[visited][:, visited]
-    to_come = scipy.sparse.linalg.spsolve(system.tocsc(), rewards[visited])
+    chain, rewards = chain[visited][:, visited], rewards[visited]
+    try:
+        to_come, lengths = chain_values(chain, rewards, np.ones_like(rewards))
+    except RuntimeError:
+        return np.nan
+    if lengths is not None and not ((lengths > 0) & (lengths < _LONGEST_EPISODE)).all():
+        return np.nan
     return float(mdp.initial[visited] @ to_come)
 
 

@@ -1,22 +1,20 @@
 """Exact values of a finite task, in float64."""
 
 import dataclasses
+import hashlib
 from typing import Any
 
 import numpy as np
-import scipy.sparse
-import scipy.sparse.linalg
 
+from wqljax.mdps.linear import DIRECT_SOLVE_LIMIT, chain_values
+from wqljax.mdps.lookahead import Sweeper, toward
 from wqljax.mdps.model import FiniteMDP, check_task
 from wqljax.mdps.returns import episode_returns, policy_chain
 from wqljax.mdps.validation import policy_probabilities
 
 # Values this close, relative to the terms that they sum, differ by rounding alone.
 _TIE_TOLERANCE = 1e-12
-# Past this many states the LU factors of a well-connected task are dense and slow.
-_DIRECT_SOLVE_LIMIT = 1_000
-_SWEEPS_PER_ROUND = 200
-_REFINEMENTS = 4
+_SWEEPS_PER_ROUND, _SWEEPS_PER_LOOK = 200, 20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -29,7 +27,7 @@ class Solution:
         policy: from `solve`, [S] actions; from `evaluate_policy`, [S, A] probabilities.
         start_value: `v` averaged over the start states.
         episode_return: the expected undiscounted return of an episode. NaN if the task has no
-            horizon and an episode may never end.
+            horizon and an episode may never end, or lasts too long (1e14 steps) for float64.
     """
 
     q: np.ndarray
@@ -51,21 +49,24 @@ def solve(mdp: FiniteMDP) -> Solution:
     check_task(mdp)
     states, rewards = np.arange(mdp.num_states), mdp._expected_rewards
     q, slack = rewards, np.zeros_like(rewards)
-    actions, tried = q.argmax(axis=1), set()
+    sweep, actions = Sweeper(mdp), q.argmax(axis=1)
+    tried: set[bytes] = set()
     while True:
         # Sweeps carry values down long corridors, where policy iteration gains a state a round.
-        for _ in range(_SWEEPS_PER_ROUND):
-            q = _backup(mdp, rewards, q.max(axis=1))
-        actions = np.where(_is_best(q, slack)[states, actions], actions, q.argmax(axis=1))
+        if mdp.num_states <= DIRECT_SOLVE_LIMIT:
+            actions = _improved(actions, sweep(q, _SWEEPS_PER_ROUND), slack)
+        else:
+            actions = _guess(mdp, sweep, q, actions, is_first=not tried)
 
         v, scale = _discounted_values(mdp, _one_hot(mdp, actions))
         q = _backup(mdp, rewards, v)
         slack = _TIE_TOLERANCE * _backup(mdp, np.abs(rewards), scale) + np.finfo(float).tiny
         is_best = _is_best(q, slack)
         # Rounding could make two equally good policies take turns, so a repeat ends the search.
-        if is_best[states, actions].all() or actions.tobytes() in tried:
+        digest = hashlib.sha256(actions.tobytes()).digest()
+        if is_best[states, actions].all() or digest in tried:
             break
-        tried.add(actions.tobytes())
+        tried.add(digest)
 
     actions = is_best.argmax(axis=1)
     return _solution(mdp, q, q.max(axis=1), actions, _one_hot(mdp, actions))
@@ -82,7 +83,7 @@ def evaluate_policy(mdp: FiniteMDP, policy: Any) -> Solution:
 def uniform_return(mdp: FiniteMDP) -> float:
     """The episode return of the policy that picks every action equally often."""
     uniform = np.full((1, mdp.num_states, mdp.num_actions), 1 / mdp.num_actions)
-    if mdp.horizon is None or mdp.num_states > min(mdp.horizon // 10, _DIRECT_SOLVE_LIMIT):
+    if mdp.horizon is None or mdp.num_states > min(mdp.horizon // 10, DIRECT_SOLVE_LIMIT):
         return float(episode_returns(mdp, uniform)[0])
     # A random walk is slow to settle, so over a long horizon repeated squaring is far quicker.
     chain, rewards = policy_chain(mdp, uniform)
@@ -102,6 +103,27 @@ def _solution(
     )
 
 
+def _guess(
+    mdp: FiniteMDP, sweep: Sweeper, q: np.ndarray, actions: np.ndarray, *, is_first: bool
+) -> np.ndarray:
+    """The next policy to evaluate on a large task, where sweeps are dear."""
+    for _ in range(_SWEEPS_PER_ROUND // _SWEEPS_PER_LOOK):
+        q = sweep(q, _SWEEPS_PER_LOOK)
+        slack = _TIE_TOLERANCE * np.abs(q).max()
+        before, actions = actions, _improved(actions, q, slack)
+        is_decided = ~_is_best(q, slack).all(axis=1)
+        if is_first and 0 < is_decided.mean() < 0.5:
+            # Most states have heard of no reward yet. Led to it, they all do in one evaluation.
+            return np.where(is_decided, actions, toward(mdp, is_decided))
+        if np.array_equal(before, actions):
+            break
+    return actions
+
+
+def _improved(actions: np.ndarray, q: np.ndarray, slack: np.ndarray) -> np.ndarray:
+    return np.where(_is_best(q, slack)[np.arange(len(q)), actions], actions, q.argmax(axis=1))
+
+
 def _one_hot(mdp: FiniteMDP, actions: np.ndarray) -> np.ndarray:
     return (actions[:, None] == np.arange(mdp.num_actions)).astype(np.float64)
 
@@ -117,28 +139,8 @@ def _backup(mdp: FiniteMDP, rewards: np.ndarray, v: np.ndarray) -> np.ndarray:
 def _discounted_values(mdp: FiniteMDP, probabilities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A policy's values, and for each the magnitude that its rounding error follows."""
     chain, rewards = policy_chain(mdp, probabilities[None])
-    system = scipy.sparse.eye_array(mdp.num_states, format="csr") - mdp.discount * chain
-    if mdp.num_states > _DIRECT_SOLVE_LIMIT:
-        v = _solve_iteratively(system, rewards)
-        if v is not None:
-            return v, np.full_like(v, np.abs(v).max())
-    # The diagonal dominates, so no pivoting is needed. Without it, the tiny values of states far
-    # from any reward keep their precision beside large ones.
-    factors = scipy.sparse.linalg.splu(system.tocsc(), diag_pivot_thresh=0)
-    return factors.solve(rewards), factors.solve(np.abs(rewards))
-
-
-def _solve_iteratively(system: scipy.sparse.csr_array, rewards: np.ndarray) -> np.ndarray | None:
-    """None if progress is slow, as on corridors and grids, whose LU factors are cheap."""
-    v = np.zeros_like(rewards)
-    for _ in range(_REFINEMENTS):
-        residual = rewards - system @ v
-        error = np.abs(residual).max()
-        if error <= 1e-14 * np.abs(v).max():
-            return v
-        # BiCGSTAB is quicker, but breaks down when few states pay.
-        step, failed = scipy.sparse.linalg.lgmres(system, residual / error, rtol=1e-6, maxiter=15)
-        if failed:
-            break
-        v += error * step
-    return None
+    v, scale = chain_values(mdp.discount * chain, rewards, np.abs(rewards))
+    if scale is None or mdp.num_states > DIRECT_SOLVE_LIMIT:
+        # One scale for all, or the search would chase values of 1e-300 down a long corridor.
+        scale = np.full_like(v, np.abs(v if scale is None else scale).max())
+    return v, scale

@@ -13,7 +13,7 @@ LARGEST_REWARD = 1e30
 
 def dense_model(transitions: Any, rewards: Any) -> tuple[np.ndarray, np.ndarray]:
     """Transitions and rewards, both of shape [S, A, S]."""
-    transitions, rewards = _floats("transitions", transitions), _floats("rewards", rewards)
+    transitions, rewards = floats("transitions", transitions), floats("rewards", rewards)
     shape = transitions.shape
     if len(shape) != 3 or shape[0] != shape[2] or 0 in shape:
         actions_first = len(shape) == 3 and shape[1] == shape[2] and 0 not in shape
@@ -23,13 +23,18 @@ def dense_model(transitions: Any, rewards: Any) -> tuple[np.ndarray, np.ndarray]
         raise ValueError(
             f"rewards must have shape {list(shape[:2])} or {list(shape)}, got {list(rewards.shape)}"
         )
+    check_rewards(rewards)
+    return transitions, np.broadcast_to(rewards.reshape(*shape[:2], -1), shape)
+
+
+def check_rewards(rewards: np.ndarray) -> None:
+    """The first two axes are the state and the action."""
     wrong = np.argwhere(~(np.abs(rewards) <= LARGEST_REWARD))
     if len(wrong):
         raise ValueError(
             f"the reward of state {wrong[0][0]}, action {wrong[0][1]} is "
             f"{rewards[tuple(wrong[0])]}; rewards must be finite and within ±{LARGEST_REWARD:g}"
         )
-    return transitions, np.broadcast_to(rewards.reshape(*shape[:2], -1), shape)
 
 
 def probability_sums(
@@ -59,7 +64,7 @@ def probability_sums(
 def terminal_states(terminal: Any, num_states: int) -> np.ndarray:
     if terminal is None:
         return np.zeros(num_states, bool)
-    flags = _floats("terminal", terminal)
+    flags = floats("terminal", terminal)
     if flags.shape != (num_states,) or not np.isin(flags, (0, 1)).all():
         raise ValueError(
             f"terminal must hold one boolean per state, shape [{num_states}], not state numbers; "
@@ -80,14 +85,15 @@ def warn_of_unpaid_rewards(rewards: np.ndarray, terminal: np.ndarray) -> None:
         if beyond.size:
             warnings.warn(
                 f"the reward {beyond[0]:g} of terminal state {state} is never paid; to pay it on "
-                f"entering that state, give [S, A, S] rewards and set rewards[:, :, {state}]",
+                f"entering that state, give [S, A, S] rewards and set rewards[:, :, {state}], "
+                "or that column of sparse rewards",
                 stacklevel=3,
             )
             return
 
 
 def start_probabilities(initial: Any, num_states: int) -> np.ndarray:
-    probabilities = _floats("initial", initial)
+    probabilities = floats("initial", initial)
     if probabilities.ndim == 0:
         check_index("the initial state", initial, num_states)
         return (np.arange(num_states) == int(initial)).astype(np.float64)
@@ -102,7 +108,7 @@ def start_probabilities(initial: Any, num_states: int) -> np.ndarray:
 
 def policy_probabilities(policy: Any, num_states: int, num_actions: int) -> np.ndarray:
     """[S, A] probabilities, from those or from one action per state."""
-    policy = _floats("policy", policy)
+    policy = floats("policy", policy)
     if policy.shape == (num_states,):
         chosen = policy[:, None] == np.arange(num_actions)
         wrong = np.flatnonzero(~chosen.any(axis=1))
@@ -123,7 +129,7 @@ def policy_probabilities(policy: Any, num_states: int, num_actions: int) -> np.n
     return policy / sums[:, None]
 
 
-def _floats(name: str, values: Any) -> np.ndarray:
+def floats(name: str, values: Any) -> np.ndarray:
     try:
         return np.asarray(values, dtype=np.float64)
     except (TypeError, ValueError) as error:
