@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 import wqljax as wq
 from benchmarks.large_tasks import Model, corridor, garnet, grid
+from wqljax.experiments import kernels
 from wqljax.mdps import solver
 
 STATES = 100_000
@@ -28,7 +29,9 @@ def calls_of(monkeypatch, module, name):
     return calls
 
 
-def test_a_corridor_builds_solves_and_runs():
+def test_a_corridor_builds_solves_and_runs(monkeypatch):
+    # A CPU must not fall back to it for a large table: it is slower, and rounds differently.
+    monkeypatch.delattr(kernels, "_side_by_side")
     model = corridor(STATES)
     mdp = model.build()
     assert_optimal(model, wq.solve(mdp), 0.99)

@@ -27,7 +27,11 @@ _NEEDS_RUNTIME = re.compile(
 )
 # XLA runs this pass only for several devices, and it changes how later ones rewrite arithmetic.
 _SAME_ON_ANY_DEVICE_COUNT: dict[str, Any] = {"xla_disable_hlo_passes": "spmd-cleanup"}
-_WIDEST_VECTORS = {"xla_cpu_prefer_vector_width": 512}
+_NATIVE: dict[str, Any] = {
+    # The second hands any reduction of some 10,000 numbers to a library, which needs the runtime.
+    "xla_disable_hlo_passes": "spmd-cleanup,dot-library-rewriter",
+    "xla_cpu_prefer_vector_width": 512,
+}
 
 
 def place(devices: Sequence[Any], shared: Any, batch: Any) -> tuple[Any, Any]:
@@ -82,7 +86,7 @@ def _compile(
         if not _NEEDS_RUNTIME.search(lowered.as_text()):
             # Some scatters and matrix products turn out to need the runtime as well.
             with contextlib.suppress(jax.errors.JaxRuntimeError):
-                compiled = lowered.compile(_SAME_ON_ANY_DEVICE_COUNT | _WIDEST_VECTORS)
+                compiled = lowered.compile(_NATIVE)
                 return lambda shared, batch: compiled((shared, zero), batch)[0]
     over_batch = _in_turn if runs_in_turn(devices) and not loops else _side_by_side
     lowered = _spread(over_batch(function), devices).lower(shared, batch)

@@ -13,6 +13,8 @@ from wqljax.experiments.batching import Skeleton
 from wqljax.experiments.memory import bytes_of
 
 _MOST_EPOCHS_PER_CALL, _REPORT_BYTES_PER_CALL = 128, 2**16
+# Every call copies the state, so a large one gets more epochs: reports of up to this share of it.
+_STATE_BYTES_PER_REPORT_BYTE = 64
 
 
 class Program(Hashable, Protocol):
@@ -73,6 +75,7 @@ def advance(program: Program, skeleton: Skeleton, shared: Any, run: Any) -> tupl
 
     _, report = one_epoch.eval_shape(context, numbers, state, first)
     room = max(1, min(_MOST_EPOCHS_PER_CALL, _REPORT_BYTES_PER_CALL // bytes_of(report)))
+    room = max(room, bytes_of(state) // (_STATE_BYTES_PER_REPORT_BYTE * bytes_of(report)))
     blank = jax.tree.map(lambda x: jnp.zeros((room, *x.shape), x.dtype), report)
 
     def add_epoch(index: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
