@@ -6,7 +6,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --disable-pip-version-c
 # pip compiles nothing, so Python must keep what it compiles, or every process starts seconds late.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint paper reference benchmark lock
+.PHONY: demo test lint paper reference benchmark accelerator lock
 
 demo: $(VENV)/.installed
 	$(BIN)/wqljax run six_arms --seeds 256 --out results/six_arms
@@ -27,6 +27,10 @@ reference: $(VENV)/.installed
 
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.speed
+
+# With the machine's own Python, since its JAX is the one that knows the device.
+accelerator:
+	$(PYTHON) -m benchmarks.accelerator
 
 lock: $(VENV)/.installed
 	$(PIP) uv

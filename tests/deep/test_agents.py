@@ -92,6 +92,7 @@ def test_bootstrapped_dqn_follows_one_head_an_episode():
     )
 
 
+@pytest.mark.backend
 def test_an_update_on_paper_with_the_pull_and_the_target_copy():
     pull = deep.PriorPull(weight=0.5, observations=lambda key, spec, replayed: replayed)
     agent = linear(

@@ -35,6 +35,7 @@ def with_gradients(loss, *arguments, **options):
         ({"estimator": "mean", "huber": 1.0}, 1.0, [0.5, -0.5]),
     ],
 )
+@pytest.mark.backend
 def test_particle_loss_on_paper(options, loss, gradient):
     value, (online, target) = with_gradients(
         deep.particle_dqn_loss, HEADS, 1, 1.0, 0.5, NEXT_HEADS, **options
@@ -55,6 +56,7 @@ WIN = scipy.stats.norm.cdf(-2 / 5)
         ({"estimator": "posterior"}, (4 - 2 * WIN, 5 * WIN), 0.03),
     ],
 )
+@pytest.mark.backend
 def test_gaussian_loss_on_paper(options, v_next, tolerance):
     q, q_next = wq.Gaussian([9.0, 1.0], [9.0, 2.0]), wq.Gaussian([2.0, 4.0], [5.0, 0.0])
     value, (online, target) = with_gradients(

@@ -5,6 +5,7 @@ import pytest
 
 from wqljax.experiments.streams import step_bits, step_keys
 
+pytestmark = pytest.mark.backend
 STEPS = jnp.array([0, 1, 2, 255, 256, 999_999_999])
 
 

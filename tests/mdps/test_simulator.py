@@ -74,6 +74,7 @@ def test_sampled_frequencies_match_the_model(width, searched):
 
 
 @both_paths
+@pytest.mark.backend
 def test_evenly_spaced_bits_give_each_outcome_its_share_to_within_one_draw(width, searched):
     bits = np.arange(10_000) * 2**32 // 10_000
     chances, draws = chances_and_draws(ragged_task(width), bits, searched)

@@ -64,6 +64,7 @@ def run(reset_each_epoch=True, on_policy=False):
 
 
 @pytest.mark.parametrize("reset_each_epoch", [True, False])
+@pytest.mark.backend
 def test_reports_and_flags_match_a_plain_loop_over_the_transitions(reset_each_epoch):
     seen, reports = run(reset_each_epoch)
     returns, length, earned = [[] for _ in range(EPOCHS)], 0, 0.0

@@ -72,6 +72,7 @@ def test_a_plain_numpy_loop_gives_the_same_posteriors(form):
 @pytest.mark.parametrize(
     ("family", "first_bound"), [("gaussian", 10 + Z * 20 / 12**0.5), ("particles", 20 * 17 / 19)]
 )
+@pytest.mark.backend
 def test_the_optimistic_upper_bound_follows_q_learning(family, first_bound):
     transitions = random_transitions(500, seed=1)
     q, visits = np.full((STATES, ACTIONS), first_bound), np.zeros((STATES, ACTIONS))
@@ -160,6 +161,7 @@ def test_a_constant_step_size_applies_from_the_first_visit():
     assert agent.q_values(state)[0, 0] == 3
 
 
+@pytest.mark.backend
 def test_visits_are_counted_past_float32s_last_whole_number():
     agent = wq.WQL()
     state = agent.init(KEY, SPEC)
