@@ -81,8 +81,11 @@ def timing(run: Callable[[int], Any], seconds: float) -> tuple[int, float, float
 def sweep_rows(all_runs: list[int]) -> list[Row]:
     paper = PAPER_TASKS["six_arms"]
     agent, mdp = wq.WQL(q_min=paper.q_min, q_max=paper.q_max), paper.build()
-    numba = functools.partial(numba_wql.prepare(paper), steps=paper.steps)
-    numba(1)
+    compiled_loop = numba_wql.prepare(paper)
+    compiled_loop(1, paper.epoch_steps)
+
+    def numba(runs: int) -> None:
+        compiled_loop(runs, paper.steps)
 
     def sweep(runs: int, epochs: int) -> None:
         steps = epochs * paper.epoch_steps

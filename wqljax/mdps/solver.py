@@ -111,7 +111,7 @@ def _guess(
         q = sweep(q, _SWEEPS_PER_LOOK)
         slack = _TIE_TOLERANCE * np.abs(q).max()
         before, actions = actions, _improved(actions, q, slack)
-        is_decided = ~_is_best(q, slack).all(axis=1)
+        is_decided = _is_best(q, slack).sum(axis=1) < mdp.num_actions
         if is_first and 0 < is_decided.mean() < 0.5:
             # Most states have heard of no reward yet. Led to it, they all do in one evaluation.
             return np.where(is_decided, actions, toward(mdp, is_decided))
