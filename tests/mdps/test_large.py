@@ -60,7 +60,7 @@ def test_an_episode_too_long_for_float64_has_no_return():
 def test_a_random_task_is_never_factorised(monkeypatch):
     for direct in ("splu", "spsolve"):
         monkeypatch.delattr(scipy.sparse.linalg, direct)
-    model = garnet(STATES)
+    model = garnet(20_000)
     assert_optimal(model, wq.solve(model.build(horizon=None)), 0.99)
 
 
