@@ -72,6 +72,7 @@ def two_actions():
     return np.concatenate([mean, mean]), np.concatenate([std, std[:, ::-1]])
 
 
+@pytest.mark.backend
 def test_particle_wins_on_paper():
     # Of the four joint draws the first action wins (1, 0), ties (1, 1) and (0, 0), and loses one.
     q = wq.Particles([[0, 1], [0, 1]], [[0.25, 0.75], [0.5, 0.5]])
@@ -120,6 +121,7 @@ def test_two_gaussians_match_the_closed_form(x64):
         assert_allclose(wins(q), expected, atol=TOLERANCE, rtol=0)
 
 
+@pytest.mark.backend
 @pytest.mark.parametrize(
     ("mean", "std"),
     [

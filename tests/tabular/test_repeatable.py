@@ -59,6 +59,7 @@ def accelerator_path(monkeypatch):
     monkeypatch.setattr(phases, "_compile", functools.cache(phases._compile.__wrapped__))
 
 
+@pytest.mark.backend
 @each_of([FORMS[1], FORMS[-1]])
 @pytest.mark.usefixtures("accelerator_path")
 def test_the_vmapped_path_of_accelerators_repeats_too(form):

@@ -17,7 +17,8 @@ from wqljax.experiments.memory import bytes_of
 
 # Runs on one device at a time. A CPU gains nothing from more; an accelerator must be kept busy.
 _MOST_RUNS_IN_TURN, _MOST_RUNS_SIDE_BY_SIDE = 256, 65_536
-_STATE_BYTES_PER_DEVICE = 2**29
+# Every call copies the states. On a CPU that must take a small part of a call's half second.
+_STATE_BYTES_IN_TURN, _STATE_BYTES_SIDE_BY_SIDE = 2**25, 2**29
 
 
 class Records(Protocol):
@@ -85,7 +86,8 @@ def fitting_width(job: Job, room: int = _MOST_RUNS_SIDE_BY_SIDE, processes: int 
     run_bytes = bytes_of((job.state_shapes, job.inputs(np.arange(1))))
     in_turn = kernels.runs_in_turn(jax.local_devices())
     most = _MOST_RUNS_IN_TURN if in_turn else _MOST_RUNS_SIDE_BY_SIDE
-    most = max(1, min(most, room, _STATE_BYTES_PER_DEVICE // run_bytes))
+    state_bytes = _STATE_BYTES_IN_TURN if in_turn else _STATE_BYTES_SIDE_BY_SIDE
+    most = max(1, min(most, room, state_bytes // run_bytes))
     return _even_width(math.ceil(job.runs / processes), most)
 
 
