@@ -40,6 +40,12 @@ def branches(table, at, x):
     return with_entry(table, row, at)
 
 
+def divides(table, at, x):
+    row = entry(table, at)
+    first = row[0] / jnp.sqrt(1 + x * x) + row[1] / (table.shape[0] + jnp.sin(1.0))
+    return with_entry(table, (row + first) / (3 + abs(x)), at) / (1.5 + abs(x))
+
+
 def draws(table, at, x):
     noise = jax.random.normal(jax.random.fold_in(jax.random.key(0), at), (3,))
     return table.at[at].set(noise * x + jnp.exp(-abs(table[at])))
@@ -53,7 +59,14 @@ def scatters_two_rows(table, at, x):
     return table.at[jnp.stack([at, 0])].add(x)
 
 
-IN_LANES = [reads_and_writes_a_row, updates_as_users_do, writes_out_of_range, branches, draws]
+IN_LANES = [
+    reads_and_writes_a_row,
+    updates_as_users_do,
+    writes_out_of_range,
+    branches,
+    divides,
+    draws,
+]
 IN_TURN = [loops_a_number_of_times_of_its_own, scatters_two_rows]
 
 
@@ -63,6 +76,7 @@ IN_TURN = [loops_a_number_of_times_of_its_own, scatters_two_rows]
 def test_lanes_agree_with_vmap_and_exactly_with_lone_runs(step, rows):
     def run(steps, own):
         table, first, x = own
+        x /= steps
         return lax.fori_loop(0, steps, lambda k, table: step(table, (first + k) % rows, x), table)
 
     random = np.random.default_rng(0)

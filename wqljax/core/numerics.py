@@ -41,12 +41,17 @@ def computed_once(x: Array) -> Array:
 computed_once.defjvps(lambda tangent, _result, _x: tangent)
 
 
+def hidden_one(x: Array) -> Array:
+    """Whole ones, which XLA takes to depend on 32-bit `x`. LLVM knows better, so they are free."""
+    return (lax.bitcast_convert_type(x, jnp.uint32) | 1) & 1
+
+
 def stored(x: Array) -> Array:
-    """`x`, at no cost. XLA repeats no division in its readers, and LLVM sees that this is by 1."""
+    """`x`, kept in memory: XLA repeats cheap arithmetic in each reader, but no division."""
     if x.dtype.itemsize != 4:
         return x
     bits = lax.bitcast_convert_type(x, jnp.uint32)
-    return lax.bitcast_convert_type(lax.div(bits, (bits | 1) & 1), x.dtype)
+    return lax.bitcast_convert_type(lax.div(bits, hidden_one(x)), x.dtype)
 
 
 def reused(x: Array) -> Array:

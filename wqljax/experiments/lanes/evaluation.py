@@ -14,17 +14,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend.core import Jaxpr, JaxprEqn, Var
 
-from wqljax.core.numerics import REUSED, stored
+from wqljax.core.numerics import REUSED, hidden_one, stored
 from wqljax.experiments.lanes import normals, small_arrays, tables
 from wqljax.experiments.lanes.survey import LoopParts, differing_carry, loop_parts
 from wqljax.experiments.mapped import FIRST, LAST, Mapped, apply, evaluate, is_computed_once
 
-# XLA may end each of these with a multiplication.
-_PRODUCTS = {"mul", "div", "integer_pow", "square", "exp", "exp2"}
-_ELEMENTWISE = _PRODUCTS | {
-    *("add", "sub", "neg", "abs", "max", "min", "log", "sqrt", "pow", "floor", "ceil", "erf_inv"),
+# XLA may end each with a multiplication, or estimate 1 / sqrt in a way that follows the width.
+_ROUNDED = {"mul", "div", "integer_pow", "square", "exp", "exp2", "sqrt"}
+_ELEMENTWISE = _ROUNDED | {
+    *("add", "sub", "neg", "abs", "max", "min", "log", "pow", "floor", "ceil", "erf_inv"),
     *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not", "select_n"),
     *("shift_left", "shift_right_logical", "shift_right_arithmetic", "convert_element_type"),
 }
@@ -63,18 +63,22 @@ class Lanes:
         return apply(jaxpr, equation, values)
 
     def _elementwise(self, jaxpr: Jaxpr, equation: Any, values: list[Mapped]) -> Mapped:
-        def rounded(result: Array) -> Array:
-            is_product = equation.primitive.name in _PRODUCTS and result.dtype == self.zero.dtype
-            return lax.add(result, self.zero) if is_product else result
+        name, aval = equation.primitive.name, equation.outvars[0].aval
+        is_rounded = name in _ROUNDED and aval.dtype == self.zero.dtype
 
         def compute(*arrays: Array) -> Array:
-            return rounded(equation.primitive.bind(*arrays, **equation.params))
+            if is_rounded and name == "div" and isinstance(equation.invars[1], Var):
+                return lax.add(_true_quotient(*arrays), self.zero)
+            result = equation.primitive.bind(*arrays, **equation.params)
+            return lax.add(result, self.zero) if is_rounded else result
 
         if all(x.axis is None for x in values):
-            return Mapped(rounded(apply(jaxpr, equation, values)[0].array))
+            if is_rounded:
+                return Mapped(compute(*(x.array for x in values)))
+            return apply(jaxpr, equation, values)[0]
         if small_arrays.stays_split(equation, values):
             return small_arrays.each(compute, equation, values, self.count)
-        shape = (*equation.outvars[0].aval.shape, self.count)
+        shape = (*aval.shape, self.count)
         arrays = [jnp.broadcast_to(x.along(LAST, self.count), shape) for x in values]
         return Mapped(compute(*arrays), LAST)
 
@@ -156,3 +160,9 @@ def _stored(value: Mapped) -> Mapped:
     if isinstance(value, small_arrays.Split):
         return small_arrays.Split(map(stored, value.vectors), value.shape)
     return Mapped(stored(jnp.asarray(value.array)), value.axis)
+
+
+def _true_quotient(x: Array, divisor: Array) -> Array:
+    """XLA multiplies by the reciprocal of a divisor that it sees is the same for all of `x`."""
+    bits = lax.bitcast_convert_type(divisor, jnp.uint32) * hidden_one(x)
+    return x / lax.bitcast_convert_type(bits, jnp.float32)
