@@ -132,6 +132,15 @@ def test_a_folder_that_is_not_this_sweeps_is_refused_and_left_alone(tmp_path):
     refused(FileExistsError, "holds a training's checkpoints")
 
 
+@pytest.mark.parametrize("text", ['{"method": "bayes"}', '{"format_version": 1}'])
+def test_the_users_own_sweep_json_is_neither_replaced_nor_removed(text, tmp_path):
+    (tmp_path / "sweep.json").write_text(text)
+    with pytest.raises(ValueError, match=r"sweep\.json .* not written by wqljax"):
+        count_in(tmp_path, SEEDS)
+    pieces.discard(tmp_path, '{"epochs": 6}', np.array(SEEDS))
+    assert (tmp_path / "sweep.json").read_text() == text
+
+
 def test_only_what_is_safe_elsewhere_is_discarded(tmp_path):
     count_in(tmp_path, [1, 2])
     count_in(tmp_path, [3, 4])

@@ -38,16 +38,19 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def read_versioned(file: Path, latest: int) -> dict[str, Any]:
+    unknown = ValueError(f"{file} is damaged, or was not written by wqljax")
     try:
         manifest = json.loads(file.read_bytes())
         version = manifest["format_version"]
     except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{file} is damaged, or was not written by wqljax") from error
+        raise unknown from error
     if version not in range(1, latest + 1):
         raise ValueError(
             f"{file} has format version {version}, and this wqljax reads up to {latest}; "
             "upgrade wqljax"
         )
+    if not isinstance(manifest.get("experiment"), dict):
+        raise unknown
     return manifest
 
 

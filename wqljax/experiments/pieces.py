@@ -129,13 +129,17 @@ def _claim(folder: Path, experiment: str) -> None:
 
 
 def _check_owner(folder: Path, experiment: str) -> None:
-    # An attempt that ended before its first save has no claim on the folder.
-    if not _files(folder):
-        return
+    has_work = bool(_files(folder))
     if not (folder / MANIFEST).exists():
-        raise FileExistsError(f"{folder} has {_PIECES} but no {MANIFEST}; choose another folder")
+        if has_work:
+            raise FileExistsError(
+                f"{folder} has {_PIECES} but no {MANIFEST}; choose another folder"
+            )
+        return
+    # Read in any case, since a file of that name may be the user's own.
     stored = checkpoints.read_versioned(folder / MANIFEST, FORMAT_VERSION)["experiment"]
-    if changes := changes_beyond_seeds(stored, json.loads(experiment)):
+    # An attempt that ended before its first save has no claim on the folder.
+    if has_work and (changes := changes_beyond_seeds(stored, json.loads(experiment))):
         raise checkpoints.from_other_settings(folder, changes)
 
 
