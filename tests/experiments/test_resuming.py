@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from tests.experiments.toy import count_in
+from tests.support import run_python
 from wqljax.experiments import pieces
 
 SEEDS = [50, 10, 20, 40, 30]
@@ -70,6 +71,42 @@ def test_ctrl_c_and_sigterm_save_at_once(number, raised, tmp_path):
     with pytest.raises(raised):
         count_in(tmp_path, SEEDS, seconds=1e9, on_call=lambda _: signal.raise_signal(number))
     assert count_in(tmp_path, SEEDS) == 60 - 4
+
+
+_ENDLESS_EPOCH = """
+import os, signal, threading, time
+from pathlib import Path
+import jax
+from tests.experiments import toy
+from wqljax.experiments.jobs import Batch
+
+def advance(self, context, settings, state, epoch):
+    counts = jax.lax.while_loop(lambda x: x[0] != 0, lambda x: x | 1, state[0])
+    return state, {"count": counts.sum()}
+
+def keep_pressing():
+    while True:
+        time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGINT)
+
+def receive(self, receive=Batch._receive):
+    threading.Thread(target=keep_pressing).start()
+    return receive(self)
+
+toy.Counter.advance, Batch._receive = advance, receive
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+signal.alarm(300)
+try:
+    # XLA would run a smaller one on the calling thread.
+    toy.count_in(Path("run"), [1], size=10_000)
+except KeyboardInterrupt:
+    print("stopped", flush=True)
+    os._exit(0)
+"""
+
+
+def test_a_second_ctrl_c_does_not_wait_for_the_epoch(tmp_path):
+    assert run_python("-c", _ENDLESS_EPOCH, cwd=tmp_path) == "stopped\n"
 
 
 @pytest.mark.parametrize("damage", [lambda x: x[:200], lambda x: x[:-900] + b"?" + x[-899:]])

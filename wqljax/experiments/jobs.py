@@ -157,6 +157,8 @@ class Batch:
 
     def _receive(self) -> int:
         count, reports = self._queued.popleft()
+        # Unlike the wait in a copy to the host, this one hears Ctrl-C.
+        jax.block_until_ready(reports)
         curves, finals = self._job.digest(self._to_host(reports, slice(count))), {}
         if self._done + count == self._job.epochs:
             finals = self._to_host(self._call(phases.finish, (), (self._numbers, self._states)))
