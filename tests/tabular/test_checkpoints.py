@@ -76,6 +76,12 @@ def test_saved_results_count_as_done_and_give_way_to_more_seeds(tmp_path, saves)
     xr.testing.assert_identical(wq.load_results(tmp_path), more)
 
 
+def test_some_seeds_of_saved_results_record_only_those_seeds(tmp_path, saves):
+    wq.save_results(stored_sweep(None, 2), tmp_path)
+    assert json.loads(stored_sweep(tmp_path, 1).attrs["experiment"])["seeds"] == 1
+    assert not saves
+
+
 def test_an_edit_to_an_agent_is_refused_and_one_beside_it_is_not(tmp_path, monkeypatch, saves):
     def agent_from(text):
         (tmp_path / "edited_agent.py").write_text(text)

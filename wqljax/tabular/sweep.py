@@ -159,7 +159,7 @@ def _saved_beside(store: Store, plan: Plan) -> xr.Dataset | None:
         dims = tuple(dim for dim in (*plan.lead, "seed", "epoch") if dim not in plan.unlabelled)
         if stored is not None and "regret" in stored and stored["regret"].dims == dims:
             found = np.intersect1d(wanted, stored["seed"])
-            return stored.sel(seed=found) if len(found) else None
+            return reuse.only_seeds(stored, found) if len(found) else None
     return None
 
 
