@@ -1,4 +1,5 @@
 import os
+import signal
 
 import jax
 import numpy as np
@@ -44,6 +45,24 @@ def initialized(monkeypatch):
 def test_without_the_variables_jax_is_left_to_detect_the_cluster(command, initialized):
     assert "found no SLURM" in command("run chain --distributed", status=2)
     assert initialized == [{}]
+
+
+@pytest.mark.parametrize(
+    ("before", "meanwhile"),
+    [(signal.default_int_handler, signal.SIG_DFL), (signal.SIG_IGN, signal.SIG_IGN)],
+)
+def test_ctrl_c_needs_no_python_while_jax_waits_for_the_others(
+    before, meanwhile, command, initialized, monkeypatch, request
+):
+    def wait(**_):
+        seen.append(signal.getsignal(signal.SIGINT))
+        raise jax.errors.JaxRuntimeError("DEADLINE_EXCEEDED")
+
+    seen, own = [], signal.signal(signal.SIGINT, before)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, own))
+    monkeypatch.setattr(jax.distributed, "initialize", wait)
+    assert "could not join" in command("run chain --distributed", status=2)
+    assert [*seen, signal.getsignal(signal.SIGINT)] == [meanwhile, before]
 
 
 @pytest.mark.parametrize(

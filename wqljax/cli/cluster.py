@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import signal
 from collections.abc import Iterator
 from typing import Any
 
@@ -37,7 +38,7 @@ def _join() -> None:
     jax.config.update("jax_enable_preemption_service", False)
     # No computation spans processes, so they need no connections but to the coordinator.
     jax.config.update("jax_cpu_collectives_implementation", None)
-    with before_abort(lambda: end_process(_NOT_JOINED)):
+    with before_abort(lambda: end_process(_NOT_JOINED)), _ended_by_ctrl_c():
         try:
             jax.distributed.initialize(heartbeat_timeout_seconds=_HEARTBEAT_SECONDS, **given)
             # Every process must take part in this, so it comes before anything that can fail.
@@ -49,6 +50,17 @@ def _join() -> None:
             ) from error
         except jax.errors.JaxRuntimeError as error:
             raise ConnectionError(f"{_NOT_JOINED} ({error!s:.200})") from error
+
+
+@contextlib.contextmanager
+def _ended_by_ctrl_c() -> Iterator[None]:
+    """JAX waits minutes for a missing process, and Python's handler gets no turn meanwhile."""
+    with contextlib.ExitStack() as stack:
+        # A job in the background ignores Ctrl-C.
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            stack.callback(signal.signal, signal.SIGINT, signal.default_int_handler)
+        yield
 
 
 def _given_by_environment() -> dict[str, Any]:
