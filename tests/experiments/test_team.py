@@ -17,6 +17,7 @@ from wqljax.cli.cluster import _join
 from wqljax.experiments import lifeline, team
 
 SEEDS = [1, 2, 3, 4]
+DYING = Path("dying")
 
 
 def until_another_fails():
@@ -27,6 +28,9 @@ def until_another_fails():
                 both.check()
             except ConnectionError:
                 return
+            # No sooner, or a busy machine could make a live process seem dead.
+            if DYING.exists():
+                lifeline.SILENT_SECONDS = 1
             time.sleep(0.01)
 
 
@@ -64,6 +68,11 @@ def interrupt():
     raise KeyboardInterrupt
 
 
+def die():
+    DYING.touch()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def work_together():
     own = Path(f"machine-{jax.process_index()}")
     # Several messages for each exchange, each in several parts.
@@ -82,8 +91,7 @@ def main(victim):
     _join()
     if victim == 1:
         print(json.dumps(work_together()), flush=True)
-    lifeline.SILENT_SECONDS = 3
-    stop_midway(victim, lambda: os.kill(os.getpid(), signal.SIGKILL), Path("killed"))
+    stop_midway(victim, die, Path("killed"))
 
 
 @pytest.fixture(scope="module")

@@ -126,13 +126,12 @@ class Lifeline:
             self._end_once_saved()
 
     def _note_silence(self, heard: Counter[tuple[int, bytes | None]]) -> None:
+        limit = round(SILENT_SECONDS / _BEAT_SECONDS)
         for (other, beat), times in heard.items():
-            if times != round(SILENT_SECONDS / _BEAT_SECONDS):
-                continue
             who = f"process {other} of {self.size}"
-            if beat is None:
+            if beat is None and times == limit:
                 print(f"wqljax: waiting for {who} to make the same call", file=sys.stderr)
-            else:
+            elif beat is not None and times >= limit:
                 self._loss = f"{who} has died: it gave no sign for {SILENT_SECONDS:g} seconds"
 
 
