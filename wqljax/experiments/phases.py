@@ -12,7 +12,7 @@ from wqljax.experiments import kernels
 from wqljax.experiments.batching import Skeleton
 from wqljax.experiments.memory import bytes_of
 
-_MOST_EPOCHS_PER_CALL, _REPORT_BYTES_PER_CALL = 128, 2**16
+MOST_EPOCHS_PER_CALL, REPORT_BYTES_PER_CALL = 128, 2**16
 # Every call copies the state, so a large one gets more epochs: reports of up to this share of it.
 _STATE_BYTES_PER_REPORT_BYTE = 64
 
@@ -74,7 +74,7 @@ def advance(program: Program, skeleton: Skeleton, shared: Any, run: Any) -> tupl
         return program.advance(context, skeleton.fill(numbers), state, epoch)
 
     _, report = one_epoch.eval_shape(context, numbers, state, first)
-    room = max(1, min(_MOST_EPOCHS_PER_CALL, _REPORT_BYTES_PER_CALL // bytes_of(report)))
+    room = max(1, min(MOST_EPOCHS_PER_CALL, REPORT_BYTES_PER_CALL // bytes_of(report)))
     room = max(room, bytes_of(state) // (_STATE_BYTES_PER_REPORT_BYTE * bytes_of(report)))
     blank = jax.tree.map(lambda x: jnp.zeros((room, *x.shape), x.dtype), report)
 

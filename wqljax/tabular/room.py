@@ -8,6 +8,7 @@ from wqljax.core.particles import Particles
 from wqljax.experiments import kernels
 from wqljax.experiments.batching import Group
 from wqljax.experiments.memory import bytes_of, free_device_memory, free_host_memory, size_text
+from wqljax.experiments.phases import MOST_EPOCHS_PER_CALL, REPORT_BYTES_PER_CALL
 from wqljax.experiments.streams import GENERATOR
 from wqljax.mdps.spec import TaskSpec
 from wqljax.tabular.plan import Plan
@@ -16,8 +17,8 @@ from wqljax.tabular.plan import Plan
 _RESULT_COPIES = 2
 # Before, between and after two queued calls, and what a call works in or a save packs.
 _STATE_COPIES = 5
-# Of two queued calls, and on the host. A call reports up to 64 kB a run, or else one epoch.
-_REPORT_COPIES, _MOST_EPOCHS_PER_CALL, _REPORT_BYTES_PER_CALL = 3, 128, 2**16
+# Of two queued calls, and on the host.
+_REPORT_COPIES = 3
 # A block of steps' random numbers, for each run that goes side by side with others.
 _DRAWS_BYTES = 2**16
 
@@ -82,7 +83,7 @@ def _needs(plan: Plan, group: Group, spec: TaskSpec) -> _Needs:
     epoch = 12 + 4 * plan.greedy_return + 16 * plan.average_loss
     epoch += 8 * len(plan.track_states) * spec.num_actions
     report = epoch + pairs * plan.greedy_return
-    reports = max(report, min(_MOST_EPOCHS_PER_CALL * report, _REPORT_BYTES_PER_CALL))
+    reports = max(report, min(MOST_EPOCHS_PER_CALL * report, REPORT_BYTES_PER_CALL))
     draws = 0 if kernels.runs_in_turn(jax.local_devices()) else _DRAWS_BYTES
     working = _STATE_COPIES * state + _REPORT_COPIES * reports + 2 * final + draws
     name = type(group.skeleton.fill(numbers)).__name__
