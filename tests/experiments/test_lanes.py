@@ -91,6 +91,49 @@ def test_lanes_agree_with_vmap_and_exactly_with_lone_runs(step, rows):
     assert suits_lanes(traced.jaxpr, [False, True, True, True]) == (step in IN_LANES)
 
 
+def in_lanes(run, batch):
+    return jax.jit(lambda batch, zero: over_runs(run, None, batch, zero))(batch, np.float32(-0.0))
+
+
+def test_an_index_may_have_a_type_too_narrow_for_the_tables_length():
+    def run(_, own):
+        table, at = own
+        row = lax.dynamic_slice(table, [at], [1])
+        return lax.dynamic_update_slice(table.at[at + 1].add(row[0]), -row, [at])
+
+    tables, at = np.tile(np.arange(300, dtype=np.float32), (8, 1)), np.uint8(30 * np.arange(8))
+    expected = tables.copy()
+    expected[range(8), at], expected[range(8), at + 1] = -1.0 * at, 2.0 * at + 1
+    assert_array_equal(in_lanes(run, (tables, at)), expected)
+
+
+@pytest.mark.parametrize("rows", [5, 12])
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_code_does_not_grow_with_a_long_row(is_shared, rows):
+    def run(_, own):
+        table, at = own
+
+        def step(k, table):
+            return with_entry(table, entry(table, at) + 1, k if is_shared else at + k)
+
+        return lax.fori_loop(3, 4, step, table)
+
+    def batch(width):
+        return np.arange(8 * rows * width).reshape(8, rows, width), np.arange(8) % 2
+
+    def lines(width):
+        traced = jax.make_jaxpr(lambda batch, zero: over_runs(run, None, batch, zero))
+        return str(traced(batch(width), np.float32(-0.0))).count(" = ")
+
+    assert lines(200) == lines(100)
+    expected, at = batch(100)
+    expected[range(8), 3 if is_shared else at + 3] = expected[range(8), at] + 1
+    assert_array_equal(in_lanes(run, batch(100)), expected)
+    # An epoch's report is written so, and asking for a long one must not change a run's bits.
+    traced = jax.make_jaxpr(run)(None, [x[0] for x in batch(100)])
+    assert suits_lanes(traced.jaxpr, [True, True]) == is_shared
+
+
 def test_erf_inv_matches_scipy_out_to_the_last_float():
     edge = 1 - np.geomspace(6e-8, 0.1, 500)
     x = np.float32([*np.linspace(-1, 1, 2_001), *edge, *-edge, 1e-30, 1.5, np.nan])

@@ -54,10 +54,13 @@ class Lanes:
             return self.call(jax.make_jaxpr(normals.erf_inv)(equation.invars[0].aval), values)
         if name in _ELEMENTWISE:
             return [self._elementwise(jaxpr, equation, values)]
-        if name == "dynamic_slice" and any(differs[1:]) and tables.is_one_row(equation):
+        is_own_read = name == "dynamic_slice" and any(differs[1:])
+        if is_own_read and tables.is_one_row(equation) and tables.is_short(equation):
             return [tables.read(equation, values, self.count)]
         if name in tables.WRITES and any(differs):
-            return [tables.write(equation, values, self.count)]
+            if tables.is_short(equation):
+                return [tables.write(equation, values, self.count)]
+            return [tables.write_in_one_place(values, self.count)]
         if name in small_arrays.MOVES and small_arrays.can_split(equation, values):
             return [small_arrays.move(equation, values, self.count)]
         return apply(jaxpr, equation, values)

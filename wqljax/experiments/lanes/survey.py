@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from wqljax.experiments.lanes.small_arrays import LARGEST_SMALL_ARRAY
-from wqljax.experiments.lanes.tables import WRITES, is_one_row
+from wqljax.experiments.lanes.tables import WRITES, is_in_one_place, is_one_row, is_short
 from wqljax.experiments.mapped import inlined
 
 
@@ -65,7 +65,7 @@ def differing_outputs(jaxpr: Jaxpr, differ: Sequence[bool]) -> list[bool]:
             outputs = differing_carry(loop, inputs)
         else:
             outputs = [any(inputs)] * count
-            if any(inputs) and any(map(_holds_loop_or_write, jaxprs_in_params(equation.params))):
+            if any(inputs) and _is_beyond_lanes(equation, inputs):
                 raise NeedsOwnLoopError
         marked.update(var for var, x in zip(equation.outvars, outputs, strict=True) if x)
     return flags(jaxpr.outvars)
@@ -90,6 +90,12 @@ def _all_equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
         yield equation
         for inner in jaxprs_in_params(equation.params):
             yield from _all_equations(inner)
+
+
+def _is_beyond_lanes(equation: JaxprEqn, differ: Sequence[bool]) -> bool:
+    if equation.primitive.name in WRITES:
+        return not (is_short(equation) or is_in_one_place(equation, differ))
+    return any(map(_holds_loop_or_write, jaxprs_in_params(equation.params)))
 
 
 def _holds_loop_or_write(jaxpr: Jaxpr) -> bool:

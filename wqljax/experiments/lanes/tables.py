@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from wqljax.experiments.lanes.small_arrays import Split, vectors_of
+from wqljax.experiments.lanes.small_arrays import LARGEST_SMALL_ARRAY, Split, vectors_of
 from wqljax.experiments.mapped import FIRST, LAST, Mapped
 
 _COMBINE: dict[str, Any] = {
@@ -61,10 +61,17 @@ def is_one_row(equation: JaxprEqn) -> bool:
     return math.prod(window[: _depth(shapes[0], window)]) == 1 and math.prod(window) > 0
 
 
+def is_short(equation: JaxprEqn) -> bool:
+    """Whether a row is short enough to have code of its own for each of its numbers."""
+    name = equation.primitive.name
+    row = equation.invars[2 if name in _COMBINE else 1] if name in WRITES else equation.outvars[0]
+    return 0 < math.prod(_shapes([row])[0]) <= LARGEST_SMALL_ARRAY
+
+
 def read(equation: JaxprEqn, values: Sequence[Mapped], lanes: int) -> Split:
     """`dynamic_slice`."""
     shape, window = _shapes(equation.invars)[0], equation.params["slice_sizes"]
-    index = [x.array for x in values[1 : 1 + _depth(shape, window)]]
+    index = [_widened(x.array) for x in values[1 : 1 + _depth(shape, window)]]
     return Split(_read_row(values[0], index, shape, lanes), window)
 
 
@@ -72,15 +79,31 @@ def write(equation: JaxprEqn, values: Sequence[Mapped], lanes: int) -> Flat:
     """`dynamic_update_slice`, or `table.at[i, j, ...].set(row)`, `.add(row)` and the like."""
     table, (shape, *others) = values[0], _shapes(equation.invars)
     if equation.primitive.name not in _COMBINE:
-        index = [x.array for x in values[2 : 2 + _depth(shape, others[0])]]
+        index = [_widened(x.array) for x in values[2 : 2 + _depth(shape, others[0])]]
         return _write_row(table, index, shape, vectors_of(values[1], lanes))
-    index = vectors_of(values[1], lanes)
+    index = list(map(_widened, vectors_of(values[1], lanes)))
     old = _read_row(table, index, shape, lanes)
     new = list(map(_COMBINE[equation.primitive.name], old, vectors_of(values[2], lanes)))
     if equation.params["mode"] != lax.GatherScatterMode.CLIP:
         for at, size in zip(index, shape, strict=False):
             new = [jnp.where((at >= 0) & (at < size), *both) for both in zip(new, old, strict=True)]
     return _write_row(table, index, shape, new)
+
+
+def is_in_one_place(equation: JaxprEqn, differ: Sequence[bool]) -> bool:
+    """Whether this is a `dynamic_update_slice` at the same index in every lane."""
+    return equation.primitive.name == "dynamic_update_slice" and not any(differ[2:])
+
+
+def write_in_one_place(values: Sequence[Mapped], lanes: int) -> Mapped:
+    """All lanes' rows at once. `vmap` would make a scatter of it."""
+    table, row, *index = values
+    axis = FIRST if table.axis is None else table.axis
+    corner = [x.array for x in index]
+    lane = jnp.zeros_like(corner[0])
+    corner = [lane, *corner] if axis == FIRST else [*corner, lane]
+    arrays = table.along(axis, lanes), row.along(axis, lanes)
+    return Mapped(lax.dynamic_update_slice(*arrays, corner, allow_negative_indices=False), axis)
 
 
 def _read_row(table: Mapped, index: list[Array], shape: Sequence[int], lanes: int) -> list[Array]:
@@ -135,6 +158,11 @@ def _row_number(index: list[Array], shape: Sequence[int], lanes: int) -> Array:
     for at, size in zip(index, shape, strict=False):
         row = row * size + jnp.clip(at, 0, size - 1).astype(jnp.int32)
     return row
+
+
+def _widened(index: Array) -> Array:
+    """A table's length may not fit a narrow index's own type."""
+    return index if jnp.result_type(index).itemsize >= 4 else jnp.asarray(index, jnp.int32)
 
 
 def _depth(shape: Sequence[int], window: Sequence[int]) -> int:
