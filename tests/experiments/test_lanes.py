@@ -8,6 +8,7 @@ from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special
 
+from wqljax.core.policies import greedy_policy
 from wqljax.experiments.lanes.batches import over_runs
 from wqljax.experiments.lanes.normals import erf_inv
 from wqljax.experiments.lanes.survey import suits_lanes
@@ -107,6 +108,18 @@ def test_an_index_may_have_a_type_too_narrow_for_the_tables_length():
     assert_array_equal(in_lanes(run, (tables, at)), expected)
 
 
+@pytest.mark.parametrize("wrap", [jax.jit, jax.custom_jvp])
+def test_a_users_function_may_be_called_computed_once(wrap):
+    def computed_once(x):
+        return 2 * x
+
+    function = wrap(computed_once)
+    if wrap is jax.custom_jvp:
+        function.defjvps(lambda tangent, *_: 2 * tangent)
+    x = np.arange(8, dtype=np.float32)
+    assert_array_equal(in_lanes(lambda _, x: function(x), x), 2 * x)
+
+
 @pytest.mark.parametrize("rows", [5, 12])
 @pytest.mark.parametrize("is_shared", [True, False])
 def test_code_does_not_grow_with_a_long_row(is_shared, rows):
@@ -132,6 +145,15 @@ def test_code_does_not_grow_with_a_long_row(is_shared, rows):
     # An epoch's report is written so, and asking for a long one must not change a run's bits.
     traced = jax.make_jaxpr(run)(None, [x[0] for x in batch(100)])
     assert suits_lanes(traced.jaxpr, [True, True]) == is_shared
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_an_agent_may_vmap_a_policy_over_any_axis(axis):
+    def run(_, scores):
+        return jax.vmap(lambda row: greedy_policy(row, None), axis, axis)(scores)
+
+    scores = np.float32(np.random.default_rng(0).normal(size=(8, 3, 3)))
+    assert_array_equal(in_lanes(run, scores), scores == scores.max(2 - axis, keepdims=True))
 
 
 def test_erf_inv_matches_scipy_out_to_the_last_float():

@@ -43,8 +43,13 @@ def inlined(equation: JaxprEqn) -> Any:
 
 
 def is_computed_once(equation: JaxprEqn) -> bool:
-    inner = inlined(equation)
-    return bool(inner) and inner.jaxpr.debug_info.func_name == computed_once.fun.__name__
+    """Told by where it is defined, since a user's function may have the same name."""
+    inner, code = inlined(equation), computed_once.fun.__code__
+    source = f"{code.co_name} at {code.co_filename}:"
+    if not inner or not inner.jaxpr.debug_info.func_src_info.startswith(source):
+        return False
+    # Under `vmap` over a later axis it also moves that axis, and so is no longer the identity.
+    return all(eqn.primitive.name != "transpose" for eqn in inner.jaxpr.eqns)
 
 
 def evaluate(
