@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import special
 
@@ -154,6 +156,14 @@ def test_an_agent_may_vmap_a_policy_over_any_axis(axis):
 
     scores = np.float32(np.random.default_rng(0).normal(size=(8, 3, 3)))
     assert_array_equal(in_lanes(run, scores), scores == scores.max(2 - axis, keepdims=True))
+
+
+def test_what_vmap_cannot_do_runs_in_turn():
+    double = Primitive("double")
+    double.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(double, mlir.lower_fun(lambda x: 2 * x, multiple_results=False))
+    x = np.arange(8, dtype=np.float32)
+    assert_array_equal(in_lanes(lambda _, x: double.bind(x), x), 2 * x)
 
 
 def test_erf_inv_matches_scipy_out_to_the_last_float():

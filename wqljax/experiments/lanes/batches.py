@@ -1,5 +1,7 @@
 """A device's share of a batch, cut into sets of lanes."""
 
+import contextlib
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -21,30 +23,36 @@ _MOST_LANES = 64
 
 def over_runs(function: Callable[[Any, Any], Any], shared: Any, batch: Any, zero: Array) -> Any:
     """`function(shared, run)` for each run: in lanes if that is quicker, and else in turn."""
-    runs = len(jax.tree.leaves(batch)[0])
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(
         shared, jax.tree.map(lambda x: x[0], batch)
     )
-    common, own = list(map(Mapped, jax.tree.leaves(shared))), jax.tree.leaves(batch)
-    if not suits_lanes(traced.jaxpr, [False] * len(common) + [True] * len(own)):
-        consts = [traced.consts, *jax.tree.leaves(shared)]
-        outputs = lax.map(lambda run: jax.core.eval_jaxpr(traced.jaxpr, *consts, *run), own)
-    elif runs < _VECTOR:
+    common, own = jax.tree.leaves(shared), jax.tree.leaves(batch)
+    restore = functools.partial(jax.tree.unflatten, jax.tree.structure(shapes))
+    if suits_lanes(traced.jaxpr, [False] * len(common) + [True] * len(own)):
+        # Some operations have no rule for `vmap`.
+        with contextlib.suppress(NotImplementedError):
+            return restore(_in_lanes(traced, list(map(Mapped, common)), own, zero))
+    return restore(
+        lax.map(lambda run: jax.core.eval_jaxpr(traced.jaxpr, traced.consts, *common, *run), own)
+    )
+
+
+def _in_lanes(traced: Any, common: list[Mapped], own: list[Array], zero: Array) -> list[Array]:
+    runs = len(own[0])
+    if runs < _VECTOR:
 
         def alone(run: list[Array]) -> list[Array]:
             return [x.array for x in Lanes(1, zero).call(traced, [*common, *map(Mapped, run)])]
 
-        outputs = lax.map(alone, own)
-    else:
-        sets = math.ceil(runs / _MOST_LANES)
-        lanes = Lanes(_VECTOR * math.ceil(runs / sets / _VECTOR), zero)
+        return lax.map(alone, own)
+    sets = math.ceil(runs / _MOST_LANES)
+    lanes = Lanes(_VECTOR * math.ceil(runs / sets / _VECTOR), zero)
 
-        def together(members: list[Array]) -> list[Array]:
-            results = lanes.call(traced, [*common, *(Mapped(x, FIRST) for x in members)])
-            return [x.along(FIRST, lanes.count) for x in results]
+    def together(members: list[Array]) -> list[Array]:
+        results = lanes.call(traced, [*common, *(Mapped(x, FIRST) for x in members)])
+        return [x.along(FIRST, lanes.count) for x in results]
 
-        # Spare lanes repeat the last run.
-        members = np.minimum(np.arange(sets * lanes.count), runs - 1).reshape(sets, -1)
-        outputs = lax.map(lambda at: together([x[at] for x in own]), jnp.asarray(members))
-        outputs = [x.reshape(members.size, *x.shape[2:])[:runs] for x in outputs]
-    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+    # Spare lanes repeat the last run.
+    members = np.minimum(np.arange(sets * lanes.count), runs - 1).reshape(sets, -1)
+    outputs = lax.map(lambda at: together([x[at] for x in own]), jnp.asarray(members))
+    return [x.reshape(members.size, *x.shape[2:])[:runs] for x in outputs]
