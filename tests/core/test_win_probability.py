@@ -210,3 +210,12 @@ def test_the_gradient_for_three_gaussians_matches_finite_differences_of_the_refe
             by_std = (integrated_wins(m, s + nudge) - integrated_wins(m, s - nudge)) / (2 * step)
             assert_allclose(np.asarray(found.mean)[case, :, action], by_mean, atol=TOLERANCE)
             assert_allclose(np.asarray(found.std)[case, :, action], by_std, atol=TOLERANCE)
+
+
+@pytest.mark.parametrize("actions", [2, 3, 9])
+def test_a_posterior_of_nan_is_not_taken_for_one_that_cannot_win(actions):
+    policy = jax.jit(lambda mean, std: wq.posterior_policy(wq.Gaussian(mean, std)))
+    ones = np.ones(actions, np.float32)
+    for lost in np.where(np.eye(actions), np.nan, ones):
+        assert np.isnan(policy(lost, ones)).all()
+        assert np.isnan(policy(ones, lost)).all()

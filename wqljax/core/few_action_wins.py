@@ -37,9 +37,14 @@ def gaussian_wins(mean: Array, std: Array, offered: Array) -> Array:
 
     Within 2e-3 of the true values. `std` must be positive.
     """
+    wins = _duel(mean, std, offered) if len(mean) == 2 else _contest(mean, std, offered)
+    # Comparisons are false of NaN, which would otherwise pass for an action that cannot win.
+    is_lost = (offered[a] & jnp.isnan(mean[a] + std[a]) for a in range(len(mean)))
+    return jnp.where(functools.reduce(operator.or_, is_lost), jnp.nan, wins)
+
+
+def _contest(mean: Array, std: Array, offered: Array) -> Array:
     actions = len(mean)
-    if actions == 2:
-        return _duel(mean, std, offered)
     means, radii = list(mean), list(REACH * std)
 
     def end_above_floor(a: int) -> Array:
