@@ -1,1 +1,1 @@
-"""Many runs in the lanes of a CPU's vector unit, with the same bits as one run alone."""
+"""Many runs in the lanes of a CPU's vector unit."""
