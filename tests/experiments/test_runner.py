@@ -3,7 +3,7 @@
 import pytest
 
 from tests.experiments.toy import assert_counted, counting_job
-from wqljax.experiments import runner
+from wqljax.experiments import kernels, runner
 from wqljax.experiments.batching import group_settings
 
 
@@ -17,10 +17,15 @@ def test_every_epoch_of_every_run_is_made_once_and_lands_in_its_place(width):
 
 @pytest.mark.parametrize(
     ("runs", "size", "width"),
-    [(1, 1, 1), (5, 1, 3), (512, 1, 256), (514, 1, 129), (512, 2**25 - 16, 4), (8, 2**28, 1)],
+    [(1, 1, 1), (5, 1, 3), (512, 1, 256), (514, 1, 129), (512, 2**21 - 16, 4), (8, 2**28, 1)],
 )
-def test_batches_are_even_and_fit_in_half_a_gigabyte_on_each_of_two_devices(runs, size, width):
+def test_batches_are_even_and_fit_in_32_megabytes_on_each_of_two_cpus(runs, size, width):
     assert runner.fitting_width(counting_job([1], range(runs), 1, size)) == width
+
+
+def test_an_accelerators_batch_fits_in_half_a_gigabyte(monkeypatch):
+    monkeypatch.setattr(kernels, "runs_in_turn", lambda devices: False)
+    assert runner.fitting_width(counting_job([1], range(512), 1, 2**25 - 16)) == 4
 
 
 def test_numbers_share_a_group_and_choices_do_not():
