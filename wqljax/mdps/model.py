@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import json
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import scipy.sparse
 from wqljax.checks import check_choice, check_count, check_discount
 from wqljax.mdps import validation
 from wqljax.mdps.layouts import read_model
+from wqljax.mdps.naming import Names
 from wqljax.mdps.spec import TaskSpec
 
 
@@ -30,26 +32,37 @@ class FiniteMDP:
     """A task with finitely many states and actions, in float64. Build one with `from_arrays`.
 
     Memory follows the number of possible transitions, not states x states.
+
+    Attributes:
+        initial: [S] start probabilities.
+        terminal: [S] booleans, the states whose entry ends an episode.
+        available: [S, A] booleans, the actions that each state offers.
+        state_names, action_names: tuples of strings, or None.
     """
 
     num_states: int
     num_actions: int
     initial: np.ndarray
     terminal: np.ndarray
+    available: np.ndarray
+    state_names: tuple[str, ...] | None
+    action_names: tuple[str, ...] | None
     discount: float
     horizon: int | None
     name: str
     # The call that built the dynamics, for the record.
     _origin: str
-    # Sorted by state, then action. Every pair has at least one.
+    # Sorted by state, then action. A pair has some if, and only if, it is on offer.
     _outcomes: Outcomes
+    # The std of the Gaussian noise on each outcome's reward, or None if there is none.
+    _reward_std: np.ndarray | None
 
     def __post_init__(self) -> None:
         check_discount(self.discount)
         self.__dict__.update(discount=float(self.discount), name=str(self.name))
         if self.horizon is not None:
             self.__dict__.update(horizon=check_count("horizon", self.horizon))
-        for array in (self.initial, self.terminal, *self._outcomes):
+        for array in (self.initial, self.terminal, self.available, *self._outcomes):
             array.flags.writeable = False
 
     @classmethod
@@ -99,7 +112,10 @@ class FiniteMDP:
         )
 
     def to_arrays(self) -> tuple[np.ndarray, np.ndarray]:
-        """Dense transitions [S, A, S] and expected rewards [S, A]. Terminal states loop, unpaid."""
+        """Dense transitions [S, A, S] and expected rewards [S, A].
+
+        Terminal states loop, unpaid. A pair that is not on offer has zeros.
+        """
         outcomes = self._outcomes
         transitions = np.zeros((self.num_states, self.num_actions, self.num_states))
         np.add.at(transitions, outcomes[:3], outcomes.probability)
@@ -132,6 +148,11 @@ class FiniteMDP:
         digest = hashlib.sha256()
         for array in (self.initial, *self._outcomes):
             digest.update(array.astype("<f8").tobytes())
+        # Only when in use, so that a stored experiment without them is still recognised.
+        if self._reward_std is not None:
+            digest.update(b"reward_std" + self._reward_std.astype("<f8").tobytes())
+        if any(self._names):
+            digest.update(json.dumps(self._names).encode())
         shown = ("name", "num_states", "num_actions", "discount", "horizon")
         record = {field: getattr(self, field) for field in shown}
         return record | {"origin": self._origin, "sha256": digest.hexdigest()}
@@ -142,6 +163,10 @@ class FiniteMDP:
             f"discount={self.discount}, horizon={self.horizon})"
         )
 
+    @property
+    def _names(self) -> Names:
+        return Names(self.state_names, self.action_names)
+
     @functools.cached_property
     def _pairs(self) -> np.ndarray:
         """Each outcome's pair, numbered state·A + action."""
@@ -149,8 +174,12 @@ class FiniteMDP:
 
     @functools.cached_property
     def _expected_rewards(self) -> np.ndarray:
-        totals = np.bincount(self._pairs, self._outcomes.probability * self._outcomes.reward)
-        return totals.reshape(self.num_states, self.num_actions)
+        return self._expected(self._outcomes.reward)
+
+    def _expected(self, values: np.ndarray) -> np.ndarray:
+        """[S, A] means of a value that each outcome has; 0 for a pair that is not on offer."""
+        totals = np.bincount(self._pairs, self._outcomes.probability * values, self.available.size)
+        return totals.reshape(self.available.shape)
 
     @functools.cached_property
     def _continuation(self) -> scipy.sparse.csr_array:
@@ -178,17 +207,31 @@ def build_mdp(
     horizon: int | None,
     name: str,
     origin: str,
+    available: Any = None,
+    reward_std: Any = None,
+    state_names: Any = None,
+    action_names: Any = None,
 ) -> FiniteMDP:
-    """Check the outcomes, sort them, and take the rounding out of their sums."""
-    num_states = len(terminal)
-    pairs = outcomes.state * num_actions + outcomes.action
-    sums = validation.probability_sums(pairs, outcomes.probability, terminal, num_actions)
+    """Check the outcomes, sort them, and take the rounding out of their sums.
 
-    kept = (outcomes.probability > 0) & ~terminal[outcomes.state]
+    Outcomes of pairs that are not `available` are dropped unread. `reward_std` is a number, or
+    one for each outcome.
+    """
+    num_states = len(terminal)
+    names = Names.checked(state_names, action_names, (num_states, num_actions))
+    available = validation.offered_actions(available, terminal, num_actions, names)
+    needed = available & ~terminal[:, None]
+    pairs = outcomes.state * num_actions + outcomes.action
+    chances = np.where(available.ravel()[pairs], outcomes.probability, 0)
+    sums = validation.probability_sums(pairs, chances, needed, names)
+
+    kept = (chances > 0) & needed.ravel()[pairs]
     live = Outcomes(*(column[kept] for column in outcomes))
     live = live._replace(probability=live.probability / sums[pairs[kept]])
+    stds = np.broadcast_to(0.0 if reward_std is None else reward_std, kept.shape)[kept]
+    validation.check_outcome_values(pairs[kept], live.reward, stds, num_actions, names)
     # An episode that starts in a terminal state ends at its first step, unpaid.
-    state, action = np.nonzero(np.broadcast_to(terminal[:, None], (num_states, num_actions)))
+    state, action = np.nonzero(available & terminal[:, None])
     ones = np.ones(len(state))
     loops = Outcomes(state, action, state, ones, 0 * ones, ones.astype(bool))
 
@@ -197,11 +240,15 @@ def build_mdp(
     return FiniteMDP(
         num_states=num_states,
         num_actions=num_actions,
-        initial=validation.start_probabilities(initial, num_states),
+        initial=validation.start_probabilities(initial, num_states, names),
         terminal=terminal,
+        available=available,
+        state_names=names.states,
+        action_names=names.actions,
         discount=discount,
         horizon=horizon,
         name=name,
         _origin=origin,
         _outcomes=Outcomes(*(column[order] for column in merged)),
+        _reward_std=np.concatenate([stds, loops.reward])[order] if stds.any() else None,
     )

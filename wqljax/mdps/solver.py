@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from wqljax.mdps.linear import DIRECT_SOLVE_LIMIT, chain_values
-from wqljax.mdps.lookahead import Sweeper, toward
+from wqljax.mdps.lookahead import Sweeper, offered, toward
 from wqljax.mdps.model import FiniteMDP, check_task
 from wqljax.mdps.returns import episode_returns, policy_chain
-from wqljax.mdps.validation import policy_probabilities
+from wqljax.mdps.validation import check_policy_is_offered, policy_probabilities
 
 # Values this close, relative to the terms that they sum, differ by rounding alone.
 _TIE_TOLERANCE = 1e-12
@@ -22,7 +22,7 @@ class Solution:
     """A policy and its exact values.
 
     Attributes:
-        q: [S, A] discounted action values.
+        q: [S, A] discounted action values; -inf for an action that is not on offer.
         v: [S] discounted state values.
         policy: from `solve`, [S] actions; from `evaluate_policy`, [S, A] probabilities.
         start_value: `v` averaged over the start states.
@@ -48,7 +48,7 @@ def solve(mdp: FiniteMDP) -> Solution:
     """
     check_task(mdp)
     states, rewards = np.arange(mdp.num_states), mdp._expected_rewards
-    q, slack = rewards, np.zeros_like(rewards)
+    q, slack = offered(mdp, rewards), np.zeros_like(rewards)
     sweep, actions = Sweeper(mdp), q.argmax(axis=1)
     tried: set[bytes] = set()
     while True:
@@ -59,7 +59,7 @@ def solve(mdp: FiniteMDP) -> Solution:
             actions = _guess(mdp, sweep, q, actions, is_first=not tried)
 
         v, scale = _discounted_values(mdp, _one_hot(mdp, actions))
-        q = _backup(mdp, rewards, v)
+        q = offered(mdp, _backup(mdp, rewards, v))
         slack = _TIE_TOLERANCE * _backup(mdp, np.abs(rewards), scale) + np.finfo(float).tiny
         is_best = _is_best(q, slack)
         # Rounding could make two equally good policies take turns, so a repeat ends the search.
@@ -76,13 +76,15 @@ def evaluate_policy(mdp: FiniteMDP, policy: Any) -> Solution:
     """The exact values of a policy, given as [S] actions or [S, A] probabilities."""
     check_task(mdp)
     probabilities = policy_probabilities(policy, mdp.num_states, mdp.num_actions)
+    check_policy_is_offered(probabilities, mdp.available, mdp._names)
     v, _ = _discounted_values(mdp, probabilities)
-    return _solution(mdp, _backup(mdp, mdp._expected_rewards, v), v, probabilities, probabilities)
+    q = offered(mdp, _backup(mdp, mdp._expected_rewards, v))
+    return _solution(mdp, q, v, probabilities, probabilities)
 
 
 def uniform_return(mdp: FiniteMDP) -> float:
-    """The episode return of the policy that picks every action equally often."""
-    uniform = np.full((1, mdp.num_states, mdp.num_actions), 1 / mdp.num_actions)
+    """The episode return of the policy that picks every action on offer equally often."""
+    uniform = (mdp.available / mdp.available.sum(axis=1, keepdims=True))[None]
     if mdp.horizon is None or mdp.num_states > min(mdp.horizon // 10, DIRECT_SOLVE_LIMIT):
         return float(episode_returns(mdp, uniform)[0])
     # A random walk is slow to settle, so over a long horizon repeated squaring is far quicker.
@@ -107,11 +109,12 @@ def _guess(
     mdp: FiniteMDP, sweep: Sweeper, q: np.ndarray, actions: np.ndarray, *, is_first: bool
 ) -> np.ndarray:
     """The next policy to evaluate on a large task, where sweeps are dear."""
+    choices = mdp.available.sum(axis=1)
     for _ in range(_SWEEPS_PER_ROUND // _SWEEPS_PER_LOOK):
         q = sweep(q, _SWEEPS_PER_LOOK)
-        slack = _TIE_TOLERANCE * np.abs(q).max()
+        slack = _TIE_TOLERANCE * np.abs(q).max(where=mdp.available, initial=0)
         before, actions = actions, _improved(actions, q, slack)
-        is_decided = _is_best(q, slack).sum(axis=1) < mdp.num_actions
+        is_decided = _is_best(q, slack).sum(axis=1) < choices
         if is_first and 0 < is_decided.mean() < 0.5:
             # Most states have heard of no reward yet. Led to it, they all do in one evaluation.
             return np.where(is_decided, actions, toward(mdp, is_decided))

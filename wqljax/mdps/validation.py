@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from wqljax.checks import SUM_TOLERANCE, check_index, check_weights
+from wqljax.mdps.naming import Names
 
 # Runs are in float32, where a larger reward overflows once it is summed over an episode.
 LARGEST_REWARD = 1e30
@@ -38,26 +39,29 @@ def check_rewards(rewards: np.ndarray) -> None:
 
 
 def probability_sums(
-    pairs: np.ndarray, probabilities: np.ndarray, terminal: np.ndarray, num_actions: int
+    pairs: np.ndarray, probabilities: np.ndarray, needed: np.ndarray, names: Names
 ) -> np.ndarray:
-    """Each pair's total probability: 1 up to rounding, or 0 in a terminal state."""
-    sums = np.bincount(pairs, probabilities, minlength=len(terminal) * num_actions)
+    """Each pair's total probability: 1 up to rounding, or 0 if not among the [S, A] `needed`."""
+    sums = np.bincount(pairs, probabilities, minlength=needed.size)
 
     def complain(pair: int, fault: str) -> ValueError:
-        state, action = divmod(int(pair), num_actions)
-        return ValueError(f"the transition probabilities of state {state}, action {action} {fault}")
+        where = names.pair(*divmod(int(pair), needed.shape[1]))
+        return ValueError(f"the transition probabilities of {where} {fault}")
 
     invalid = np.flatnonzero(~(probabilities >= 0))
     if invalid.size:
         value, pair = probabilities[invalid[0]], pairs[invalid[0]]
         fault = "NaN" if np.isnan(value) else f"a negative one, {value:.7g}"
         raise complain(pair, f"include {fault} (they sum to {sums[pair]:.7g})")
-    excused = np.repeat(terminal, num_actions) & (sums == 0)
+    excused = ~needed.ravel() & (sums == 0)
     wrong = np.flatnonzero((np.abs(sums - 1) > SUM_TOLERANCE) & ~excused)
     if wrong.size:
         total = sums[wrong[0]]
-        hint = "; if episodes end there, mark the state as terminal" if total == 0 else ""
-        raise complain(wrong[0], f"sum to {total:.7g}, not 1{hint}")
+        hint = (
+            "; if episodes end there, mark the state as terminal, and if the action is not on "
+            "offer there, say so in `available`"
+        )
+        raise complain(wrong[0], f"sum to {total:.7g}, not 1{hint if total == 0 else ''}")
     return sums
 
 
@@ -71,6 +75,42 @@ def terminal_states(terminal: Any, num_states: int) -> np.ndarray:
             f"got shape {list(flags.shape)}"
         )
     return flags.astype(bool)
+
+
+def offered_actions(
+    available: Any, terminal: np.ndarray, num_actions: int, names: Names
+) -> np.ndarray:
+    """[S, A] booleans. An episode may start in a terminal state, so an empty one offers all."""
+    shape = (len(terminal), num_actions)
+    if available is None:
+        return np.ones(shape, bool)
+    flags = floats("available", available)
+    if flags.shape != shape:
+        raise ValueError(
+            f"available must hold a boolean for each state and action, shape {list(shape)}; "
+            f"got shape {list(flags.shape)}"
+        )
+    if (wrong := flags[(flags != 0) & (flags != 1)]).size:
+        raise ValueError(f"available must hold booleans, not action numbers; got {wrong[0]:g}")
+    is_empty = flags.sum(axis=1) == 0
+    if (stuck := np.flatnonzero(is_empty & ~terminal)).size:
+        raise ValueError(
+            f"{names.state(stuck[0])} offers no action; if episodes end there, mark it as terminal"
+        )
+    return flags.astype(bool) | is_empty[:, None]
+
+
+def check_outcome_values(
+    pairs: np.ndarray, rewards: np.ndarray, stds: np.ndarray, num_actions: int, names: Names
+) -> None:
+    limit = f"{LARGEST_REWARD:g}"
+    for label, values, low, rule in (
+        ("reward", rewards, -LARGEST_REWARD, f"rewards must be finite and within ±{limit}"),
+        ("reward_std", stds, 0, f"it must lie in [0, {limit}]"),
+    ):
+        if (wrong := np.flatnonzero(~((values >= low) & (values <= LARGEST_REWARD)))).size:
+            where = names.pair(*divmod(int(pairs[wrong[0]]), num_actions))
+            raise ValueError(f"the {label} of {where} is {values[wrong[0]]}; {rule}")
 
 
 def warn_of_unpaid_rewards(rewards: np.ndarray, terminal: np.ndarray) -> None:
@@ -92,7 +132,9 @@ def warn_of_unpaid_rewards(rewards: np.ndarray, terminal: np.ndarray) -> None:
             return
 
 
-def start_probabilities(initial: Any, num_states: int) -> np.ndarray:
+def start_probabilities(initial: Any, num_states: int, names: Names) -> np.ndarray:
+    if isinstance(initial, str) and names.states is not None:
+        initial = names.state_number(initial, "initial state")
     probabilities = floats("initial", initial)
     if probabilities.ndim == 0:
         check_index("the initial state", initial, num_states)
@@ -127,6 +169,15 @@ def policy_probabilities(policy: Any, num_states: int, num_actions: int) -> np.n
     for state in np.flatnonzero(~(np.abs(sums - 1) <= SUM_TOLERANCE) | (policy < 0).any(axis=1)):
         check_weights(f"the policy's probabilities in state {state}", policy[state], axis=0)
     return policy / sums[:, None]
+
+
+def check_policy_is_offered(policy: np.ndarray, available: np.ndarray, names: Names) -> None:
+    if len(wrong := np.argwhere((policy > 0) & ~available)):
+        state, action = wrong[0]
+        raise ValueError(
+            f"the policy picks {names.action(action)} in {names.state(state)}, "
+            "which does not offer it"
+        )
 
 
 def floats(name: str, values: Any) -> np.ndarray:
