@@ -1,21 +1,16 @@
 """The four tasks of the paper."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from wqljax.checks import check_count, check_number
-from wqljax.mdps.model import FiniteMDP, Outcomes, build_mdp
+from wqljax.mdps.maps import free_cells, map_lines, moves
+from wqljax.mdps.model import FiniteMDP
+from wqljax.mdps.tabulate import LARGEST_TASK, Outcome, tabulate
 from wqljax.mdps.validation import LARGEST_REWARD
 
-# Next state, probability, reward.
-Outcome = tuple[int, float, float]
-
 TAXI_MAP = ("S#F.#.G", ".#..#..", ".......", "##...##", "......F", "F.....#")
-# Building a task takes some seconds at this size.
-LARGEST_TASK = 250_000
 
 
 def chain(
@@ -39,15 +34,15 @@ def chain(
         up = min(state + 1, last)
         if classic:
             climbs = 1 - slip if action == 0 else slip
-            moves = [(up, climbs), (0, 1 - climbs)]
+            steps = [(up, climbs), (0, 1 - climbs)]
         else:
             targets = [up] if action == 0 else range(state + 1)
-            moves = [(0, slip), *((target, (1 - slip) / len(targets)) for target in targets)]
-        for target, probability in moves:
+            steps = [(0, slip), *((target, (1 - slip) / len(targets)) for target in targets)]
+        for target, probability in steps:
             yield target, probability, 2 if target == 0 else 10 if state == target == last else 0
 
     origin = f"chain({last + 1}, slip={float(slip)}, classic={bool(classic)})"
-    return _tabulate(origin, outcomes, last + 1, 2, discount, horizon)
+    return tabulate(origin, outcomes, last + 1, 2, discount, horizon)
 
 
 def river_swim(length: int = 6, *, discount: float = 0.99, horizon: int | None = 100) -> FiniteMDP:
@@ -64,7 +59,7 @@ def river_swim(length: int = 6, *, discount: float = 0.99, horizon: int | None =
         return [(state - 1, 0.1, 0), (state, 0.6, 0), (state + 1, 0.3, 0)]
 
     initial = np.isin(np.arange(last + 1), (1, 2)) / 2
-    return _tabulate(f"river_swim({last + 1})", outcomes, last + 1, 2, discount, horizon, initial)
+    return tabulate(f"river_swim({last + 1})", outcomes, last + 1, 2, discount, horizon, initial)
 
 
 def six_arms(*, discount: float = 0.99, horizon: int | None = 100) -> FiniteMDP:
@@ -78,7 +73,7 @@ def six_arms(*, discount: float = 0.99, horizon: int | None = 100) -> FiniteMDP:
         stays = action != 4 if state == 1 else action == state - 1
         return [(state, 1, payments[state - 1])] if stays else [(0, 1, 0)]
 
-    return _tabulate("six_arms()", outcomes, 7, 6, discount, horizon)
+    return tabulate("six_arms()", outcomes, 7, 6, discount, horizon)
 
 
 def taxi(
@@ -95,8 +90,11 @@ def taxi(
     `rows` is a list of strings, or one string with a line for each row.
     A state is `cell + cells * aboard`, with free cells in reading order and a bit for each fare.
     """
-    lines = _taxi_lines(rows)
-    cells = _taxi_cells(lines)
+    lines = map_lines(rows)
+    cells = free_cells(lines, "SFG.")
+    marks = np.array(list(cells.values()), dtype=str)
+    if np.sum(marks == "S") != 1 or not np.any(marks == "G"):
+        raise ValueError("a map needs exactly one start, S, and at least one goal, G")
     places = list(cells)
     number = {place: index for index, place in enumerate(places)}
     fares = [place for place in places if cells[place] == "F"]
@@ -112,10 +110,7 @@ def taxi(
 
     def outcomes(state: int, action: int) -> Iterator[Outcome]:
         aboard, cell = divmod(state, len(places))
-        row, column = places[cell]
-        down, right = ((-1, 0), (1, 0), (0, -1), (0, 1))[action]
-        for dy, dx, chance in ((down, right, 0.9), (right, down, 0.05), (-right, -down, 0.05)):
-            place = (row + dy, column + dx)
+        for place, chance in moves(places[cell], action, slip=0.1):
             if place not in cells:
                 yield state, chance, 0
                 continue
@@ -123,63 +118,6 @@ def taxi(
             reward = paid[carried.bit_count()] if cells[place] == "G" else 0
             yield carried * len(places) + number[place], chance, reward
 
-    marks = np.array(list(cells.values()))
     start, goals = int(np.argmax(marks == "S")), np.tile(marks == "G", 1 << len(fares))
     origin = f"taxi({lines}, payments={[float(payment) for payment in paid]})"
-    return _tabulate(origin, outcomes, num_states, 4, discount, horizon, start, goals)
-
-
-def _taxi_lines(rows: Any) -> list[str]:
-    """The map's rows, without indentation and blank lines."""
-    lines = rows.splitlines() if isinstance(rows, str) else rows
-    lines = list(lines) if isinstance(lines, Iterable) else [lines]
-    if not all(isinstance(line, str) for line in lines):
-        raise ValueError(f"a map must be a string or a list of strings, got {rows!r}")
-    return [line.strip().upper() for line in lines if line.strip()]
-
-
-def _taxi_cells(lines: list[str]) -> dict[tuple[int, int], str]:
-    """The mark on each free cell, by row and column."""
-    cells = {}
-    for row, line in enumerate(lines):
-        if len(line) != len(lines[0]):
-            raise ValueError(f"map row {row + 1} has {len(line)} cells, but row 1 {len(lines[0])}")
-        for column, mark in enumerate(line):
-            if mark not in "SFG.#":
-                raise ValueError(f"map row {row + 1} has {mark!r}; use only S, F, G, . and #")
-            if mark != "#":
-                cells[row, column] = mark
-    marks = list(cells.values())
-    if marks.count("S") != 1 or "G" not in marks:
-        raise ValueError("a map needs exactly one start, S, and at least one goal, G")
-    return cells
-
-
-def _tabulate(
-    origin: str,
-    outcomes: Callable[[int, int], Iterable[Outcome]],
-    num_states: int,
-    num_actions: int,
-    discount: float,
-    horizon: int | None,
-    initial: Any = 0,
-    terminal: np.ndarray | None = None,
-) -> FiniteMDP:
-    terminal = np.zeros(num_states, bool) if terminal is None else terminal
-    chances: dict[tuple[int, int, int, float], float] = defaultdict(float)
-    for state, action in np.ndindex(num_states, num_actions):
-        for target, probability, reward in outcomes(state, action):
-            chances[state, action, target, reward] += probability
-    columns = np.array(list(chances), dtype=np.float64).T
-    states, actions, targets = columns[:3].astype(np.int64)
-    probabilities = np.array(list(chances.values()))
-    return build_mdp(
-        Outcomes(states, actions, targets, probabilities, columns[3], terminal[targets]),
-        num_actions=num_actions,
-        initial=initial,
-        terminal=terminal,
-        discount=discount,
-        horizon=horizon,
-        name=origin.partition("(")[0],
-        origin=origin,
-    )
+    return tabulate(origin, outcomes, num_states, 4, discount, horizon, start, goals)
