@@ -22,7 +22,10 @@ RELEASED = {
     "step_size",
     "DelayedQ": "* m epsilon1 r_max",
     "FiniteMDP": "",
-    "FiniteMDP.from_arrays": "transitions rewards * initial terminal discount horizon name",
+    "FiniteMDP.from_arrays": "transitions rewards * initial terminal discount horizon name "
+    "layout available reward_std state_names action_names",
+    "FiniteMDP.from_gymnasium": "env_or_id * discount horizon name",
+    "FiniteMDP.from_npz": "path * layout discount",
     "Gaussian": "mean std",
     "Gaussian.prior": "q_min q_max",
     "MBIEEB": "* bonus interval tolerance r_max",

@@ -69,12 +69,12 @@ def test_transitions_of_the_wrong_shape(shape):
         build(transitions=np.ones(shape))
 
 
-def test_actions_first_transitions_get_a_hint():
-    with refused("for [A, S, S] data use .transpose(1, 0, 2)"):
-        build(transitions=np.full((2, 3, 3), 1 / 3))
+def test_actions_first_transitions_get_a_hint_if_said_to_be_states_first():
+    with refused("must have shape [S, A, S], got [2, 3, 3], which fits layout='ASS'"):
+        build(transitions=np.full((2, 3, 3), 1 / 3), layout="SAS")
 
 
-@pytest.mark.parametrize("shape", [(), (3,), (2, 3), (3, 2, 1), (3, 2, 2)])
+@pytest.mark.parametrize("shape", [(), (2,), (2, 3), (3, 2, 1), (3, 2, 2)])
 def test_rewards_of_the_wrong_shape(shape):
     with refused(f"rewards must have shape [3, 2] or [3, 2, 3], got {list(shape)}"):
         build(rewards=np.zeros(shape))

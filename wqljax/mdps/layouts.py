@@ -5,7 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
-from wqljax.mdps.validation import check_rewards, dense_model, floats
+from wqljax.mdps.validation import floats
+
+# The order of the axes: state, action, next state; or action, state, next state.
+LAYOUTS = {"SAS": "[S, A, S]", "ASS": "[A, S, S]"}
 
 
 class Entries(NamedTuple):
@@ -15,63 +18,112 @@ class Entries(NamedTuple):
     action: np.ndarray
     next_state: np.ndarray
     probability: np.ndarray
-    reward: np.ndarray
+    # States and actions.
+    shape: tuple[int, int]
+    layout: str
 
 
-def read_model(transitions: Any, rewards: Any) -> tuple[Entries, np.ndarray]:
-    """Also returns [S, A, k] rewards that hold each pair's extremes, paid or not."""
-    if scipy.sparse.issparse(transitions):
-        raise ValueError(
-            "sparse transitions must be a list of one [S, S] matrix per action, got one matrix "
-            f"of shape {list(transitions.shape)}"
-        )
-    if scipy.sparse.issparse(rewards):
-        # Whatever else it is may be too large to make dense.
-        raise ValueError(
-            "sparse rewards must be a list of one [S, S] matrix per action, got one matrix of "
-            f"shape {list(rewards.shape)}; for [S, A] rewards use .toarray()"
-        )
-    if _holds_sparse(transitions):
-        return _read_sparse(transitions, rewards)
-    if _holds_sparse(rewards):
-        raise ValueError("rewards may be sparse matrices only if transitions are too")
-    transitions, rewards = dense_model(transitions, rewards)
-    state, action, next_state = where = np.nonzero(transitions)
-    return Entries(state, action, next_state, transitions[where], rewards[where]), rewards
+def holds_objects(values: Any) -> bool:
+    return isinstance(values, np.ndarray) and values.dtype == object and values.ndim == 1
 
 
-def _holds_sparse(values: Any) -> bool:
-    is_objects = isinstance(values, np.ndarray) and values.dtype == object and values.ndim == 1
-    is_list = is_objects or isinstance(values, list | tuple)
+def holds_sparse(values: Any) -> bool:
+    is_list = holds_objects(values) or isinstance(values, list | tuple)
     return is_list and any(map(scipy.sparse.issparse, values))
 
 
-def _read_sparse(transitions: Any, rewards: Any) -> tuple[Entries, np.ndarray]:
-    chances = _by_pair("transitions", transitions)
-    shape = (chances.shape[1], len(transitions))
-    pairs = np.repeat(np.arange(chances.shape[0]), np.diff(chances.indptr))
-    next_state = chances.indices.astype(np.int64)
-    if _holds_sparse(rewards):
-        if len(rewards) != shape[1]:
-            raise ValueError(
-                f"rewards must hold one matrix for each of the {shape[1]} actions, "
-                f"got {len(rewards)}"
-            )
-        table = _by_pair("rewards", rewards, shape[0])
-        ends = [end(axis=1).toarray().reshape(shape) for end in (table.min, table.max)]
-        extremes = np.stack(ends, axis=2)
-        paid = table[pairs, next_state] if len(pairs) else np.zeros(0)
-    else:
-        table = floats("rewards", rewards)
-        if table.shape != shape:
-            raise ValueError(
-                f"with sparse transitions, rewards must have shape {list(shape)} or be one sparse "
-                f"matrix per action, got {list(table.shape)}"
-            )
-        extremes, paid = table[:, :, None], table.ravel()[pairs]
-    check_rewards(extremes)
-    state, action = np.divmod(pairs, shape[1])
-    return Entries(state, action, next_state, chances.data, paid), extremes
+def as_array_or_matrices(name: str, values: Any) -> Any:
+    """A float64 array, or the list of matrices itself if any of them is sparse."""
+    if scipy.sparse.issparse(values):
+        # Whatever else it is may be too large to make dense.
+        hint = "" if name == "transitions" else f"; for [S, A] {name} use .toarray()"
+        raise ValueError(
+            f"sparse {name} must be a list of one [S, S] matrix per action, got one matrix of "
+            f"shape {list(values.shape)}{hint}"
+        )
+    if holds_sparse(values):
+        return values
+    return floats(name, list(values) if holds_objects(values) else values)
+
+
+def fitting_layouts(transitions: Any, wanted: str | None) -> list[str]:
+    """Those that the shape allows: both, if there are as many states as actions."""
+    if holds_sparse(transitions):
+        if wanted == "SAS":
+            raise ValueError("sparse matrices come one per action, so their layout is 'ASS'")
+        return ["ASS"]
+    shape = transitions.shape
+    is_table = len(shape) == 3 and 0 not in shape
+    fitting = [x for x in LAYOUTS if is_table and shape[x.index("S")] == shape[2]]
+    if wanted is None and not fitting:
+        raise ValueError(
+            f"transitions must have shape [S, A, S], got {list(shape)}, which is not [A, S, S] "
+            "either; the last axis is the next state"
+        )
+    if wanted is not None and wanted not in fitting:
+        hint = f", which fits layout={fitting[0]!r}" if fitting else ""
+        raise ValueError(
+            f"with layout={wanted!r}, transitions must have shape {LAYOUTS[wanted]}, "
+            f"got {list(shape)}{hint}"
+        )
+    return fitting if wanted is None else [wanted]
+
+
+def read_entries(transitions: Any, layout: str) -> Entries:
+    if holds_sparse(transitions):
+        chances = _by_pair("transitions", transitions)
+        shape = (chances.shape[1], len(transitions))
+        pairs = np.repeat(np.arange(chances.shape[0]), np.diff(chances.indptr))
+        state, action = np.divmod(pairs, shape[1])
+        return Entries(state, action, chances.indices.astype(np.int64), chances.data, shape, layout)
+    table = _states_first(transitions, layout)
+    state, action, next_state = where = np.nonzero(table)
+    return Entries(state, action, next_state, table[where], table.shape[:2], layout)
+
+
+def read_values(name: str, values: Any, entries: Entries) -> tuple[np.ndarray, np.ndarray]:
+    """Each entry's value, from values by state, by pair or by transition.
+
+    Also returns [S, A, k] values that hold each pair's extremes, possible or not.
+    """
+    num_states, num_actions = entries.shape
+    if holds_sparse(values):
+        return _read_sparse_values(name, values, entries)
+    full = tuple(num_states if axis == "S" else num_actions for axis in entries.layout)
+    if values.shape == full:
+        table = _states_first(values, entries.layout)
+        return table[entries.state, entries.action, entries.next_state], table
+    if values.shape in (entries.shape, (num_states,)):
+        table = np.broadcast_to(values.reshape(num_states, -1), entries.shape)
+        return table[entries.state, entries.action], table[:, :, None]
+
+    by_transition = "be one sparse matrix per action or " * (entries.layout == "ASS")
+    is_turned = values.shape == entries.shape[::-1]
+    hint = "for [A, S] data use .T" if is_turned else f"[{num_states}] gives one for each state"
+    raise ValueError(
+        f"{name} must have shape {list(entries.shape)} or {by_transition}{list(full)}, "
+        f"got {list(values.shape)}; {hint}"
+    )
+
+
+def _states_first(table: np.ndarray, layout: str) -> np.ndarray:
+    return table if layout == "SAS" else table.swapaxes(0, 1)
+
+
+def _read_sparse_values(name: str, values: Any, entries: Entries) -> tuple[np.ndarray, np.ndarray]:
+    num_states, num_actions = entries.shape
+    if entries.layout == "SAS":
+        raise ValueError(
+            f"{name} may be sparse matrices only if transitions are too, or are [A, S, S]"
+        )
+    if len(values) != num_actions:
+        raise ValueError(
+            f"{name} must hold one matrix for each of the {num_actions} actions, got {len(values)}"
+        )
+    table = _by_pair(name, values, num_states)
+    ends = [end(axis=1).toarray().reshape(entries.shape) for end in (table.min, table.max)]
+    pairs = entries.state * num_actions + entries.action
+    return table[pairs, entries.next_state] if len(pairs) else np.zeros(0), np.stack(ends, axis=2)
 
 
 def _by_pair(name: str, matrices: Any, num_states: int | None = None) -> scipy.sparse.csr_array:

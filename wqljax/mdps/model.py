@@ -4,15 +4,17 @@ import dataclasses
 import functools
 import hashlib
 import json
-from typing import Any, NamedTuple
+import os
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import scipy.sparse
 
 from wqljax.checks import check_choice, check_count, check_discount
 from wqljax.mdps import validation
-from wqljax.mdps.layouts import read_model
 from wqljax.mdps.naming import Names
+from wqljax.mdps.npz import read_npz
 from wqljax.mdps.spec import TaskSpec
 
 
@@ -29,7 +31,7 @@ class Outcomes(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class FiniteMDP:
-    """A task with finitely many states and actions, in float64. Build one with `from_arrays`.
+    """A task with finitely many states and actions, in float64. A `from_` method builds one.
 
     Memory follows the number of possible transitions, not states x states.
 
@@ -71,8 +73,13 @@ class FiniteMDP:
         transitions: Any,
         rewards: Any,
         *,
+        layout: str | None = None,
         initial: Any = 0,
         terminal: Any = None,
+        available: Any = None,
+        reward_std: Any = None,
+        state_names: Any = None,
+        action_names: Any = None,
         discount: float = 0.99,
         horizon: int | None = 100,
         name: str = "task",
@@ -80,11 +87,19 @@ class FiniteMDP:
         """Build a task from dense arrays, or from sparse matrices.
 
         Args:
-            transitions: [S, A, S] probabilities, or a list of one SciPy sparse [S, S] matrix per
-                action. A terminal state's rows may be all zero.
-            rewards: [S, A], or in the form of `transitions` when they depend on the next state.
-            initial: the start state, or [S] start probabilities.
+            transitions: [S, A, S] or [A, S, S] probabilities, or a list of one [S, S] matrix per
+                action, dense or sparse. A terminal state's rows may be all zero.
+            rewards: [S] for any step from that state, [S, A], or in the form of `transitions`
+                when they depend on the next state.
+            layout: "SAS" or "ASS". It is needed only if S equals A and both readings are valid
+                tasks that differ. Then "auto" raises, and None warns and reads [S, A, S].
+            initial: the start state, by number or name, or [S] start probabilities.
             terminal: [S] booleans. Entering such a state ends the episode.
+            available: [S, A] booleans, the actions that each state offers. The other pairs'
+                transitions and rewards are not read.
+            reward_std: the std of Gaussian noise on the rewards: a number, or in any of their
+                forms.
+            state_names, action_names: strings for messages, results and plots.
             discount: in [0, 1).
             horizon: the steps after which an episode is cut off, or None for no limit.
             name: what results and plots call the task.
@@ -96,19 +111,73 @@ class FiniteMDP:
         >>> FiniteMDP.from_arrays([stay, stay], np.zeros((10_000, 2)))
         FiniteMDP('task', 10000 states, 2 actions, discount=0.99, horizon=100)
         """
-        entries, all_rewards = read_model(transitions, rewards)
-        num_states, num_actions, _ = all_rewards.shape
-        is_terminal = validation.terminal_states(terminal, num_states)
-        validation.warn_of_unpaid_rewards(all_rewards, is_terminal)
-        return build_mdp(
-            Outcomes(*entries, is_terminal[entries.next_state]),
-            num_actions=num_actions,
+        # The readers build on this module, so they are imported on use.
+        from wqljax.mdps.arrays import read_arrays
+
+        return read_arrays(
+            transitions,
+            rewards,
+            layout=layout,
             initial=initial,
-            terminal=is_terminal,
+            terminal=terminal,
+            available=available,
+            reward_std=reward_std,
+            state_names=state_names,
+            action_names=action_names,
             discount=discount,
             horizon=horizon,
             name=name,
             origin="from_arrays(...)",
+        )
+
+    @classmethod
+    def from_npz(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        layout: str | None = None,
+        discount: float | None = None,
+        **overrides: Any,
+    ) -> "FiniteMDP":
+        """Build a task from a file of `np.savez(path, transitions=..., rewards=..., ...)`.
+
+        Its keys are the arguments of `from_arrays`, in any letter case, or P, T and R. An argument
+        given here takes the place of the file's. Nothing is unpickled, and a file of over 50
+        million numbers is refused.
+        """
+        file = Path(path).expanduser()
+        given: dict[str, Any] = {"layout": layout, "discount": discount} | overrides
+        # To a horizon alone, None means something: no limit.
+        given = {key: x for key, x in given.items() if x is not None or key == "horizon"}
+        defaults: dict[str, Any] = {"layout": "auto", "name": file.stem}
+        return cls.from_arrays(**defaults | read_npz(file) | given)
+
+    @classmethod
+    def from_gymnasium(
+        cls,
+        env_or_id: Any,
+        *,
+        discount: float = 0.99,
+        horizon: int | Literal["env"] | None = "env",
+        name: str | None = None,
+        **make_kwargs: Any,
+    ) -> "FiniteMDP":
+        """Build a task from a Gymnasium environment that lists its transitions in `P`.
+
+        Args:
+            env_or_id: an environment, which is neither stepped nor changed, or its id.
+            discount: in [0, 1).
+            horizon: a number of steps, or None for no limit. By default, the environment's limit.
+            name: what results and plots call the task. By default, its id.
+            make_kwargs: with an id, the options of `gymnasium.make`.
+
+        >>> FiniteMDP.from_gymnasium("FrozenLake-v1", map_name="8x8")
+        FiniteMDP('FrozenLake-v1', 64 states, 4 actions, discount=0.99, horizon=100)
+        """
+        from wqljax.mdps.toy_text import read_gymnasium
+
+        return read_gymnasium(
+            env_or_id, discount=discount, horizon=horizon, name=name, options=make_kwargs
         )
 
     def to_arrays(self) -> tuple[np.ndarray, np.ndarray]:
@@ -219,10 +288,12 @@ def build_mdp(
     """
     num_states = len(terminal)
     names = Names.checked(state_names, action_names, (num_states, num_actions))
-    available = validation.offered_actions(available, terminal, num_actions, names)
-    needed = available & ~terminal[:, None]
+    offered = validation.offered_actions(available, terminal, num_actions, names)
+    needed = offered & ~terminal[:, None]
+    # An episode may start in a terminal state, which must then offer something.
+    available = offered | (offered.sum(axis=1, keepdims=True) == 0)
     pairs = outcomes.state * num_actions + outcomes.action
-    chances = np.where(available.ravel()[pairs], outcomes.probability, 0)
+    chances = np.where(offered.ravel()[pairs], outcomes.probability, 0)
     sums = validation.probability_sums(pairs, chances, needed, names)
 
     kept = (chances > 0) & needed.ravel()[pairs]

@@ -10,31 +10,16 @@ from wqljax.mdps.naming import Names
 
 # Runs are in float32, where a larger reward overflows once it is summed over an episode.
 LARGEST_REWARD = 1e30
+_REWARD_RULE = f"rewards must be finite and within ±{LARGEST_REWARD:g}"
 
 
-def dense_model(transitions: Any, rewards: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Transitions and rewards, both of shape [S, A, S]."""
-    transitions, rewards = floats("transitions", transitions), floats("rewards", rewards)
-    shape = transitions.shape
-    if len(shape) != 3 or shape[0] != shape[2] or 0 in shape:
-        actions_first = len(shape) == 3 and shape[1] == shape[2] and 0 not in shape
-        hint = "; for [A, S, S] data use .transpose(1, 0, 2)" if actions_first else ""
-        raise ValueError(f"transitions must have shape [S, A, S], got {list(shape)}{hint}")
-    if rewards.shape not in (shape[:2], shape):
-        raise ValueError(
-            f"rewards must have shape {list(shape[:2])} or {list(shape)}, got {list(rewards.shape)}"
-        )
-    check_rewards(rewards)
-    return transitions, np.broadcast_to(rewards.reshape(*shape[:2], -1), shape)
-
-
-def check_rewards(rewards: np.ndarray) -> None:
+def check_rewards(rewards: np.ndarray, names: Names) -> None:
     """The first two axes are the state and the action."""
     wrong = np.argwhere(~(np.abs(rewards) <= LARGEST_REWARD))
     if len(wrong):
         raise ValueError(
-            f"the reward of state {wrong[0][0]}, action {wrong[0][1]} is "
-            f"{rewards[tuple(wrong[0])]}; rewards must be finite and within ±{LARGEST_REWARD:g}"
+            f"the reward of {names.pair(*wrong[0][:2])} is {rewards[tuple(wrong[0])]}; "
+            f"{_REWARD_RULE}"
         )
 
 
@@ -80,7 +65,7 @@ def terminal_states(terminal: Any, num_states: int) -> np.ndarray:
 def offered_actions(
     available: Any, terminal: np.ndarray, num_actions: int, names: Names
 ) -> np.ndarray:
-    """[S, A] booleans. An episode may start in a terminal state, so an empty one offers all."""
+    """[S, A] booleans. Only a terminal state may offer nothing."""
     shape = (len(terminal), num_actions)
     if available is None:
         return np.ones(shape, bool)
@@ -92,42 +77,40 @@ def offered_actions(
         )
     if (wrong := flags[(flags != 0) & (flags != 1)]).size:
         raise ValueError(f"available must hold booleans, not action numbers; got {wrong[0]:g}")
-    is_empty = flags.sum(axis=1) == 0
-    if (stuck := np.flatnonzero(is_empty & ~terminal)).size:
+    if (stuck := np.flatnonzero(~flags.any(axis=1) & ~terminal)).size:
         raise ValueError(
             f"{names.state(stuck[0])} offers no action; if episodes end there, mark it as terminal"
         )
-    return flags.astype(bool) | is_empty[:, None]
+    return flags.astype(bool)
 
 
 def check_outcome_values(
     pairs: np.ndarray, rewards: np.ndarray, stds: np.ndarray, num_actions: int, names: Names
 ) -> None:
-    limit = f"{LARGEST_REWARD:g}"
     for label, values, low, rule in (
-        ("reward", rewards, -LARGEST_REWARD, f"rewards must be finite and within ±{limit}"),
-        ("reward_std", stds, 0, f"it must lie in [0, {limit}]"),
+        ("reward", rewards, -LARGEST_REWARD, _REWARD_RULE),
+        ("reward_std", stds, 0, f"it must lie in [0, {LARGEST_REWARD:g}]"),
     ):
         if (wrong := np.flatnonzero(~((values >= low) & (values <= LARGEST_REWARD)))).size:
             where = names.pair(*divmod(int(pairs[wrong[0]]), num_actions))
             raise ValueError(f"the {label} of {where} is {values[wrong[0]]}; {rule}")
 
 
-def warn_of_unpaid_rewards(rewards: np.ndarray, terminal: np.ndarray) -> None:
+def warn_of_unpaid_rewards(rewards: np.ndarray, terminal: np.ndarray, names: Names) -> None:
     """Textbooks often put a goal's reward on the goal itself, where no step is ever taken."""
     if not terminal.any():
         return
     live = ~terminal[:, None, None]
     lowest, highest = rewards.min(where=live, initial=0), rewards.max(where=live, initial=0)
     # A cost that every step has is no mistake, so only a reward beyond all others is reported.
-    for state in np.flatnonzero(terminal):
+    for state in np.flatnonzero(terminal).tolist():
         beyond = rewards[state][(rewards[state] < lowest) | (rewards[state] > highest)]
         if beyond.size:
             warnings.warn(
-                f"the reward {beyond[0]:g} of terminal state {state} is never paid; to pay it on "
-                f"entering that state, give [S, A, S] rewards and set rewards[:, :, {state}], "
-                "or that column of sparse rewards",
-                stacklevel=3,
+                f"the reward {beyond[0]:g} of terminal {names.state(state)} is never paid; to pay "
+                "it on entering that state, give rewards by transition and set "
+                f"rewards[:, :, {state}], or that column of sparse rewards",
+                stacklevel=4,
             )
             return
 

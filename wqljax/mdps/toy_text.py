@@ -1,0 +1,199 @@
+"""Read a Gymnasium environment that lists its transitions, as the toy-text ones do."""
+
+import contextlib
+import difflib
+import operator
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from wqljax.mdps.model import FiniteMDP, Outcomes, build_mdp
+
+_EXAMPLES = "FrozenLake, CliffWalking and Taxi have one"
+# They record or draw, and leave each step as it is.
+_BYSTANDERS = (
+    "HumanRendering",
+    "OrderEnforcing",
+    "PassiveEnvChecker",
+    "RecordEpisodeStatistics",
+    "RecordVideo",
+    "RenderCollection",
+    "TimeLimit",
+)
+
+
+def read_gymnasium(
+    env: Any, *, discount: float, horizon: Any, name: str | None, options: dict[str, Any]
+) -> FiniteMDP:
+    """As `FiniteMDP.from_gymnasium`."""
+    gymnasium = _imported()
+    with contextlib.ExitStack() as own:
+        if isinstance(env, str):
+            env = own.enter_context(_made(gymnasium, env, options))
+        elif not isinstance(env, gymnasium.Env):
+            raise TypeError(
+                "expected one Gymnasium environment, or an id like 'FrozenLake-v1'; "
+                f"got a {type(env).__name__}"
+            )
+        elif options:
+            raise TypeError(
+                f"{', '.join(options)} would go to gymnasium.make, but this environment is made "
+                "already; pass its id in its place"
+            )
+        base = env.unwrapped
+        label = base.spec.id if base.spec else type(base).__name__
+        shape = _table_shape(gymnasium, base, label)
+        time_limit = _time_limit(gymnasium, env, label)
+        _check_follows_table(base, label)
+        outcomes, initial = _outcomes(base.P, shape, label), _starts(base, label)
+
+    available = np.zeros(shape, bool)
+    available[outcomes.state, outcomes.action] = True
+    return build_mdp(
+        outcomes,
+        num_actions=shape[1],
+        initial=initial,
+        terminal=_terminal_states(outcomes, shape[0]),
+        available=available,
+        discount=discount,
+        horizon=time_limit if isinstance(horizon, str) and horizon == "env" else horizon,
+        name=label if name is None else name,
+        origin=f"from_gymnasium({label!r}, ...)",
+    )
+
+
+def _imported() -> Any:
+    try:
+        import gymnasium
+    except ImportError as error:
+        raise ImportError("this task needs Gymnasium: pip install gymnasium") from error
+    return gymnasium
+
+
+def _made(gymnasium: Any, env_id: str, options: dict[str, Any]) -> Any:
+    # In "module:Name-v0", the module registers the id when `make` imports it.
+    if ":" not in env_id and env_id not in gymnasium.registry:
+        raise ValueError(_unknown_id(gymnasium, env_id))
+    try:
+        return gymnasium.make(env_id, **options)
+    except (gymnasium.error.Error, ImportError, KeyError, TypeError) as error:
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        raise ValueError(f"Gymnasium could not make {env_id}. {cause}") from error
+
+
+def _unknown_id(gymnasium: Any, env_id: str) -> str:
+    by_age = sorted(gymnasium.registry.values(), key=lambda spec: spec.version or 0)
+    newest = {_unversioned(spec.id): spec.id for spec in by_age}
+    nearest = difflib.get_close_matches(_unversioned(env_id), newest, n=1)
+    hint = f"; did you mean {newest[nearest[0]]!r}?" if nearest else ""
+    return f"Gymnasium {gymnasium.__version__} has no environment {env_id!r}{hint}"
+
+
+def _unversioned(env_id: str) -> str:
+    return env_id.lower().rsplit("-v", 1)[0]
+
+
+def _table_shape(gymnasium: Any, base: Any, label: str) -> tuple[int, int]:
+    if getattr(base, "P", None) is None:
+        raise ValueError(
+            f"{label} has no table of transitions, P, to read a finite task from; {_EXAMPLES}"
+        )
+    sizes = []
+    for kind in ("observation_space", "action_space"):
+        space = getattr(base, kind, None)
+        if not isinstance(space, gymnasium.spaces.Discrete) or space.start != 0:
+            raise ValueError(f"the {kind} of {label} must be Discrete, from 0; got {space}")
+        sizes.append(int(space.n))
+    return sizes[0], sizes[1]
+
+
+def _time_limit(gymnasium: Any, env: Any, label: str) -> int | None:
+    """The tightest of the wrappers' limits. Raises if a wrapper may change more than that."""
+    bystanders = [gymnasium.Wrapper, *(getattr(gymnasium.wrappers, x) for x in _BYSTANDERS)]
+    limits = []
+    while isinstance(env, gymnasium.Wrapper):
+        kind = type(env)
+        if not any(_steps_as(kind, other) for other in bystanders):
+            raise ValueError(
+                f"{label} is wrapped in {kind.__name__}, which may change what its table P says. "
+                "To read the table as it is, pass env.unwrapped and a horizon"
+            )
+        if isinstance(env, gymnasium.wrappers.TimeLimit):
+            # The spec lacks it if the environment did not come from `make`.
+            limits.append(env._max_episode_steps)
+        env = env.env
+    return min(limits, default=None)
+
+
+def _steps_as(kind: Any, other: Any) -> bool:
+    return kind.step is other.step and kind.reset is other.reset
+
+
+def _check_follows_table(base: Any, label: str) -> None:
+    if getattr(base, "fickle_passenger", False):
+        raise ValueError(
+            f"the table P of {label} leaves out the fickle passenger's change of mind; "
+            "use fickle_passenger=False"
+        )
+    for parent in type(base).__mro__:
+        if parent.__module__.startswith("gymnasium.envs.") and not _steps_as(type(base), parent):
+            warnings.warn(
+                f"{type(base).__name__} overrides step or reset. The task follows its table P and "
+                "initial_state_distrib, and lacks whatever those methods add",
+                stacklevel=4,
+            )
+
+
+def _starts(base: Any, label: str) -> Any:
+    # `isd` is the name in environments that were written for the older Gym.
+    for attribute in ("initial_state_distrib", "isd"):
+        if hasattr(base, attribute):
+            return getattr(base, attribute)
+    raise ValueError(
+        f"{label} does not say where episodes start; give it an initial_state_distrib, "
+        "with a probability for each state"
+    )
+
+
+def _outcomes(table: Any, shape: tuple[int, int], label: str) -> Outcomes:
+    """Each listed outcome stays apart, since two that reach one state may pay differently."""
+    rows = []
+    for state, action in np.ndindex(shape):
+        where = f"P[{state}][{action}] of {label}"
+        try:
+            for chance, reached, reward, ends in _listed(_listed(table, state), action):
+                reached = operator.index(reached)
+                rows.append((state, action, reached, float(chance), float(reward), bool(ends)))
+        except (TypeError, ValueError, IndexError) as error:
+            raise ValueError(
+                f"{where} must list (probability, next state, reward, terminated): {error}"
+            ) from None
+    if not rows:
+        raise ValueError(f"the table P of {label} lists no outcome for any state and action")
+    outcomes = Outcomes(*map(np.array, zip(*rows, strict=True)))
+    if (wrong := np.flatnonzero(~np.isin(outcomes.next_state, np.arange(shape[0])))).size:
+        state, action, reached, *_ = rows[wrong[0]]
+        raise ValueError(
+            f"P[{state}][{action}] of {label} leads to state {reached}; "
+            f"states run from 0 to {shape[0] - 1}"
+        )
+    return outcomes
+
+
+def _listed(table: Any, index: int) -> Any:
+    """Nothing for what a dict leaves out: a state that ends, or an action that is not on offer."""
+    return table.get(index, {}) if isinstance(table, Mapping) else table[index]
+
+
+def _terminal_states(outcomes: Outcomes, num_states: int) -> np.ndarray:
+    """Those whose entry always terminates, and whose own rows are an unpaid loop or nothing.
+
+    So marking them changes no value. CliffWalking's goal is not one: its rows lead on.
+    """
+    state, _, reached, chance, reward, ends = outcomes
+    terminal = np.ones(num_states, bool)
+    terminal[state[(reached != state) | (reward != 0) | ~ends]] = False
+    terminal[reached[~ends & (chance > 0)]] = False
+    return terminal
