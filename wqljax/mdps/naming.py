@@ -2,6 +2,7 @@
 
 import collections
 import difflib
+import re
 from collections.abc import Iterable, Mapping, Set
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from wqljax.names import unknown_name
 
 # A message lists no more names than this.
 _MOST_LISTED = 20
+# A results file can hold neither a NUL nor half of a surrogate pair.
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
 class Names(NamedTuple):
@@ -33,7 +36,7 @@ class Names(NamedTuple):
     def state_number(self, name: str, role: str) -> int:
         """The state called `name`. `role` is what an error calls it."""
         if self.states is None:
-            raise ValueError(f"the {role} must be a number, as no state has a name; got {name!r}")
+            raise ValueError(f"unknown {role} {name!r}: its states have numbers, and no names")
         if name in self.states:
             return self.states.index(name)
         if len(self.states) <= _MOST_LISTED:
@@ -52,8 +55,7 @@ def _checked(kind: str, given: Any, count: int) -> tuple[str, ...] | None:
     if len(names) != count:
         raise ValueError(f"{kind}_names must name all {count} {kind}s, got {len(names)} names")
     for name in names:
-        # netCDF cannot store a NUL, and reads an empty string as a missing one.
-        if not isinstance(name, str) or not name.strip() or "\0" in name:
+        if not isinstance(name, str) or not name.strip() or _UNSTORABLE.search(name):
             raise ValueError(f"each of {kind}_names must be text, and not blank; got {name!r}")
     name, uses = collections.Counter(map(str, names)).most_common(1)[0]
     if uses > 1:

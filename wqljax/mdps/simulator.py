@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from wqljax.core.numerics import computed_once
 from wqljax.indexing import entry
 from wqljax.mdps.model import FiniteMDP
 from wqljax.pytrees import frozen, static
@@ -73,10 +74,19 @@ class Simulator:
     start_state: Any
     horizon: Any
     num_actions: int = static()
+    # Each is None unless the task needs it, so that other tasks pay nothing for it.
+    available: Any = None
+    reward_std: Any = None
 
     @classmethod
     def of(cls, mdp: FiniteMDP) -> "Simulator":
-        outcomes, slots = Lottery.build(mdp._pairs, mdp._outcomes.probability)
+        # A pair that is not on offer has no row. It borrows an outcome, which no run may draw.
+        missing = np.flatnonzero(~mdp.available)
+        places = np.searchsorted(mdp._pairs, missing)
+        outcomes, slots = Lottery.build(
+            np.insert(mdp._pairs, places, missing), np.insert(mdp._outcomes.probability, places, 1)
+        )
+        slots = np.insert(np.arange(len(mdp._pairs)), places, 0)[slots]
         possible = np.flatnonzero(mdp.initial)
         starts, start_slots = Lottery.build(np.zeros_like(possible), mdp.initial[possible])
         return cls(
@@ -89,13 +99,34 @@ class Simulator:
             # No episode is -1 steps long.
             horizon=np.int32(-1 if mdp.horizon is None else mdp.horizon),
             num_actions=mdp.num_actions,
+            available=mdp.available if missing.size else None,
+            reward_std=None if mdp._reward_std is None else np.float32(mdp._reward_std[slots]),
         )
 
     def reset(self, bits: Array) -> Array:
         """A start state."""
         return entry(self.start_state, self.starts.draw(jnp.int32(0), bits))
 
-    def step(self, bits: Array, state: Array, action: Array) -> tuple[Array, Array, Array]:
-        """The next state, the reward and whether the episode terminated."""
+    def mask(self, state: Array) -> Array | None:
+        """The actions on offer, or None if every state offers them all."""
+        return None if self.available is None else entry(self.available, state)
+
+    def is_illegal(self, state: Array, action: Array) -> Array:
+        is_beyond = action.astype(jnp.uint32) >= self.num_actions
+        if self.available is None:
+            return is_beyond
+        return is_beyond | ~entry(self.available, state, action)
+
+    def step(
+        self, bits: Array, state: Array, action: Array, noise: Array | None = None
+    ) -> tuple[Array, Array, Array]:
+        """The next state, the reward and whether the episode terminated.
+
+        `noise` is a standard normal draw, for a task with `reward_std`.
+        """
         slot = self.outcomes.draw(state * self.num_actions + action, bits)
-        return entry(self.next_state, slot), entry(self.reward, slot), entry(self.terminates, slot)
+        reached, reward = entry(self.next_state, slot), entry(self.reward, slot)
+        if noise is not None:
+            # Apart from the sum, or the two would be rounded as one at some batch widths.
+            reward += computed_once(entry(self.reward_std, slot) * noise)
+        return reached, reward, entry(self.terminates, slot)

@@ -15,12 +15,14 @@ from wqljax.indexing import entry
 from wqljax.mdps.simulator import Simulator
 from wqljax.mdps.spec import TaskSpec
 from wqljax.tabular.predraw import loop_with_predraws
-from wqljax.tabular.protocol import Agent, Transition
+from wqljax.tabular.protocol import Agent, Transition, takes_mask
 
 # Randomness is drawn for this many steps at once, which lets the generator use vector units.
 _BLOCK_STEPS = 256
 # For the task, acting, updating, and an on-policy agent's next action.
 _STREAMS = 4
+# Reward noise branches off the task's stream here, past any step's number.
+_NOISE_BRANCH = 2**32 - 1
 
 
 class Task(NamedTuple):
@@ -62,6 +64,7 @@ class _StepInputs(NamedTuple):
     outcome_bits: Array
     start_state: Array
     is_cut: Array
+    noise_key: Array | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,8 +83,9 @@ class Loop:
         keys = jax.random.split(jax.random.key(seed, impl=GENERATOR), 3 + _STREAMS)
         state, (outcome_bits, start_bits) = agent.init(keys[0], spec), jax.random.key_data(keys[1])
         observation, length = task.simulator.reset(start_bits), jnp.int32(1)
-        action = _act(keys[2], agent, state, observation)
-        pending = _take(outcome_bits, task, observation, action, length)
+        state = _shown_mask(task, agent, state, observation)
+        action = _act(keys[2], task, agent, state, observation)
+        pending = _take(outcome_bits, _noise_key(task, keys[1]), task, observation, action, length)
         return keys[3:], Run(state, pending, length, jnp.float32(0), _no_sums(task).loss)
 
     def advance(self, task: Task, agent: Agent, state: State, epoch: Array) -> tuple[State, Any]:
@@ -108,9 +112,7 @@ class Loop:
         if sums.loss is not None:
             report["loss"] = sums.loss
         if self.mark_greedy_actions:
-            scores = getattr(agent, "greedy_scores", agent.q_values)(run.agent_state)
-            scores = computed_once(jnp.asarray(scores))
-            report["is_greedy"] = scores == scores.max(axis=1, keepdims=True)
+            report["is_greedy"] = _is_greedy(agent, run.agent_state, task.simulator.available)
         if self.tracked_states:
             for name, table in _beliefs(agent, run.agent_state).items():
                 if name in ("mean", "std"):
@@ -134,7 +136,11 @@ class Loop:
         act_keys, update_keys, next_keys = (step_keys(key, steps) for key in epoch_keys[1:])
         is_cut = (steps == self.epoch_steps - 1) & self.reset_each_epoch
         start_states = jax.vmap(task.simulator.reset)(start_bits)
-        inputs = _StepInputs(act_keys, update_keys, next_keys, outcome_bits, start_states, is_cut)
+        noise_key = _noise_key(task, epoch_keys[0])
+        noise_keys = None if noise_key is None else step_keys(noise_key, steps)
+        inputs = _StepInputs(
+            act_keys, update_keys, next_keys, outcome_bits, start_states, is_cut, noise_keys
+        )
         count = jnp.minimum(self.epoch_steps - first, len(steps))
         step = functools.partial(_step, task, agent)
         return loop_with_predraws(step, inputs, (run, _no_sums(task)), count)
@@ -163,33 +169,52 @@ def _step(
         sums.returns + jnp.where(ended, earned, 0),
         sums.episodes + ended,
         sums.regret + entry(task.regrets, pair),
-        sums.illegal_actions + (taken.action.astype(jnp.uint32) >= task.simulator.num_actions),
+        sums.illegal_actions + task.simulator.is_illegal(taken.observation, taken.action),
         loss,
     )
 
     # An episode that the epoch cuts short is not counted, but the agent must know it is over.
     taken = taken._replace(truncated=taken.truncated | (inputs.is_cut & ~taken.terminated))
     ended |= inputs.is_cut
+    taken = taken._replace(next_mask=task.simulator.mask(taken.next_observation))
     if getattr(agent, "on_policy", False):
-        chosen = _act(inputs.next_action_key, agent, run.agent_state, taken.next_observation)
+        chosen = _act(inputs.next_action_key, task, agent, run.agent_state, taken.next_observation)
         taken = taken._replace(next_action=chosen)
     state = agent.update(inputs.update_key, run.agent_state, taken)
 
     observation = jnp.where(ended, inputs.start_state, taken.next_observation)
-    action = _act(inputs.act_key, agent, state, observation)
+    state = _shown_mask(task, agent, state, observation)
+    action = _act(inputs.act_key, task, agent, state, observation)
     if taken.next_action is not None:
         action = jnp.where(ended, action, taken.next_action)
     length = jnp.where(ended, 0, run.episode_length) + 1
-    pending = _take(inputs.outcome_bits, task, observation, action, length)
+    pending = _take(inputs.outcome_bits, inputs.noise_key, task, observation, action, length)
     return Run(state, pending, length, jnp.where(ended, 0, earned), weight), sums
 
 
-def _act(key: Array, agent: Agent, state: Any, observation: Array) -> Array:
-    return jnp.asarray(agent.act(key, state, observation), jnp.int32)
+def _shown_mask(task: Task, agent: Any, state: Any, observation: Array) -> Any:
+    """No `next_mask` tells what a state offers if episodes only start there."""
+    if task.simulator.available is None or not hasattr(agent, "observe_mask"):
+        return state
+    return agent.observe_mask(state, observation, task.simulator.mask(observation))
 
 
-def _take(bits: Array, task: Task, observation: Array, action: Array, length: Array) -> Transition:
-    reached, reward, terminated = task.simulator.step(bits, observation, action)
+def _act(key: Array, task: Task, agent: Agent, state: Any, observation: Array) -> Array:
+    mask = task.simulator.mask(observation)
+    offer = {} if mask is None else {"mask": mask}
+    return jnp.asarray(agent.act(key, state, observation, **offer), jnp.int32)
+
+
+def _noise_key(task: Task, task_key: Array) -> Array | None:
+    is_noisy = task.simulator.reward_std is not None
+    return jax.random.fold_in(task_key, jnp.uint32(_NOISE_BRANCH)) if is_noisy else None
+
+
+def _take(
+    bits: Array, noise_key: Any, task: Task, observation: Array, action: Array, length: Array
+) -> Transition:
+    noise = None if noise_key is None else jax.random.normal(noise_key)
+    reached, reward, terminated = task.simulator.step(bits, observation, action, noise)
     truncated = (length == task.simulator.horizon) & ~terminated
     return Transition(observation, action, reward, reached, terminated, truncated)
 
@@ -197,6 +222,17 @@ def _take(bits: Array, task: Task, observation: Array, action: Array, length: Ar
 def _no_sums(task: Task) -> _Sums:
     loss = None if task.values is None else jnp.float32(0)
     return _Sums(jnp.float32(0), jnp.int32(0), jnp.float32(0), jnp.int32(0), loss)
+
+
+def _is_greedy(agent: Any, state: Any, available: Any) -> Array:
+    """[S, A] marks on the best actions of those on offer."""
+    method = getattr(agent, "greedy_scores", agent.q_values)
+    wants_mask = available is not None and hasattr(agent, "greedy_scores") and takes_mask(method)
+    offer = {"mask": available} if wants_mask else {}
+    scores = computed_once(jnp.asarray(method(state, **offer)))
+    if available is None:
+        return scores == scores.max(axis=1, keepdims=True)
+    return available & (scores == jnp.where(available, scores, -jnp.inf).max(axis=1, keepdims=True))
 
 
 def _beliefs(agent: Any, state: Any) -> dict[str, Array]:

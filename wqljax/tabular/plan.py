@@ -31,7 +31,11 @@ class Plan(Layout):
     greedy_return: bool
     posteriors: bool
     average_loss: bool
-    track_states: tuple[int, ...]
+    # By number, but for a name that the tasks number differently.
+    track_states: tuple[int | str, ...]
+
+    def tracked_in(self, mdp: FiniteMDP) -> tuple[int, ...]:
+        return tuple(_number_in(mdp, state) for state in self.track_states)
 
     def experiment(self) -> str:
         return self._described(describe)
@@ -68,7 +72,7 @@ def plan_sweep(
     greedy_return: bool,
     posteriors: bool,
     average_loss: bool = False,
-    track_states: Iterable[int] | None = None,
+    track_states: Iterable[int | str] | None = None,
 ) -> Plan:
     agents = by_label("agent", agent, type(agent).__name__)
     tasks = by_label("task", mdp, getattr(mdp, "name", ""))
@@ -98,9 +102,9 @@ def plan_sweep(
         _warn_of_endless_episodes(variants, tasks.values())
     groups = group_settings(variants)
     with fixed_numerics():
-        for spec in dict.fromkeys(task.spec for task in tasks.values()):
+        for spec, masked in dict.fromkeys((x.spec, not x.available.all()) for x in tasks.values()):
             for group in groups:
-                check_shapes(group, spec)
+                check_shapes(group, spec, masked)
 
     return Plan(
         agents=agents,
@@ -131,13 +135,26 @@ def _checked_lengths(
     return steps, epoch_steps
 
 
-def _checked_states(states: Iterable[int] | None, tasks: dict[str, FiniteMDP]) -> tuple[int, ...]:
+def _checked_states(states: Any, tasks: dict[str, FiniteMDP]) -> tuple[int | str, ...]:
     if states is None:
         return ()
-    if not isinstance(states, Iterable):
+    if isinstance(states, str) or not isinstance(states, Iterable):
         raise TypeError(f"track_states must be a list of states, like [0], got {states!r}")
     last = min(task.num_states for task in tasks.values()) - 1
-    return tuple(dict.fromkeys(check_count("a tracked state", at, 0, last) for at in states))
+
+    def checked(state: Any) -> int | str:
+        if not isinstance(state, str) or not any(task.state_names for task in tasks.values()):
+            return check_count("a tracked state", state, 0, last)
+        numbers = {_number_in(task, state) for task in tasks.values()}
+        return numbers.pop() if len(numbers) == 1 else str(state)
+
+    return tuple(dict.fromkeys(map(checked, states)))
+
+
+def _number_in(mdp: FiniteMDP, state: int | str) -> int:
+    if isinstance(state, str):
+        return mdp._names.state_number(state, f"state in {mdp.name}:")
+    return state
 
 
 def _check_unbroken(reset_each_epoch: bool, tasks: dict[str, FiniteMDP]) -> None:

@@ -1,5 +1,7 @@
 """What a tabular agent is, and what it learns from."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from jax import Array
@@ -38,7 +40,10 @@ class Agent(Protocol):
 
     - `validate(spec)`, which a sweep calls with plain settings before anything compiles;
     - `posteriors(state)`, the [S, A] `Gaussian` or `Particles` that a sweep can record;
-    - `greedy_scores(state)`, the [S, A] scores that `greedy_return` follows in place of `q_values`;
+    - `greedy_scores(state)`, the [S, A] scores that `greedy_return` follows in place of `q_values`.
+      If it has an argument `mask`, it gets the [S, A] actions on offer, where some are not;
+    - `observe_mask(state, observation, mask)`, the state after seeing what `observation` offers.
+      On a task where some actions are not on offer, a sweep calls it before each step;
     - `for_run_length(steps)`, the agent that a sweep of that length runs in its place;
     - `on_policy = True`, to receive `next_action` in each transition.
     """
@@ -54,6 +59,11 @@ class Agent(Protocol):
 
     def q_values(self, state: Any) -> Array:
         """[S, A] point estimates of the action values."""
+
+
+def takes_mask(method: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(method).parameters.values()
+    return any(x.name == "mask" or x.kind is x.VAR_KEYWORD for x in parameters)
 
 
 def check_protocol(agent: object) -> None:

@@ -5,8 +5,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from wqljax.experiments.archives import Arrays
 from wqljax.experiments.layout import Outcome, as_dataset
 from wqljax.mdps.solver import Solution
+from wqljax.tabular.coordinates import with_names
 from wqljax.tabular.plan import Plan
 
 _PAIR, _TRACKED = ("state", "action"), ("tracked_state", "action")
@@ -34,7 +36,9 @@ def assemble_results(
     batch_width: int,
 ) -> xr.Dataset:
     steps = np.arange(1, plan.epochs + 1) * plan.epoch_steps
-    for *_, arrays in outcomes:
+    tasks = list(plan.tasks.values())
+    for task, _, arrays in outcomes:
+        _void_unoffered(arrays, tasks[task].available, plan.tracked_in(tasks[task]))
         if "loss" in arrays:
             totals = arrays["loss"].cumsum(-1, dtype=float)
             arrays["average_loss"] = (totals / steps).astype(np.float32)
@@ -47,14 +51,25 @@ def assemble_results(
     if plan.track_states:
         optimal = _tracked_optimal_values(plan, solutions)
         per_task["tracked_q_star"] = (("task", *_TRACKED), optimal, {"long_name": "exact q*"})
-    results = as_dataset(plan, outcomes, _VARIABLES, per_task, batch_width)
-    tracked = {"tracked_state": list(plan.track_states)} if plan.track_states else {}
-    return results.assign_coords(tracked)
+    return with_names(as_dataset(plan, outcomes, _VARIABLES, per_task, batch_width), plan)
+
+
+def _void_unoffered(arrays: Arrays, available: np.ndarray, tracked: tuple[int, ...]) -> None:
+    """What an agent holds for an action that is not on offer is its prior, and means nothing."""
+    if available.all():
+        return
+    for name in [name for name in arrays if name.startswith(("q_", "tracked_"))]:
+        # A user's agent may keep whole numbers.
+        values = arrays[name] = arrays[name].astype(np.float32, copy=False)
+        if name.startswith("q_"):
+            values[:, :, ~available] = np.nan
+        else:
+            values[..., ~available[list(tracked)]] = np.nan
 
 
 def _tracked_optimal_values(plan: Plan, solutions: list[Solution]) -> np.ndarray:
     actions = max(solution.q.shape[1] for solution in solutions)
     optimal = np.full((len(solutions), len(plan.track_states), actions), np.nan)
-    for rows, solution in zip(optimal, solutions, strict=True):
-        rows[:, : solution.q.shape[1]] = solution.q[list(plan.track_states)]
-    return optimal
+    for rows, mdp, solution in zip(optimal, plan.tasks.values(), solutions, strict=True):
+        rows[:, : mdp.num_actions] = solution.q[list(plan.tracked_in(mdp))]
+    return np.where(np.isneginf(optimal), np.nan, optimal)

@@ -49,7 +49,7 @@ def sweep(
     greedy_return: bool = False,
     posteriors: bool = False,
     average_loss: bool = False,
-    track_states: Iterable[int] | None = None,
+    track_states: Iterable[int | str] | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     batch_width: int | None = None,
@@ -74,7 +74,8 @@ def sweep(
         posteriors: also record the final Q-posteriors.
         average_loss: also record the average loss so far. The run must be unbroken, on a task
             with no horizon.
-        track_states: also record these states' Q-posteriors after each epoch.
+        track_states: also record the Q-posteriors of these states, given by number or name, after
+            each epoch.
         checkpoint: a folder that keeps the work done. The same call resumes from it, and one with
             other seeds reuses those that it has.
         checkpoint_seconds: save unfinished runs at the first epoch's end after this long.
@@ -164,11 +165,11 @@ def _saved_beside(store: Store, plan: Plan) -> xr.Dataset | None:
 
 
 def _job(plan: Plan, mdp: FiniteMDP, solution: Solution, group: Group) -> Job:
-    regrets = (solution.v[:, None] - solution.q).astype(np.float32).ravel()
-    task = Task(Simulator.of(mdp), regrets)
+    regrets = np.where(mdp.available, solution.v[:, None] - solution.q, 0)
+    task = Task(Simulator.of(mdp), regrets.astype(np.float32).ravel())
     if plan.average_loss:
         task = task._replace(values=np.float32(solution.v), discount=np.float32(mdp.discount))
-    records = (plan.greedy_return, plan.posteriors, plan.track_states)
+    records = (plan.greedy_return, plan.posteriors, plan.tracked_in(mdp))
     return Job(
         program=Loop(plan.epoch_steps, plan.reset_each_epoch, *records),
         start_context=(mdp.spec, task),
@@ -183,6 +184,11 @@ def _job(plan: Plan, mdp: FiniteMDP, solution: Solution, group: Group) -> Job:
 
 def _digest(mdp: FiniteMDP, reports: Arrays) -> Arrays:
     if reports.pop("illegal_actions").any():
+        if not mdp.available.all():
+            raise ValueError(
+                f"an agent chose an action that its state in {mdp.name} does not offer; act must "
+                "pick among those that `mask` marks, as wq.random_argmax(key, scores, mask) does"
+            )
         raise ValueError(
             f"an agent chose an action that {mdp.name} does not have; "
             f"its actions are 0 to {mdp.num_actions - 1}"

@@ -21,7 +21,7 @@ def plot_posteriors(
     results: xr.Dataset,
     path: str | os.PathLike[str] | None = None,
     *,
-    state: int | None = None,
+    state: int | str | None = None,
     seed: int | None = None,
     truth: ArrayLike | None = None,
     ax: Axes | None = None,
@@ -31,7 +31,7 @@ def plot_posteriors(
     Args:
         results: the results of a sweep that was given `track_states`.
         path: where to save the figure; the ending picks PNG, SVG or PDF.
-        state: one of the tracked states; by default the first.
+        state: one of the tracked states, by number or name; by default the first.
         seed: the run to show; by default the first.
         truth: [S, A] values to draw in place of q*, such as those of a fixed policy.
         ax: axes of your own to draw on, for results of one agent, task and setting.
@@ -44,19 +44,22 @@ def plot_posteriors(
         )
     if not {"epoch", "action"} <= set(results.dims):
         raise ValueError("a plot of posteriors needs the epoch and action dims")
-    run = select_label(select_label(results, "tracked_state", state), "seed", seed)
+    run = select_label(_select_state(results, state), "seed", seed)
     mean = run["tracked_mean"]
     targets = run.get("tracked_q_star", np.nan) if truth is None else _given_truth(run, truth)
     parts = xr.Dataset({"mean": mean, "std": run.get("tracked_std", np.nan), "truth": targets})
     others = [dim for dim in mean.dims if dim not in ("epoch", "action")]
     stacked = parts.to_dataarray("_part").transpose(..., "_part", "action", "epoch")
     panels = figures.titled_panels(results, stacked, others, ax)
-    labels = [f"action {action}" for action in mean["action"].values]
-    if len(labels) > lines.MOST_CURVES:
+    # What the state does not offer, or only a larger task has, takes no colour.
+    drawn = np.flatnonzero(stacked.notnull().any([x for x in stacked.dims if x != "action"]))
+    panels = [(title, panel.isel(action=drawn)) for title, panel in panels]
+    if len(drawn) > lines.MOST_CURVES:
         raise ValueError(
-            f"{len(labels)} actions would be unreadable; select at most {lines.MOST_CURVES}, "
+            f"{len(drawn)} actions would be unreadable; select at most {lines.MOST_CURVES}, "
             "with results.sel(action=[...])"
         )
+    labels = _action_labels([panel for _, panel in panels])
 
     with figures.plain_text():
         length = mean.sizes[others[-1]] if others else 0
@@ -65,7 +68,7 @@ def plot_posteriors(
         for axes, (title, panel) in zip(all_axes, panels, strict=True):
             handles |= _draw_panel(axes, panel, labels)
             shown = "mean ± 1 std" if np.isfinite(panel.values[1]).any() else "point estimates"
-            which = f"state {run['tracked_state'].item()}, seed {run['seed'].item()}"
+            which = f"state {_names(panel, 'tracked_state')[0]}, seed {run['seed'].item()}"
             figures.set_title(axes, title, f"{which}: {shown}")
         if truth is not None or "tracked_q_star" in results:
             truth_label = "true q*" if truth is None else "true value"
@@ -74,7 +77,48 @@ def plot_posteriors(
     return figures.finish(all_axes[0], path)
 
 
-def select_label(results: xr.Dataset, dim: str, label: int | None) -> xr.Dataset:
+def _select_state(results: xr.Dataset, state: int | str | None) -> xr.Dataset:
+    """The results at a tracked state. It is labelled by name, or by number with names beside."""
+    dim = "tracked_state"
+    if dim not in results.coords or not {f"{dim}_name", f"{dim}_number"} & set(results.coords):
+        return select_label(results, dim, state)
+    place = 0
+    if state is not None:
+        wanted = state if isinstance(state, str) else check_count("tracked state", state, 0)
+        beside = results.coords.get(f"{dim}_{'name' if isinstance(state, str) else 'number'}")
+        rows = [np.atleast_1d(results[dim]).tolist()]
+        rows += [] if beside is None else np.reshape(beside.values, (-1, len(rows[0]))).tolist()
+        places = [row.index(wanted) for row in rows if wanted in row]
+        if not places:
+            listed = _listed(list(map(repr, rows[0])))
+            raise ValueError(f"these results have no tracked state {wanted!r}; they have {listed}")
+        place = places[0]
+    return results.isel({dim: place}, missing_dims="ignore")
+
+
+def _names(panel: xr.DataArray, dim: str) -> list[str]:
+    """What the panel's own task calls the labels of `dim`."""
+    labels = np.atleast_1d(panel[dim]).tolist()
+    names = np.atleast_1d(panel.coords.get(f"{dim}_name", panel[dim])).tolist()
+    return [str(label if name == "" else name) for name, label in zip(names, labels, strict=True)]
+
+
+def _action_labels(panels: list[xr.DataArray]) -> list[str]:
+    """The panels share a legend, so an action's label has each task's name for it."""
+    labels = []
+    for place, label in enumerate(panels[0]["action"].values.tolist()):
+        names = [_names(x, "action")[place] for x in panels if np.isfinite(x[:, place]).any()]
+        named = " / ".join(dict.fromkeys(name for name in names if name != str(label)))
+        numbered = f"action {label}: {named}" if named else f"action {label}"
+        labels.append(label if isinstance(label, str) else numbered)
+    return labels
+
+
+def _listed(labels: list[Any]) -> str:
+    return ", ".join(map(str, labels if len(labels) <= 10 else [*labels[:9], "…", labels[-1]]))
+
+
+def select_label(results: xr.Dataset, dim: str, label: Any) -> xr.Dataset:
     """The results at one label of `dim`, which `.sel` may have reduced already."""
     name = dim.replace("_", " ")
     if dim not in results.coords:
@@ -82,28 +126,29 @@ def select_label(results: xr.Dataset, dim: str, label: int | None) -> xr.Dataset
     known = np.atleast_1d(results[dim]).tolist()
     label = known[0] if label is None else check_count(name, label, 0, 2**32 - 1)
     if label not in known:
-        listed = ", ".join(map(str, known if len(known) <= 10 else [*known[:9], "…", known[-1]]))
-        raise ValueError(f"these results have no {name} {label}; they have {listed}")
+        raise ValueError(f"these results have no {name} {label}; they have {_listed(known)}")
     return results.isel({dim: known.index(label)}, missing_dims="ignore")
 
 
 def _given_truth(run: xr.Dataset, truth: ArrayLike) -> xr.DataArray:
     if run.sizes.get("task", 1) > 1:
         raise ValueError("truth belongs to one task; use results.sel(task=...)")
-    table, state = np.asarray(truth), run["tracked_state"].item()
+    table, state = np.asarray(truth), run.get("tracked_state_number", run["tracked_state"]).item()
     if table.dtype.kind not in "iuf":
         raise TypeError(f"truth must be an [S, A] array of numbers, got a {type(truth).__name__}")
     # A task that was swept beside a larger one has actions that are only padding.
     known = run.get("tracked_q_star", run["tracked_mean"]).notnull()
     is_real = known.any([dim for dim in known.dims if dim != "action"]).values
-    actions = run["action"].values[is_real]
+    actions = run.get("action_number", run["action"]).values[is_real]
     last = actions.max(initial=0)
     if table.ndim != 2 or table.shape[0] <= state or table.shape[1] <= last:
         raise ValueError(
             f"truth must be an [S, A] array that covers state {state} and action {last}, "
             f"got shape {table.shape}"
         )
-    return xr.DataArray(table[state, actions], {"action": actions}).reindex(action=run["action"])
+    row = np.full(len(is_real), np.nan)
+    row[is_real] = table[state, actions]
+    return xr.DataArray(row, {"action": run["action"].values})
 
 
 def _draw_panel(axes: Axes, panel: xr.DataArray, labels: list[str]) -> dict[str, Any]:

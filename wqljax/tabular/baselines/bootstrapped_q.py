@@ -82,10 +82,13 @@ class BootstrappedQ(BuiltInAgent):
         gaps = state.tables.estimates() - mean[..., None]
         return Gaussian(mean, safe_sqrt(ordered_sum(gaps / self.num_heads * gaps, -1)))
 
-    def greedy_scores(self, state: BootstrappedQState) -> Array:
-        """[S, A] votes of the heads: the agent is evaluated by their majority."""
-        by_head = jax.vmap(lambda q: greedy_policy(q, None), in_axes=1)
-        return ordered_sum(jax.vmap(by_head)(state.tables.estimates()), 1)
+    def greedy_scores(self, state: BootstrappedQState, mask: Any = None) -> Array:
+        """[S, A] votes of the heads, among the actions in an [S, A] `mask`.
+
+        The agent is evaluated by their majority.
+        """
+        by_head = jax.vmap(greedy_policy, in_axes=(1, None))
+        return ordered_sum(jax.vmap(by_head)(state.tables.estimates(), mask), 1)
 
     def _without_episodes(self) -> str:
         return "BootstrappedQ will follow one head throughout"

@@ -10,7 +10,7 @@ from jax.scipy.special import erfinv
 
 from wqljax import checks
 from wqljax.core.numerics import positive_power
-from wqljax.core.policies import random_argmax
+from wqljax.core.policies import on_offer, random_argmax
 from wqljax.indexing import entry, with_entry
 from wqljax.mdps.spec import TaskSpec
 from wqljax.pytrees import frozen
@@ -104,6 +104,12 @@ class PSRL(BuiltInAgent):
     def q_values(self, state: PSRLState) -> Array:
         """[S, A] optimal values of the model that is being followed."""
         return state.q
+
+    def observe_mask(self, state: PSRLState, observation: Any, mask: Any) -> PSRLState:
+        """Note what a state offers: a drawn model may lead even where episodes only start."""
+        offered = state.model.offered
+        offered = with_entry(offered, on_offer(mask, offered.shape[1:]), observation)
+        return state._replace(model=state.model._replace(offered=offered))
 
     def _without_episodes(self) -> str:
         if self._changed("interval"):

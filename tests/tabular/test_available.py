@@ -1,0 +1,142 @@
+"""No agent chooses, or bootstraps from, an action that its state does not offer."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import xarray as xr
+from numpy.testing import assert_allclose, assert_array_equal
+
+import wqljax as wq
+from wqljax.cli.catalogue import AGENTS
+
+AVAILABLE = np.array([[0, 1, 1], [1, 0, 0], [0, 1, 0], [0, 0, 0]], bool)
+OPTIONS = {"steps": 400, "epoch_steps": 200, "greedy_return": True, "posteriors": True}
+
+
+def fork():
+    """From state 0, action 1 pays 1 and then 0, by state 1. Action 2 pays 0 and then 4, by 2."""
+    transitions = np.zeros((4, 3, 4))
+    transitions[[0, 0, 1, 2], [1, 2, 0, 1], [1, 2, 3, 3]] = 1
+    rewards = [[9, 1, 0], [0, 9, 9], [9, 4, 9], [0, 0, 0]]
+    return wq.FiniteMDP.from_arrays(
+        transitions, rewards, available=AVAILABLE, terminal=[0, 0, 0, 1], discount=0.5
+    )
+
+
+class Heedless:
+    """It likes the first action best, on offer or not."""
+
+    def init(self, key, spec):
+        return jnp.tile(jnp.array([9, 1, 0]), (spec.num_states, 1))
+
+    def act(self, key, state, observation, mask=None):
+        return state[observation].argmax()
+
+    def update(self, key, state, transition):
+        return state
+
+    def q_values(self, state):
+        return state
+
+
+class Heedful(Heedless):
+    def act(self, key, state, observation, *, mask=None):
+        return wq.random_argmax(key, state[observation], mask)
+
+
+class Maskless(Heedless):
+    def act(self, key, state, observation):
+        return state[observation].argmax()
+
+
+FORMS = {name: make() for name, make in AGENTS.items()} | {
+    "td": wq.WassersteinTD(epsilon=0.5, policy=[2, 0, 1, 0]),
+    "posterior": wq.WQL(exploration="posterior", estimator="posterior"),
+    "particle_mean": wq.WQL(family="particles", exploration="posterior", estimator="mean"),
+    "particle_posterior": wq.WQL(family="particles", estimator="posterior"),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_agent_sweeps_with_the_actions_on_offer(name):
+    """The sweep itself raises if one is chosen that is not."""
+    run = wq.sweep(FORMS[name], fork(), track_states=[1, 0], **OPTIONS).sel(seed=0)
+    assert (run.uniform_return, run.best_return) == (2.5, 4)
+    assert np.isin(run.greedy_return, [1, 2.5, 4]).all()
+    # An episode by state 1 returns 3 less, and its first action is worth 1 less.
+    assert_allclose(run.regret, (4 - run.online_return) / 3 * 100, atol=1e-3)
+    for recorded in {"q_mean", "q_std", "q_particles", "q_weights"} & set(run):
+        absent = run[recorded].isnull().values.reshape(4, 3, -1)
+        assert_array_equal(absent[:3], np.broadcast_to(~AVAILABLE[:3, :, None], absent[:3].shape))
+    assert_array_equal(run.tracked_mean.isnull(), [~AVAILABLE[[1, 0]]] * 2)
+    assert_array_equal(run.tracked_q_star, [[0, np.nan, np.nan], [np.nan, 1, 2]])
+    # The next state's other actions keep their prior, and would lift this value far above 1.
+    if name not in ("mwql", "delayed_ql", "mbie_eb", "psrl"):
+        assert run.q_mean[0, 1] == pytest.approx(1, abs=0.25)
+
+
+@pytest.mark.parametrize(
+    "agent",
+    [wq.MBIEEB(bonus=0, tolerance=0), wq.DelayedQ(m=1, epsilon1=1e-3), wq.MWQL(bonus_scale=0)],
+    ids=lambda agent: type(agent).__name__,
+)
+def test_agents_that_start_at_the_top_come_down_to_the_values_on_offer(agent):
+    q = wq.sweep(agent, fork(), **OPTIONS).q_mean.sel(seed=0, state=0)
+    # They stop trying the worse action once it is below the better.
+    assert q[1] <= q[2] == pytest.approx(2, abs=0.01)
+
+
+def test_psrl_plans_with_the_masks_of_states_that_it_reaches_or_only_starts_in():
+    @wq.frozen
+    class Counting(wq.PSRL):
+        def q_values(self, state):
+            offered = state.model.offered
+            return jnp.broadcast_to(offered.sum(axis=1, keepdims=True), offered.shape)
+
+    counts = wq.sweep(Counting(), fork(), **OPTIONS).q_mean.max("action")
+    assert_array_equal(counts.sel(seed=0), [2, 1, 1, 3])
+
+
+def test_heads_vote_among_the_actions_on_offer():
+    agent = wq.BootstrappedQ(num_heads=3, double=False)
+    state = agent.init(jax.random.key(0), fork().spec)
+    by_head = jnp.array([[9, 9, 0], [1, 1, 2], [2, 2, 1]], float)
+    values = jnp.broadcast_to(by_head[:, None], state.tables.values.shape)
+    state = state._replace(tables=state.tables._replace(values=values))
+    assert_array_equal(agent.greedy_scores(state)[0], [2, 1, 0])
+    assert_array_equal(agent.greedy_scores(state, mask=fork().available)[0], [0, 1, 2])
+
+
+def test_the_greedy_policy_of_a_users_agent_keeps_to_the_offer():
+    class Voting(Heedful):
+        def greedy_scores(self, state, mask=None):
+            return state if mask is None else -state
+
+    results = wq.sweep({"values": Heedful(), "votes": Voting()}, fork(), **OPTIONS)
+    assert_array_equal(results.greedy_return.sel(seed=0), [[1, 1], [4, 4]])
+    assert results.q_mean.sel(state=0, action=0).isnull().all()
+
+
+def test_a_users_agent_that_ignores_the_mask_is_told():
+    with pytest.raises(ValueError, match="does not offer; act must pick among those that `mask`"):
+        wq.sweep(Heedless(), fork(), **OPTIONS)
+    with pytest.raises(TypeError, match=r"Maskless\.act must take `mask`"):
+        wq.sweep(Maskless(), fork(), **OPTIONS)
+
+
+def test_a_masked_and_noisy_run_is_the_same_alone_and_in_a_batch():
+    random = np.random.default_rng(0)
+    mdp = wq.FiniteMDP.from_arrays(
+        random.dirichlet(np.ones(4), (4, 3)),
+        random.random((4, 3)),
+        available=[[0, 1, 1], [1, 0, 1], [1, 1, 1], [0, 0, 1]],
+        reward_std=random.random((4, 3)),
+        horizon=7,
+    )
+    alone, *batches = (
+        wq.sweep(wq.WQL(), mdp, seeds=seeds, batch_width=width, **OPTIONS).sel(seed=range(4))
+        for seeds, width in ((4, 1), (16, 16), (512, 512))
+    )
+    for batch in batches:
+        xr.testing.assert_equal(batch, alone)
