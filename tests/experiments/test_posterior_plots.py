@@ -77,9 +77,15 @@ def test_an_agent_without_posteriors_has_no_band():
         (TRACKED, {"truth": np.ones((3, 2))}, "covers state 3"),
         (PADDED, {"truth": np.ones((4, 2))}, "belongs to one task"),
         (PADDED, {"ax": Figure().subplots()}, r"use .sel\(task="),
-        (TRACKED.reindex(action=range(25)), {}, "25 actions"),
+        (TRACKED.reindex(action=range(25), fill_value=0), {}, "25 actions"),
     ],
 )
 def test_what_cannot_be_drawn_is_refused(results, options, message):
     with pytest.raises(ValueError, match=message):
         wq.plot_posteriors(results, **options)
+
+
+def test_actions_that_the_state_does_not_offer_count_toward_no_limit():
+    offered = TRACKED.assign_coords(action=[7, 29]).reindex(action=range(30))
+    (legend,) = wq.plot_posteriors(offered).legends
+    assert [text.get_text() for text in legend.texts] == ["action 7", "action 29", "true q*"]

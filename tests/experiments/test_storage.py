@@ -138,6 +138,15 @@ def test_format_version_1_opens_whole():
     assert wq.summarize(results).score.tolist() == pytest.approx([0.9] * 4)
 
 
+def test_format_version_1_opens_with_names_and_an_action_that_is_not_on_offer():
+    results = wq.load_results(STORED_V1.with_name("results_v1_names.nc"))
+
+    assert results.action.values.tolist() == ["007", "off", "größe"]
+    assert results.action_number.values.tolist() == [0, 1, 2]
+    np.testing.assert_array_equal(results.tracked_q_star.sel(tracked_state="NA"), [1, np.nan, 4])
+    assert results.q_mean.sel(state="NA", action="größe").item() == 4
+
+
 def test_format_version_1_opens_whole_with_its_optional_records():
     """Two arms pay 1 and 4 at discount 0. Each is tried once, in epochs of 10 steps."""
     results = wq.load_results(STORED_V1_RECORDS)
