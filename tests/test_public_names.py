@@ -24,6 +24,7 @@ RELEASED = {
     "FiniteMDP": "",
     "FiniteMDP.from_arrays": "transitions rewards * initial terminal discount horizon name "
     "layout available reward_std state_names action_names",
+    "FiniteMDP.from_csv": "path * initial discount horizon name",
     "FiniteMDP.from_gymnasium": "env_or_id * discount horizon name",
     "FiniteMDP.from_npz": "path * layout discount",
     "Gaussian": "mean std",
@@ -104,6 +105,7 @@ RELEASED = {
     "eval_episodes eval_epsilon best_return track_observations checkpoint checkpoint_seconds "
     "tensorboard batch_width progress",
     "evaluate_policy": "mdp policy",
+    "export_policy": "mdp policy path",
     "frozen": "",
     "load_results": "path",
     "mdps.chain": "length * slip classic discount horizon",

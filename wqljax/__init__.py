@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from wqljax.experiments.statistics import score, summarize
     from wqljax.experiments.storage import load_results, save_results
     from wqljax.mdps.model import FiniteMDP
+    from wqljax.mdps.policy_files import export_policy
     from wqljax.mdps.solver import Solution, evaluate_policy, solve
     from wqljax.mdps.spec import TaskSpec
     from wqljax.pytrees import frozen, static
@@ -57,6 +58,7 @@ _HOMES = {
     "experiments.statistics": ("score", "summarize"),
     "experiments.storage": ("load_results", "save_results"),
     "mdps.model": ("FiniteMDP",),
+    "mdps.policy_files": ("export_policy",),
     "mdps.solver": ("Solution", "evaluate_policy", "solve"),
     "mdps.spec": ("TaskSpec",),
     "pytrees": ("frozen", "static"),
@@ -96,6 +98,7 @@ __all__ = [
     "bootstrap",
     "deep",
     "evaluate_policy",
+    "export_policy",
     "frozen",
     "load_results",
     "mdps",

@@ -19,6 +19,8 @@ def test_the_dynamics_of_a_small_map():
     options = {"slip": 0.2, "step_reward": -1, "rewards": {"m": -4, "H": -9}}
     mdp = wq.mdps.grid_world(["S#G", ".MH"], **options)
     assert_array_equal(mdp.terminal, [0, 1, 0, 0, 1])
+    assert mdp.state_names == ("r1c1", "r1c3", "r2c1", "r2c2", "r2c3")
+    assert mdp.action_names == ("up", "down", "left", "right")
     for pair, expected in {
         (0, RIGHT): {(0, -1): 0.9, (2, -1): 0.1},
         (2, RIGHT): {(3, -5): 0.8, (0, -1): 0.1, (2, -1): 0.1},

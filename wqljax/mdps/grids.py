@@ -26,8 +26,9 @@ def grid_world(
 ) -> FiniteMDP:
     """Walk from a start (S) to a goal (G), round the walls (#) and past the holes (H).
 
-    The states are the cells that are not walls, in reading order. The actions are up, down, left
-    and right. A move into a wall or off the map stays where it is.
+    The states are the cells that are not walls, in reading order, and r1c2 is the name of the first
+    row's second. The actions are up, down, left and right. A move into a wall or off the map stays
+    where it is.
 
     Args:
         rows: a list of strings, or one string with a line for each row. A dot is a plain cell.
@@ -71,8 +72,18 @@ def grid_world(
         f"grid_world({lines}, slip={float(slip)}, step_reward={float(step_reward)}, "
         f"rewards={dict(sorted(paid.items()))}, terminal={''.join(sorted(set(ending)))!r})"
     )
-    initial, ends = starts / starts.sum(), np.array([mark in ending for mark in cells.values()])
-    return tabulate(origin, outcomes, len(cells), len(DIRECTIONS), discount, horizon, initial, ends)
+    return tabulate(
+        origin,
+        outcomes,
+        len(cells),
+        len(DIRECTIONS),
+        discount,
+        horizon,
+        initial=starts / starts.sum(),
+        terminal=np.array([mark in ending for mark in cells.values()]),
+        state_names=[f"r{row + 1}c{column + 1}" for row, column in places],
+        action_names=list(DIRECTIONS),
+    )
 
 
 def _rewards_by_mark(rewards: Any) -> dict[str, float]:

@@ -131,6 +131,34 @@ class FiniteMDP:
         )
 
     @classmethod
+    def from_csv(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        initial: Any = None,
+        discount: float = 0.99,
+        horizon: int | None = 100,
+        name: str | None = None,
+    ) -> "FiniteMDP":
+        """Build a task from rows of state, action, next_state, probability and reward.
+
+        A state offers the actions that it has rows for, and is terminal if it has none. Columns
+        reward_std and terminated are optional. The limits are 64 MB, 1,048,576 lines, and
+        2,000,000 for states x actions.
+
+        Args:
+            path: a UTF-8 file, with commas, semicolons or tabs between its cells.
+            initial: a state's name, {name: probability}, or [S] probabilities. By default, the
+                first state.
+            discount: in [0, 1).
+            horizon: the steps after which an episode is cut off, or None for no limit.
+            name: what results and plots call the task. By default, the file's, less its ending.
+        """
+        from wqljax.mdps.csv_tasks import read_csv
+
+        return read_csv(path, initial=initial, discount=discount, horizon=horizon, name=name)
+
+    @classmethod
     def from_npz(
         cls,
         path: str | os.PathLike[str],

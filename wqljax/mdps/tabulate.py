@@ -24,6 +24,9 @@ def tabulate(
     horizon: int | None,
     initial: Any = 0,
     terminal: np.ndarray | None = None,
+    *,
+    state_names: list[str] | None = None,
+    action_names: list[str] | None = None,
 ) -> FiniteMDP:
     """The task is named after `origin`, the call that builds it. Equal outcomes are merged."""
     terminal = np.zeros(num_states, bool) if terminal is None else terminal
@@ -43,4 +46,6 @@ def tabulate(
         horizon=horizon,
         name=origin.partition("(")[0],
         origin=origin,
+        state_names=state_names,
+        action_names=action_names,
     )

@@ -1,0 +1,231 @@
+"""A task from a CSV file with a row for each outcome."""
+
+import collections
+import numbers
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from wqljax.checks import SUM_TOLERANCE, check_number
+from wqljax.mdps.cells import name_key, readings, shown, tidy_name
+from wqljax.mdps.model import FiniteMDP, Outcomes, build_mdp
+from wqljax.mdps.naming import Names
+from wqljax.mdps.sheets import Sheet, read_sheet
+from wqljax.mdps.text_files import read_text
+from wqljax.mdps.validation import LARGEST_REWARD
+
+# Every agent keeps a table of these, however few are on offer.
+MOST_PAIRS = 2_000_000
+
+_REQUIRED = {
+    "state": ("from", "from_state", "current_state"),
+    "action": (),
+    "next_state": ("next", "to", "to_state"),
+    "probability": ("prob", "p"),
+    "reward": (),
+}
+_OPTIONAL = {"reward_std": ("reward_sd", "reward_stdev"), "terminated": ("done",)}
+# Each number column's lowest and highest value.
+_RANGES = {
+    "probability": (0, 1 + SUM_TOLERANCE),
+    "reward": (-LARGEST_REWARD, LARGEST_REWARD),
+    "reward_std": (0, LARGEST_REWARD),
+}
+_FLAGS = dict.fromkeys(["true", "yes", "1"], True) | dict.fromkeys(["false", "no", "0", ""], False)
+_MOST_LISTED = 8
+
+
+class _Labels(NamedTuple):
+    names: tuple[str, ...]
+    # For each column, each row's place in `names`.
+    numbers: list[np.ndarray]
+    # The spellings of those that are written in more than one letter case.
+    spellings: dict[int, list[str]]
+
+
+def read_csv(
+    path: str | os.PathLike[str],
+    *,
+    initial: Any,
+    discount: float,
+    horizon: int | None,
+    name: str | None,
+) -> FiniteMDP:
+    file = Path(path).expanduser()
+    try:
+        sheet = read_sheet(read_text(file, "CSV UTF-8"), _REQUIRED, _OPTIONAL)
+        states, actions = _labels(sheet, "state", "next_state"), _labels(sheet, "action")
+        available = _pairs_with_rows(states, actions)
+        values, terminated = _numbers(sheet), _flags(sheet)
+        _check_sums(sheet, values["probability"], states, actions)
+    except ValueError as error:
+        raise ValueError(f"{file}: {error}") from None
+    _warn_of_spellings([*states.spellings.values(), *actions.spellings.values()])
+
+    (state, next_state), (action,) = states.numbers, actions.numbers
+    terminal = available.sum(axis=1) == 0
+    ends = terminal[next_state] | terminated
+    return build_mdp(
+        Outcomes(state, action, next_state, values["probability"], values["reward"], ends),
+        num_actions=len(actions.names),
+        initial=_start(initial, states.names),
+        terminal=terminal,
+        discount=discount,
+        horizon=horizon,
+        name=file.stem if name is None else name,
+        # With no path, so that stored runs are still recognised after the file has moved.
+        origin="from_csv(...)",
+        available=available,
+        reward_std=values.get("reward_std"),
+        state_names=states.names,
+        action_names=actions.names,
+    )
+
+
+def _fault(sheet: Sheet, column: str, cell: str, fault: str) -> ValueError:
+    """The error for the first row that has this cell."""
+    row = sheet.rows[sheet.columns[column].index(cell)]
+    what = f"{shown(cell)} {fault}" if tidy_name(cell) else "is empty"
+    return ValueError(f"row {row}: the {column} {what}")
+
+
+def _labels(sheet: Sheet, *columns: str) -> _Labels:
+    """Names are numbered as they first appear, and take their most common spelling."""
+    numbers: dict[str, int] = {}
+    uses: dict[int, dict[str, int]] = collections.defaultdict(dict)
+    by_cell = {}
+    for column in columns:
+        for cell, count in collections.Counter(sheet.columns[column]).items():
+            name = tidy_name(cell)
+            if not name or "\0" in name:
+                raise _fault(sheet, column, cell, "has a NUL character")
+            number = by_cell[cell] = numbers.setdefault(name_key(name), len(numbers))
+            uses[number][name] = uses[number].get(name, 0) + count
+    ranked = [sorted(counts, key=counts.__getitem__, reverse=True) for counts in uses.values()]
+    return _Labels(
+        tuple(spellings[0] for spellings in ranked),
+        [np.array([by_cell[cell] for cell in sheet.columns[column]]) for column in columns],
+        {number: spellings for number, spellings in enumerate(ranked) if len(spellings) > 1},
+    )
+
+
+def _pairs_with_rows(states: _Labels, actions: _Labels) -> np.ndarray:
+    shape = len(states.names), len(actions.names)
+    if shape[0] * shape[1] > MOST_PAIRS:
+        raise ValueError(
+            f"{shape[0]:,} states and {shape[1]:,} actions make {shape[0] * shape[1]:,} pairs; "
+            f"the limit is {MOST_PAIRS:,}"
+        )
+    available = np.zeros(shape, bool)
+    available[states.numbers[0], actions.numbers[0]] = True
+    return available
+
+
+def _numbers(sheet: Sheet) -> dict[str, np.ndarray]:
+    """The number columns. A cell such as 1,234 takes the decimal mark that the others show."""
+    read = {
+        column: {cell: _readings(sheet, column, cell) for cell in dict.fromkeys(cells)}
+        for column, cells in sheet.columns.items()
+        if column in _RANGES
+    }
+    pairs = [pair for cells in read.values() for pair in cells.values()]
+    has_points = any(by_comma is None for _, by_comma in pairs)
+    has_commas = any(by_point is None for by_point, _ in pairs)
+
+    def value(column: str, cell: str) -> float:
+        by_point, by_comma = read[column][cell]
+        if by_point is None or by_comma is None or by_point == by_comma:
+            return by_point or by_comma or 0.0
+        if has_points != has_commas:
+            return by_point if has_points else by_comma
+        # Where the decimal mark is a comma, a spreadsheet does not put commas between cells.
+        if sheet.separator == "," and "," not in cell and not has_commas:
+            return by_point
+        small, large = sorted((by_point, by_comma), key=abs)
+        fault = f"could be {large:.0f} or {small}; write {large:.0f} or {small:.4f}"
+        raise _fault(sheet, column, cell, fault)
+
+    values = {}
+    for column, cells in read.items():
+        by_cell = {cell: value(column, cell) for cell in cells}
+        values[column] = np.array([by_cell[cell] for cell in sheet.columns[column]])
+    return values
+
+
+def _readings(sheet: Sheet, column: str, cell: str) -> tuple[float | None, float | None]:
+    """Those that are in the column's range: a probability of 1,000 can only be 1."""
+    if column == "reward_std" and not cell:
+        return 0.0, 0.0
+    both, (low, high) = readings(cell), _RANGES[column]
+    by_point, by_comma = (x if x is not None and low <= x <= high else None for x in both)
+    if by_point is not None or by_comma is not None:
+        return by_point, by_comma
+    if both == (None, None):
+        raise _fault(sheet, column, cell, "is not a number")
+    hint = "; a percentage needs its % sign" * (column == "probability" and "%" not in cell)
+    raise _fault(sheet, column, cell, f"is not between {low:g} and {high:.4g}{hint}")
+
+
+def _flags(sheet: Sheet) -> np.ndarray:
+    cells = sheet.columns.get("terminated", [""])
+    for cell in dict.fromkeys(cells):
+        if cell.lower() not in _FLAGS:
+            raise _fault(sheet, "terminated", cell, "must be true, false, yes, no, 1, 0 or empty")
+    return np.array([_FLAGS[cell.lower()] for cell in cells])
+
+
+def _check_sums(sheet: Sheet, probability: np.ndarray, states: _Labels, actions: _Labels) -> None:
+    pairs = states.numbers[0] * len(actions.names) + actions.numbers[0]
+    sums = np.bincount(pairs, probability)
+    wrong = pairs[np.abs(sums[pairs] - 1) > SUM_TOLERANCE]
+    if not wrong.size:
+        return
+    state, action = divmod(int(wrong[0]), len(actions.names))
+    rows, total = np.array(sheet.rows)[pairs == wrong[0]], sums[wrong[0]]
+    spellings = states.spellings.get(state) or actions.spellings.get(action)
+    hint = ""
+    if total == 0:
+        hint = "; an action that the state does not offer has no rows"
+    elif abs(total - 1) < 0.011:
+        hint = "; if they were rounded, give more digits, or fractions such as 1/3"
+    elif total > 1 and spellings:
+        hint = f"; {_listed(map(shown, spellings))} are one name, as letter case is ignored"
+    raise ValueError(
+        f"row{'s' * (len(rows) > 1)} {_listed(map(str, rows))}: the probabilities of state "
+        f"{shown(states.names[state])}, action {shown(actions.names[action])} sum to {total:.7g}, "
+        f"not 1{hint}"
+    )
+
+
+def _warn_of_spellings(spellings: list[list[str]]) -> None:
+    """Their owner may have meant two things by them."""
+    if spellings:
+        merged = (f"{shown(other)} as {shown(name)}" for name, *rest in spellings for other in rest)
+        warnings.warn(f"letter case is ignored in names: read {_listed(merged)}", stacklevel=4)
+
+
+def _listed(words: Any) -> str:
+    *first, last = words
+    if len(first) >= _MOST_LISTED:
+        first, last = first[: _MOST_LISTED - 1], f"{len(first) - _MOST_LISTED + 2:,} more"
+    return f"{', '.join(first)} and {last}" if first else last
+
+
+def _start(initial: Any, names: tuple[str, ...]) -> Any:
+    if initial is None:
+        return 0
+    if isinstance(initial, str | numbers.Integral):
+        initial = {initial: 1}
+    if not isinstance(initial, Mapping):
+        return initial
+    known, probabilities = {name_key(name): name for name in names}, np.zeros(len(names))
+    for given, probability in initial.items():
+        check_number("an initial probability", probability, 0, 1)
+        # A number is a name too: the file's own numbering need not be ours.
+        name = known.get(name_key(str(given)), str(given))
+        probabilities[Names(names).state_number(name, "initial state")] += probability
+    return probabilities

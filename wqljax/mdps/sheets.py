@@ -1,0 +1,131 @@
+"""Find a table's columns in a CSV file, as a spreadsheet saves it."""
+
+import contextlib
+import csv
+import difflib
+import io
+import itertools
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from wqljax.mdps.cells import shown
+
+# As many as a spreadsheet holds.
+MOST_ROWS = 1_048_576
+_HEADER_WITHIN = 100
+# Read after the last row. A quote that is never closed swallows it.
+_END = "\0end"
+
+# Each column's name, and the other headings that it may have.
+Headings = Mapping[str, Sequence[str]]
+
+
+class Sheet(NamedTuple):
+    # Numbered as a spreadsheet does: from 1, with titles and blank rows counted.
+    rows: list[int]
+    columns: dict[str, list[str]]
+    separator: str
+
+
+class _Header(NamedTuple):
+    row: int
+    cells: list[str]
+    separator: str
+    places: dict[str, list[int]]
+
+
+def read_sheet(text: str, required: Headings, optional: Headings) -> Sheet:
+    """The cells under these headings, less the rows in which all of them are blank."""
+    lines = text.count("\n") + text.count("\r") - text.count("\r\n")
+    lines += not text.endswith(("\n", "\r"))
+    if lines > MOST_ROWS:
+        raise ValueError(f"the file has {lines:,} lines; the limit is {MOST_ROWS:,}")
+    header = _find_header(text, {**required, **optional})
+    _check_header(header, required, optional)
+    places = [place for (place,) in header.places.values()]
+    width = max(places) + 1
+    sheet = Sheet([], {name: [] for name in header.places}, header.separator)
+    for row, cells in itertools.islice(_rows(text, header.separator), header.row, None):
+        if len(cells) > len(header.cells) and "".join(cells[width:]).strip():
+            raise ValueError(
+                f"row {row} has {len(cells)} cells, but the header has {len(header.cells)}; "
+                f"a name or number with {header.separator!r} in it needs double quotes"
+            )
+        cells += [""] * (width - len(cells))
+        wanted = [cells[place].strip() for place in places]
+        if any(wanted):
+            sheet.rows.append(row)
+            for column, cell in zip(sheet.columns.values(), wanted, strict=True):
+                column.append(cell)
+    if not sheet.rows:
+        raise ValueError(f"there are no rows below the header, in row {header.row}")
+    return sheet
+
+
+def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
+    lines = itertools.chain(io.StringIO(text, newline=""), [_END])
+    row = 0
+    with contextlib.suppress(csv.Error):
+        for cells in csv.reader(lines, delimiter=separator, skipinitialspace=True):
+            if cells == [_END]:
+                return
+            if cells and cells[-1].endswith(_END):
+                break
+            row += 1
+            yield row, cells
+    raise ValueError(f"row {row + 1} has a quote that is never closed, or a cell that is too long")
+
+
+def _find_header(text: str, headings: Headings) -> _Header:
+    """The row and separator that give the most headings. Of equals, the first."""
+    best = _Header(0, [], ",", {})
+    for separator in ",;\t":
+        # Under the wrong separator a row may not parse. The right one is read again later.
+        with contextlib.suppress(ValueError):
+            for row, cells in itertools.islice(_rows(text, separator), _HEADER_WITHIN):
+                places = _places(cells, headings)
+                if len(places) > len(best.places):
+                    best = _Header(row, cells, separator, places)
+    return best
+
+
+def _places(cells: list[str], headings: Headings) -> dict[str, list[int]]:
+    """Where each column is. Its own name wins over its other headings."""
+    keys, found = [_key(cell) for cell in cells], {}
+    for name, others in headings.items():
+        for accepted in ({_key(name)}, set(map(_key, others))):
+            if name not in found and not accepted.isdisjoint(keys):
+                found[name] = [place for place, key in enumerate(keys) if key in accepted]
+    return found
+
+
+def _key(heading: str) -> str:
+    """Without letter case, spacing, and a unit in brackets."""
+    words = re.split(r"[(\[]", heading, maxsplit=1)[0]
+    return re.sub(r"[\W_]", "", words).casefold()
+
+
+def _check_header(header: _Header, required: Headings, optional: Headings) -> None:
+    if len(header.places) < 2:
+        raise ValueError(
+            f"found no header: one of the first {_HEADER_WITHIN} rows must name the columns "
+            f"{', '.join(required)}, with commas, semicolons or tabs between them"
+        )
+    missing = [name for name in required if name not in header.places]
+    if missing:
+        present = ", ".join(shown(cell.strip()) for cell in header.cells[:12] if cell.strip())
+        raise ValueError(
+            f"the header, in row {header.row}, has no column {' or '.join(map(repr, missing))}; "
+            f"it has {present}"
+        )
+    for name, places in header.places.items():
+        if len(places) > 1:
+            raise ValueError(f"the header, in row {header.row}, has {len(places)} {name} columns")
+    used = {place for (place,) in header.places.values()}
+    absent = {_key(name): name for name in optional if name not in header.places}
+    for place, cell in enumerate(header.cells):
+        if place not in used and (near := difflib.get_close_matches(_key(cell), absent, 1, 0.85)):
+            message = f"the column {shown(cell)} is not read; did you mean {absent[near[0]]!r}?"
+            warnings.warn(message, stacklevel=6)
