@@ -14,7 +14,7 @@ from wqljax.tabular.protocol import Agent
 
 
 def choose_agents(
-    options: argparse.Namespace, grid: dict[str, Any], mdp: FiniteMDP, paper: PaperTask
+    options: argparse.Namespace, grid: dict[str, Any], mdp: FiniteMDP, paper: PaperTask | None
 ) -> tuple[dict[str, Agent], list[str]]:
     """The agents by name, and lines that say what they take from the paper."""
     names = options.agent or ["wql"]
@@ -24,10 +24,15 @@ def choose_agents(
     shared, own = split_settings(parse_settings(options.set), grid, found, AGENTS)
 
     # The paper's values were picked for its discount.
-    as_in_paper = mdp.discount == paper.build().discount
+    as_in_paper = paper is not None and mdp.discount == paper.build().discount
     kind = options.prior or ("paper" if as_in_paper else "derived")
     check_choice("prior", kind, ["paper", "derived"])
-    ends = {"q_min": paper.q_min, "q_max": paper.q_max} if kind == "paper" else {}
+    if kind == "paper" and paper is None:
+        raise ValueError(
+            "--prior paper is for the paper's four tasks, unchanged; give your own with "
+            "--set q_min=V q_max=V"
+        )
+    ends = {"q_min": paper.q_min, "q_max": paper.q_max} if paper and kind == "paper" else {}
     # A swept end stays open: the paper's value, never used, could clash with the other end.
     ends = {end: value for end, value in ends.items() if end not in grid}
 
@@ -40,11 +45,13 @@ def choose_agents(
             if len(found) == 1 or not shared:
                 raise
             raise ValueError(f"{name}: {error}. To set one agent's, write AGENT.NAME=V") from None
-        preset = {} if ":" in name else paper_settings(agent, mdp.name)
+        preset = {} if ":" in name or paper is None else paper_settings(agent, mdp.name)
         if has_range:
             priors[name] = _describe_prior(ends, given, grid)
         elif "boltzmann" in grid.get("exploration", []) and "q_max" not in given | grid:
             # The grid's other explorations would refuse the paper's q_max.
+            priors[name] = "derived from the rewards"
+        elif paper is None and _scales_by_q_max(agent) and "q_max" not in given | grid:
             priors[name] = "derived from the rewards"
         if "exploration" in grid:
             preset = {}
@@ -70,6 +77,10 @@ def _takes_a_range(agent: Agent) -> bool:
     """Whether the agent has a prior range that nobody has set."""
     own = settings_of(agent)
     return all(own.get(end, 0) is None for end in ("q_min", "q_max")) and own.get("prior") is None
+
+
+def _scales_by_q_max(agent: Agent) -> bool:
+    return settings_of(agent).get("exploration") == "boltzmann"
 
 
 def _describe_prior(ends: dict[str, float], settings: dict[str, Any], grid: dict[str, Any]) -> str:

@@ -1,14 +1,11 @@
-"""The agents and tasks that the command line knows by name."""
+"""The agents that the command line knows by name."""
 
 import functools
 import importlib
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
 
-from wqljax.mdps.model import FiniteMDP
-from wqljax.mdps.paper import PAPER_TASKS, PaperTask
 from wqljax.names import unknown_name
 from wqljax.tabular.baselines.bootstrapped_q import BootstrappedQ
 from wqljax.tabular.baselines.delayed_q import DelayedQ
@@ -38,21 +35,17 @@ AGENTS: dict[str, Callable[[], Agent]] = {
 }
 
 
-def find_task(name: str, discount: float | None) -> tuple[FiniteMDP, PaperTask]:
-    paper = _look_up("task", name, PAPER_TASKS)
-    mdp = paper.build()
-    return (mdp if discount is None else mdp.replace(discount=discount)), paper
-
-
 def find_agent(name: str) -> Agent:
     """A built-in name, or MODULE:NAME for an agent, or its class, in the user's own module."""
     if ":" not in name:
-        return _look_up("agent", name, AGENTS)()
+        key = name.lower().replace("-", "_")
+        if key not in AGENTS:
+            raise ValueError(unknown_name("agent", name, AGENTS))
+        return AGENTS[key]()
     module_name, _, attribute = name.partition(":")
     if not all(part.isidentifier() for part in module_name.split(".")):
         raise ValueError(f"write your agent as MODULE:CLASS, like my_agents:Sarsa, not {name!r}")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
+    import_from_here()
     try:
         module = importlib.import_module(module_name)
     except ImportError as error:
@@ -66,8 +59,7 @@ def find_agent(name: str) -> Agent:
     return agent
 
 
-def _look_up(kind: str, name: str, known: dict[str, Any]) -> Any:
-    key = name.lower().replace("-", "_")
-    if key not in known:
-        raise ValueError(unknown_name(kind, name, known))
-    return known[key]
+def import_from_here() -> None:
+    """An installed command, unlike `python -m`, does not look in the working folder."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())

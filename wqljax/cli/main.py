@@ -3,16 +3,21 @@
 import argparse
 import functools
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import wqljax
+from wqljax.cli.words import count, plain
 from wqljax.names import unknown_name
 
 _POSITIONAL = ("command", "task", "env", "folder", "folders")
-_TASK_HELP = "chain, river_swim, six_arms or taxi"
+_TASK_HELP = (
+    "chain, river_swim, six_arms, taxi, deep_sea or garnet; a Gymnasium id, such as FrozenLake-v1; "
+    "or a file: a .csv of transitions, an .npz of arrays, or a .txt map of a grid world"
+)
 _AGENT_HELP = (
     "one or more of wql (the default), pwql, mwql, sarsa, expected_sarsa, ql, double_ql, "
     "boltzmann_ql, double_boltzmann_ql, bql, single_bql, delayed_ql, mbie_eb, psrl, or your own "
@@ -35,6 +40,9 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0, 1 for a closed pipe, 2 for a mistake, 130 after Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A name may have letters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         options = _parse(sys.argv[1:] if argv is None else list(argv))
         # Only now, since loading JAX would make --help slow.
@@ -45,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
-        print("wqljax: error:", *str(error).split(), file=sys.stderr)
+        print("wqljax: error:", *map(plain, str(error).split()), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("wqljax: interrupted", file=sys.stderr)
@@ -73,6 +81,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
         flags = [f"--{name.replace('_', '-')}" for name in vars(options)]
         flags = [flag for flag in flags if flag[2:] not in _POSITIONAL]
         hint = ". An agent's setting goes in --set NAME=VALUE" if "--set" in flags else ""
+        hint += ". A task's parameter goes in --param NAME=VALUE" if "--param" in flags else ""
         raise ValueError(unknown_name("flag", extra[0].partition("=")[0], flags) + hint)
     if extra:
         raise ValueError(f"unexpected argument {extra[0]!r}")
@@ -83,17 +92,26 @@ def _add_list(parser: argparse.ArgumentParser, flag: str, metavar: str, text: st
     parser.add_argument(flag, nargs="+", action="extend", default=[], metavar=metavar, help=text)
 
 
+def _add_task_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("task", metavar="TASK", help=_TASK_HELP)
+    _add_list(parser, "--param", "NAME=V", "of the task, such as size=20, seed=3 or slip=0.1")
+    add("--discount", type=float, metavar="G", help="default: the task's own")
+    add("--horizon", metavar="N", help="an episode's most steps, or none (default: the task's own)")
+    add("--start", metavar="S", help="a state's name or number (default: the task's own)")
+    add("--layout", metavar="AXES", help="of an .npz file's transitions: SAS or ASS")
+
+
 def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add, add_list = parser.add_argument, functools.partial(_add_list, parser)
-    add("task", metavar="TASK", help=_TASK_HELP)
+    _add_task_flags(parser)
     add_list("--agent", "NAME", _AGENT_HELP)
     add("--seeds", type=count, default=256, metavar="N", help="seeds 0 to N-1 (default: 256)")
-    add("--steps", type=count, metavar="N", help="steps per run (default: the paper's)")
-    add("--epoch-steps", type=count, metavar="N", help="steps per report (default: the paper's)")
+    add("--steps", type=count, metavar="N", help="steps per run (default: to suit the task)")
+    add("--epoch-steps", type=count, metavar="N", help="steps per report (default: likewise)")
     add_list("--set", "NAME=V", "fix a setting of every agent, or as wql.delta=0.2, of one")
     add_list("--grid", "NAME=V,V", "try every combination of these values")
-    add("--prior", metavar="KIND", help="paper (the default), or derived from the rewards")
-    add("--discount", type=float, metavar="G", help="default: the task's own")
+    add("--prior", metavar="KIND", help="paper (the default on its four tasks), or derived")
     add("--unbroken", action="store_true", help="do not reset the task at each epoch")
     add("--greedy-return", action="store_true", help="record the greedy policy's exact return")
     add("--posteriors", action="store_true", help="record the final Q-posteriors")
@@ -102,10 +120,10 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
         "--track-states",
         nargs="+",
         action="extend",
-        type=count,
         metavar="S",
-        help="record these states' Q-posteriors after each epoch",
+        help="record these states' Q-posteriors after each epoch; by name or number",
     )
+    add("--export-policy", metavar="FILE", help="write the policy that seed 0 learned as CSV")
     add("--out", metavar="DIR", help="for results.nc and curves.png (default: results/TASK-ID)")
     add("--checkpoint-seconds", type=float, default=60.0, metavar="S", help="default: 60")
     add("--distributed", action="store_true", help=_DISTRIBUTED_HELP)
@@ -157,9 +175,9 @@ def _add_evaluate_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_solve_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("task", metavar="TASK", help=_TASK_HELP)
-    parser.add_argument("--discount", type=float, metavar="G", help="default: the task's own")
+    _add_task_flags(parser)
     parser.add_argument("--all-states", action="store_true", help="list more than the first 20")
+    parser.add_argument("--out", metavar="FILE", help="write the optimal policy as CSV")
 
 
 def _add_plot_flags(parser: argparse.ArgumentParser) -> None:
@@ -174,13 +192,5 @@ def _add_plot_flags(parser: argparse.ArgumentParser) -> None:
         "mean_return, regret, final_return or peak_return",
     )
     add("--statistic", metavar="NAME", help="mean (the default), or iqm")
-    add("--state", type=count, metavar="S", help="for posteriors (default: the first tracked)")
+    add("--state", metavar="S", help="for posteriors (default: the first tracked)")
     add("--out", metavar="FILE", help="a .png, .svg or .pdf file (default: beside the results)")
-
-
-def count(text: str) -> int:
-    """A whole number, also as 1e5 or 100,000. argparse names this function in its message."""
-    number = float(text.replace(",", "_"))
-    if not number.is_integer() or any(len(group) != 3 for group in text.split(",")[1:]):
-        raise ValueError(text)
-    return int(number)

@@ -1,6 +1,7 @@
 """Where `run` and `train` keep their results, how they find them again, and show them."""
 
 import hashlib
+import re
 import tempfile
 import time
 from collections.abc import Callable
@@ -18,7 +19,9 @@ from wqljax.experiments.team import Team, teamwork
 
 def default_folder(name: str, plan: Layout) -> Path:
     identity = hashlib.sha256(plan.experiment().encode()).hexdigest()[:8]
-    return Path("results", f"{name}-{identity}")
+    # A task's file may give it any name, such as "../x". Letters take up to 4 of 255 bytes each.
+    safe = re.sub(r"[^\w-]+", "_", name)[:50].strip("_-") or "task"
+    return Path("results", f"{safe}-{identity}")
 
 
 def earlier_results(file: Path, plan: Layout, team: Team) -> xr.Dataset | None:

@@ -5,10 +5,12 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from wqljax.checks import check_choice
 from wqljax.cli.tables import print_scores
+from wqljax.cli.words import state_meant
 from wqljax.experiments.labels import grid_dims, is_training
 from wqljax.experiments.plots import MOST_CURVES, plot_curves, plot_heatmap, plot_posteriors
 from wqljax.experiments.storage import FILE_NAME, latest_results_file, load_results, results_file
@@ -53,6 +55,8 @@ def execute(options: argparse.Namespace) -> None:
             choices.setdefault(
                 "variable", "final_return" if "greedy_return" in only else "mean_return"
             )
+        if "state" in choices:
+            choices["state"] = state_meant(options.state, _tracked_names(only))
         plot: Any = plot_heatmap if options.kind == "heatmap" else plot_posteriors
         plot(only, picture, **choices)
     for folder, results in loaded.items():
@@ -64,6 +68,11 @@ def execute(options: argparse.Namespace) -> None:
 
 def _load(path: str) -> xr.Dataset:
     return load_results(latest_results_file(path) if Path(path).expanduser().is_dir() else path)
+
+
+def _tracked_names(results: xr.Dataset) -> list[str]:
+    labels = results.coords.get("tracked_state_name", results["tracked_state"])
+    return [label for label in np.unique(labels).tolist() if isinstance(label, str)]
 
 
 def _choices(options: argparse.Namespace) -> dict[str, Any]:

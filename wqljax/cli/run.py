@@ -13,14 +13,18 @@ from wqljax.checks import check_number
 from wqljax.cli import outputs
 from wqljax.cli.agents import choose_agents
 from wqljax.cli.assignments import parse_grid
-from wqljax.cli.catalogue import find_task
 from wqljax.cli.cluster import as_a_team
+from wqljax.cli.learned_policy import check_exportable, export_learned_policy
+from wqljax.cli.lengths import choose_lengths
 from wqljax.cli.setting_up import (
     checking_input,
     keep_compiled_code,
     printing_warnings,
     use_every_core,
 )
+from wqljax.cli.summary import notable_states, sizes
+from wqljax.cli.tasks import find_state, find_task
+from wqljax.cli.words import plain
 from wqljax.experiments import pieces, reuse
 from wqljax.experiments.storage import FILE_NAME, results_file
 from wqljax.experiments.team import Team
@@ -36,14 +40,16 @@ def execute(options: argparse.Namespace) -> None:
     keep_compiled_code()
     with as_a_team(options.distributed) as team, printing_warnings():
         check_number("checkpoint_seconds", options.checkpoint_seconds, 0, math.inf, "[)")
-        mdp, paper = find_task(options.task, options.discount)
+        mdp, paper = find_task(options)
         with checking_input() as warned:
             plan, notes = _plan(options, mdp, paper)
+        if options.export_policy is not None:
+            check_exportable(plan, options.export_policy)
         team.agree(plan.experiment_for_resuming())
 
         file = results_file(options.out or outputs.default_folder(mdp.name, plan))
         results = outputs.earlier_results(file, plan, team)
-        _announce(options, plan, mdp, notes + warned)
+        _announce(options, plan, mdp, paper, notes + warned)
         rest = reuse.remainder(plan, results, file)
         outputs.say_what_is_reused(results, plan, rest)
         if rest is not None:
@@ -54,6 +60,8 @@ def execute(options: argparse.Namespace) -> None:
         _tidy(file, plan, results["seed"].values)
     if team.leads:
         outputs.show_results(results, plan, file)
+        if options.export_policy is not None:
+            export_learned_policy(results, mdp, options.export_policy)
 
 
 def _run(
@@ -90,38 +98,50 @@ def _checkpoint_of(file: Path) -> Path:
     return file.parent if file.name == FILE_NAME else file.with_name(f"{file.stem}-checkpoint")
 
 
-def _plan(options: argparse.Namespace, mdp: FiniteMDP, paper: PaperTask) -> tuple[Plan, list[str]]:
+def _plan(
+    options: argparse.Namespace, mdp: FiniteMDP, paper: PaperTask | None
+) -> tuple[Plan, list[str]]:
     """The sweep that the flags ask for, and lines that say what they left to the defaults."""
     grid = parse_grid(options.grid)
     agents, notes = choose_agents(options, grid, mdp, paper)
+    steps, epoch_steps = choose_lengths(mdp, paper, options.steps, options.epoch_steps)
+    tracked = [find_state(mdp, word, "tracked state") for word in options.track_states or []]
     if options.average_loss:
         mdp = mdp.replace(horizon=None)
         notes.append("Average loss: each run is unbroken, with no time limit")
     plan = plan_sweep(
         agents,
         mdp,
-        steps=paper.steps if options.steps is None else options.steps,
-        epoch_steps=paper.epoch_steps if options.epoch_steps is None else options.epoch_steps,
+        steps=steps,
+        epoch_steps=epoch_steps,
         seeds=options.seeds,
         grid=grid,
         settings=None,
         reset_each_epoch=not (options.unbroken or options.average_loss),
         greedy_return=options.greedy_return,
-        posteriors=options.posteriors,
+        posteriors=options.posteriors or options.export_policy is not None,
         average_loss=options.average_loss,
-        track_states=options.track_states,
+        track_states=tracked,
     )
     return plan.without_lone_agent_dim(), notes
 
 
-def _announce(options: argparse.Namespace, plan: Plan, mdp: FiniteMDP, notes: list[str]) -> None:
+def _announce(
+    options: argparse.Namespace,
+    plan: Plan,
+    mdp: FiniteMDP,
+    paper: PaperTask | None,
+    notes: list[str],
+) -> None:
     steps, epochs = (
-        " (the paper's)" if given is None else "" for given in (options.steps, options.epoch_steps)
+        " (the paper's)" if paper and given is None else ""
+        for given in (options.steps, options.epoch_steps)
     )
     print(
-        f"{mdp.name}: {plan.runs:,} runs of {plan.steps:,} steps{steps}, "
+        f"{plain(mdp.name)}: {plan.runs:,} runs of {plan.steps:,} steps{steps}, "
         f"in epochs of {plan.epoch_steps:,}{epochs}",
-        *notes,
+        *([] if paper else [f"Task: {sizes(mdp)}", *notable_states(mdp)]),
+        *map(plain, notes),
         sep="\n",
         flush=True,
     )

@@ -1,4 +1,4 @@
-"""What `run` and `train` both do before they start."""
+"""What subcommands do before they start."""
 
 import contextlib
 import os
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 
+from wqljax.cli.words import plain
 from wqljax.experiments.devices import use_cpu_devices
 
 
@@ -44,9 +45,13 @@ def checking_input() -> Iterator[list[str]]:
     lines += dict.fromkeys(f"Warning: {warning.message}" for warning in caught)
 
 
+def _print_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print("Warning:", *map(plain, str(message).split()), file=sys.stderr)
+
+
 @contextlib.contextmanager
 def printing_warnings() -> Iterator[None]:
     """Each as one line, with no file name or source."""
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: print("Warning:", message, file=sys.stderr)
+        warnings.showwarning = _print_warning
         yield

@@ -1,29 +1,52 @@
 """`wqljax solve`."""
 
 import argparse
+import math
 
-import numpy as np
-
-from wqljax.cli.catalogue import find_task
+from wqljax.cli.setting_up import printing_warnings
+from wqljax.cli.summary import notable_states, sizes
 from wqljax.cli.tables import print_table
-from wqljax.mdps.solver import solve, uniform_return
+from wqljax.cli.tasks import find_task
+from wqljax.cli.words import plain
+from wqljax.mdps.model import FiniteMDP
+from wqljax.mdps.policy_files import check_policy_file, export_policy
+from wqljax.mdps.solver import Solution, solve, uniform_return
 
 _STATES_SHOWN = 20
 
 
 def execute(options: argparse.Namespace) -> None:
-    mdp, _ = find_task(options.task, options.discount)
+    with printing_warnings():
+        mdp, _ = find_task(options)
+    if options.out is not None:
+        check_policy_file(options.out)
     solution = solve(mdp)
+    # Before printing, which fails if the reader has left.
+    file = None if options.out is None else export_policy(mdp, solution, options.out)
     print(
-        f"{mdp.name}: {mdp.num_states} states, {mdp.num_actions} actions, "
-        f"discount {mdp.discount}, horizon {mdp.horizon}\n"
-        f"v*(start)       {solution.start_value:,.6f}\n"
-        f"best return     {solution.episode_return:,.6f}\n"
-        f"uniform return  {uniform_return(mdp):,.6f}\n"
+        f"{plain(mdp.name)}: {sizes(mdp)}",
+        *notable_states(mdp, in_full=options.all_states),
+        f"v*(start)       {solution.start_value:,.6f}",
+        f"best return     {_return(solution.episode_return)}",
+        f"uniform return  {_return(uniform_return(mdp))}\n",
+        sep="\n",
     )
-    states = np.arange(mdp.num_states)[: None if options.all_states else _STATES_SHOWN]
-    actions = np.where(mdp.terminal, "terminal", solution.policy.astype(str))
-    rows = [[str(state), f"{solution.v[state]:,.6f}", actions[state]] for state in states]
-    print_table(["state", "v*", "best action"], rows)
+    states = range(mdp.num_states)[: None if options.all_states else _STATES_SHOWN]
+    print_table(["state", "v*", "best action"], [_row(mdp, solution, state) for state in states])
     if len(states) < mdp.num_states:
         print(f"\n{mdp.num_states - len(states)} more states: add --all-states to list them.")
+    if file is not None:
+        print(f"\nPolicy: {plain(str(file))}")
+
+
+def _return(value: float) -> str:
+    return "n/a: an episode may never end" if math.isnan(value) else f"{value:,.6f}"
+
+
+def _row(mdp: FiniteMDP, solution: Solution, state: int) -> list[str]:
+    action = (mdp.action_names or range(mdp.num_actions))[solution.policy[state]]
+    return [
+        str(state) if mdp.state_names is None else mdp.state_names[state],
+        f"{solution.v[state]:,.6f}",
+        "terminal" if mdp.terminal[state] else str(action),
+    ]

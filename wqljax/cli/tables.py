@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from wqljax.cli.words import plain
 from wqljax.experiments.labels import each_point, is_training, recorded_name
 from wqljax.experiments.statistics import mean_and_interval, nan_notice, summarize
 
@@ -18,7 +19,7 @@ def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     for number, header in enumerate(headers):
         table.add_column(Text(header), justify="right" if number else "left")
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text(plain(cell)) for cell in row))
     # Wide enough that no digit is ever cut off to fit a narrow terminal or a log.
     Console(width=10_000).print(table)
 

@@ -1,0 +1,152 @@
+"""The task that TASK and its flags ask for."""
+
+import argparse
+import dataclasses
+import inspect
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from wqljax import mdps
+from wqljax.checks import check_choice, check_count
+from wqljax.cli.assignments import parse_grid
+from wqljax.cli.catalogue import import_from_here
+from wqljax.cli.words import count, state_meant
+from wqljax.mdps.model import FiniteMDP
+from wqljax.mdps.paper import PAPER_TASKS, PaperTask
+from wqljax.mdps.text_files import read_text
+from wqljax.mdps.validation import start_probabilities
+from wqljax.names import unknown_name
+
+_BUILT_IN = (*PAPER_TASKS, "deep_sea", "garnet", "grid_world")
+_SUGGESTED = (*_BUILT_IN, "FrozenLake-v1", "CliffWalking-v1", "Taxi-v4")
+_ENDINGS = (".csv", ".tsv", ".npz", ".txt", ".map")
+_SAVING = "From a spreadsheet, save it as CSV UTF-8"
+_FILES = "a .csv or .tsv table, an .npz file, or a .txt or .map text map"
+# Parameters whose lone value is still a list, and those that are text even if they are digits.
+_LISTS, _TEXTS = ("payments", "desc"), ("terminal",)
+
+
+def find_task(options: argparse.Namespace) -> tuple[FiniteMDP, PaperTask | None]:
+    """The task, and the paper's settings if it is one of the paper's in all but its discount."""
+    word, parameters = options.task, _parameters(options.param)
+    if options.layout is not None and Path(word).suffix.lower() != ".npz":
+        raise ValueError("--layout is for .npz files")
+    key = word.lower().replace("-", "_")
+    if key in _BUILT_IN:
+        mdp = _built(key, parameters)
+    elif Path(word).suffix.lower() in _ENDINGS:
+        mdp = _read(Path(word).expanduser(), parameters, options.layout)
+    elif Path(word).is_file():
+        raise ValueError(f"cannot read {word}: a task's file is {_FILES}. {_SAVING}")
+    elif ":" in word or re.search(r"-v\d+$", word, re.I):
+        mdp = _made(word, parameters)
+    else:
+        raise ValueError(f"{unknown_name('task', word, _SUGGESTED)}; or give {_FILES}")
+    mdp = _changed(mdp, options)
+
+    paper = PAPER_TASKS.get(key)
+    if paper is not None and _is_same(mdp, paper.build()):
+        return mdp, paper
+    # So that variants of one task have their own panels in a plot.
+    said = [given for given in options.param if len(given) <= 30]
+    return mdp.replace(name=" ".join([mdp.name, *said])), None
+
+
+def find_state(mdp: FiniteMDP, word: str, role: str) -> int:
+    state = state_meant(word, mdp.state_names or ())
+    if isinstance(state, str):
+        return mdp._names.state_number(state, role)
+    return check_count(f"a {role}", state, 0, mdp.num_states - 1)
+
+
+def _parameters(words: list[str]) -> dict[str, Any]:
+    """NAME=V,V is a list, and NAME.KEY=V an entry of a dict."""
+    parameters: dict[str, Any] = {}
+    for path, values in parse_grid(words, "--param").items():
+        name, dot, key = path.partition(".")
+        if name in ("discount", "horizon"):
+            raise ValueError(f"give the {name} as --{name}, not in --param")
+        value = values[0] if len(values) == 1 and name not in _LISTS else values
+        if name in _TEXTS:
+            value = "".join(map(str, values))
+        if name in parameters and not (dot and isinstance(parameters[name], dict)):
+            raise ValueError(f"--param names {name!r} twice")
+        parameters[name] = parameters.get(name, {}) | {key: value} if dot else value
+    return parameters
+
+
+def _built(name: str, parameters: dict[str, Any]) -> FiniteMDP:
+    if name == "grid_world" and "rows" not in parameters:
+        raise ValueError("grid_world needs a map: give its file, such as maze.txt, as the task")
+    build = getattr(mdps, name)
+    _check_parameters(build, parameters, "")
+    return build(**parameters)
+
+
+def _check_parameters(build: Callable[..., Any], parameters: dict[str, Any], taken: str) -> None:
+    known = [
+        x for x in inspect.signature(build).parameters if x not in ("discount", "horizon", taken)
+    ]
+    for name in parameters:
+        check_choice(f"parameter of {build.__name__}", name, known)
+
+
+def _read(file: Path, parameters: dict[str, Any], layout: str | None) -> FiniteMDP:
+    if not file.exists():
+        raise FileNotFoundError(f"there is no file {file}")
+    ending = file.suffix.lower()
+    if ending in (".txt", ".map"):
+        try:
+            text = read_text(file, "UTF-8")
+            # A spreadsheet saves a table with tabs as .txt.
+            if "action" not in text[:10_000].lower():
+                _check_parameters(mdps.grid_world, parameters, "rows")
+                return mdps.grid_world(text, **parameters).replace(name=file.stem)
+        except ValueError as error:
+            raise ValueError(f"{file}: {error}") from None
+    if parameters:
+        raise ValueError(f"--param is for built-in tasks, Gymnasium ids and maps, not for {file}")
+    if ending != ".npz":
+        return FiniteMDP.from_csv(file)
+    try:
+        return FiniteMDP.from_npz(file, layout=layout)
+    except ValueError as error:
+        raise ValueError(re.sub(r"layout='(\w+)'", r"--layout \1", str(error))) from None
+
+
+def _made(env_id: str, parameters: dict[str, Any]) -> FiniteMDP:
+    if ":" in env_id:
+        import_from_here()
+    try:
+        return FiniteMDP.from_gymnasium(env_id, **parameters)
+    except (AssertionError, AttributeError, IndexError, TypeError) as error:
+        # Environments do not check their options, and fail on a wrong one in any way.
+        if not parameters:
+            raise
+        raise ValueError(f"{env_id} failed with this --param: {error!r}") from None
+
+
+def _changed(mdp: FiniteMDP, options: argparse.Namespace) -> FiniteMDP:
+    if options.discount is not None:
+        mdp = mdp.replace(discount=options.discount)
+    if options.horizon is not None:
+        mdp = mdp.replace(horizon=_horizon(options.horizon))
+    if options.start is not None:
+        start = find_state(mdp, options.start, "start state")
+        initial = start_probabilities(start, mdp.num_states, mdp._names)
+        mdp = dataclasses.replace(mdp, initial=initial)
+    return mdp
+
+
+def _horizon(word: str) -> int | None:
+    try:
+        return None if word.lower() in ("none", "inf") else count(word)
+    except ValueError:
+        raise ValueError(f"--horizon must be a whole number or none, got {word!r}") from None
+
+
+def _is_same(mdp: FiniteMDP, other: FiniteMDP) -> bool:
+    one, two = mdp._describe(), other._describe()
+    return all(one[part] == two[part] for part in ("sha256", "horizon"))
