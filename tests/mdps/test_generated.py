@@ -31,7 +31,8 @@ def test_every_step_of_deep_sea_is_gymnaxs():
     ours = mdp._outcomes
     observations, _, rewards, ends, _ = jax.jit(jax.vmap(step))(ours.state, ours.action)
     assert len(ours.state) == size * size * 2
-    assert_allclose(ours.reward, rewards, atol=1e-7)
+    reachable = ours.state % size <= ours.state // size
+    assert_allclose(ours.reward[reachable], rewards[reachable], atol=1e-7)
     assert_array_equal(ours.terminates, ends)
     reached = observations.reshape(len(ends), -1).argmax(axis=1)
     assert_array_equal(ours.next_state[~ours.terminates], reached[~ends])
@@ -41,6 +42,7 @@ def test_every_step_of_deep_sea_is_gymnaxs():
 def test_deep_sea_has_the_values_worked_out_on_paper(size):
     mdp = wq.mdps.deep_sea(size, seed=size, discount=0.9)
     assert (mdp.name, mdp.num_states, mdp.horizon) == ("deep_sea", size * size, size)
+    assert mdp.spec.value_range[1] == pytest.approx(1 - 0.01 / size)
     solution = wq.solve(mdp)
     costs = 0.01 / size * (1 - 0.9**size) / 0.1
     assert_allclose(

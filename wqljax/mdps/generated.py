@@ -32,7 +32,8 @@ def deep_sea(
     row, column = np.divmod(state, size)
     goes_right, last = action == rightward[state], size - 1
     next_state = np.minimum(row + 1, last) * size + np.clip(column + 2 * goes_right - 1, 0, last)
-    reward = np.where(goes_right, (column == last) - 0.01 / size, 0.0)
+    # bsuite pays all down the last column. No episode gets there, but the value bounds would grow.
+    reward = np.where(goes_right, (state == size * size - 1) - 0.01 / size, 0.0)
     return build_mdp(
         Outcomes(state, action, next_state, np.ones(len(state)), reward, row == last),
         num_actions=2,
