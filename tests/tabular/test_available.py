@@ -1,5 +1,7 @@
 """No agent chooses, or bootstraps from, an action that its state does not offer."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import wqljax as wq
 from wqljax.cli.catalogue import AGENTS
+from wqljax.tabular.wtd_agent import WTDAgent
 
 AVAILABLE = np.array([[0, 1, 1], [1, 0, 0], [0, 1, 0], [0, 0, 0]], bool)
 OPTIONS = {"steps": 400, "epoch_steps": 200, "greedy_return": True, "posteriors": True}
@@ -61,7 +64,10 @@ FORMS = {name: make() for name, make in AGENTS.items()} | {
 @pytest.mark.parametrize("name", FORMS)
 def test_every_agent_sweeps_with_the_actions_on_offer(name):
     """The sweep itself raises if one is chosen that is not."""
-    run = wq.sweep(FORMS[name], fork(), track_states=[1, 0], **OPTIONS).sel(seed=0)
+    agent = FORMS[name]
+    if isinstance(agent, wq.QLearning):
+        agent = dataclasses.replace(agent, initial_value=8.0)
+    run = wq.sweep(agent, fork(), track_states=[1, 0], **OPTIONS).sel(seed=0)
     assert (run.uniform_return, run.best_return) == (2.5, 4)
     assert np.isin(run.greedy_return, [1, 2.5, 4]).all()
     # An episode by state 1 returns 3 less, and its first action is worth 1 less.
@@ -72,7 +78,7 @@ def test_every_agent_sweeps_with_the_actions_on_offer(name):
     assert_array_equal(run.tracked_mean.isnull(), [~AVAILABLE[[1, 0]]] * 2)
     assert_array_equal(run.tracked_q_star, [[0, np.nan, np.nan], [np.nan, 1, 2]])
     # The next state's other actions keep their prior, and would lift this value far above 1.
-    if name not in ("mwql", "delayed_ql", "mbie_eb", "psrl"):
+    if isinstance(agent, WTDAgent | wq.QLearning | wq.BootstrappedQ):
         assert run.q_mean[0, 1] == pytest.approx(1, abs=0.25)
 
 
