@@ -167,6 +167,7 @@ def test_steps_and_epochs_suit_the_task(states, horizon, given, expected):
         ("solve Taxi-v3", "did you mean 'Taxi-v4'?"),
         ("solve CartPole-v1", "has no table of transitions"),
         ("solve FrozenLake-v1 --param slippery=0", "could not make FrozenLake-v1"),
+        ("solve FrozenLake-v1 --param desc=SF,G", "FrozenLake-v1 failed with this --param"),
         ("solve absent.csv", "there is no file absent.csv"),
         ("solve sheet.xlsx", "save it as CSV UTF-8"),
         ("solve both.npz", "with --layout SAS or --layout ASS"),

@@ -121,9 +121,9 @@ def _made(env_id: str, parameters: dict[str, Any]) -> FiniteMDP:
         import_from_here()
     try:
         return FiniteMDP.from_gymnasium(env_id, **parameters)
-    except (AssertionError, AttributeError, IndexError, TypeError) as error:
+    except (AssertionError, AttributeError, IndexError, TypeError, ValueError) as error:
         # Environments do not check their options, and fail on a wrong one in any way.
-        if not parameters:
+        if not parameters or env_id in str(error):
             raise
         raise ValueError(f"{env_id} failed with this --param: {error!r}") from None
 

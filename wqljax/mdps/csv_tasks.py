@@ -89,7 +89,8 @@ def read_csv(
 def _fault(sheet: Sheet, column: str, cell: str, fault: str) -> ValueError:
     """The error for the first row that has this cell."""
     row = sheet.rows[sheet.columns[column].index(cell)]
-    what = f"{shown(cell)} {fault}" if tidy_name(cell) else "is empty"
+    empty = "is empty; fill it in, or delete the row if it is a note or a total"
+    what = f"{shown(cell)} {fault}" if tidy_name(cell) else empty
     return ValueError(f"row {row}: the {column} {what}")
 
 

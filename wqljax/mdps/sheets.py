@@ -14,7 +14,7 @@ from wqljax.mdps.cells import shown
 
 # As many as a spreadsheet holds.
 MOST_ROWS = 1_048_576
-_HEADER_WITHIN = 100
+_HEADER_WITHIN, _HEADER_WITHIN_CHARACTERS = 100, 500_000
 # Read after the last row. A quote that is never closed swallows it.
 _END = "\0end"
 
@@ -42,7 +42,7 @@ def read_sheet(text: str, required: Headings, optional: Headings) -> Sheet:
     lines += not text.endswith(("\n", "\r"))
     if lines > MOST_ROWS:
         raise ValueError(f"the file has {lines:,} lines; the limit is {MOST_ROWS:,}")
-    header = _find_header(text, {**required, **optional})
+    header = _find_header(text[:_HEADER_WITHIN_CHARACTERS], {**required, **optional})
     _check_header(header, required, optional)
     places = [place for (place,) in header.places.values()]
     width = max(places) + 1
@@ -93,7 +93,7 @@ def _find_header(text: str, headings: Headings) -> _Header:
 
 def _places(cells: list[str], headings: Headings) -> dict[str, list[int]]:
     """Where each column is. Its own name wins over its other headings."""
-    keys, found = [_key(cell) for cell in cells], {}
+    keys, found = [cell and _key(cell) for cell in cells], {}
     for name, others in headings.items():
         for accepted in ({_key(name)}, set(map(_key, others))):
             if name not in found and not accepted.isdisjoint(keys):
