@@ -92,8 +92,22 @@ def test_the_optional_columns(read):
     mdp = read(text, discount=0.5)
     assert_array_equal(mdp._reward_std, [2.5, 0])
     assert_allclose(wq.solve(mdp).v, [2 / (1 - 0.25)])
-    with pytest.warns(UserWarning, match="'rewards_std' is not read; did you mean 'reward_std'"):
-        read(text.replace("Reward SD", "rewards_std"))
+
+
+@pytest.mark.parametrize(
+    ("heading", "meant"),
+    [
+        ("rewards_std", "reward_std"),
+        ("Std. dev.", "reward_std"),
+        ("terminal", "terminated"),
+        ("Is terminal?", "terminated"),
+    ],
+)
+def test_a_column_that_may_be_an_optional_one_is_not_dropped_silently(heading, meant, read):
+    message = f"the column '{heading}' is not read; did you mean '{meant}'?"
+    with pytest.warns(UserWarning, match=re.escape(message)) as caught:
+        read(f"{HEADER.strip()},{heading}\na,x,a,1,1,1")
+    assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,14 @@
 """Names and numbers, as people and spreadsheets write them."""
 
+import math
 import re
 import unicodedata
 
 # Zero-width spaces, direction marks and byte-order marks come along with pasted text.
 _INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u2060\ufeff"))
 _TYPOGRAPHY = _INVISIBLE | str.maketrans("−–‒—‐‑－＋．，％’\u00a0\u2009\u202f", "-------+.,%'   ")
-_PLAIN = re.compile(r"-?\d+(?:\.\d+)?(?:[eE][-+]?\d{1,3})?")
+# Only three digits after a point could be thousands.
+_PLAIN = re.compile(r"-?\d+(?:\.(?:\d{4,}|\d\d?))?(?:[eE][-+]?\d{1,3})?")
 _FRACTION = re.compile(r"(\d{1,15}) ?/ ?([1-9]\d{0,14})")
 # By decimal mark. Thousands come in threes, or in India in twos before the last three.
 _UNSIGNED = {
@@ -36,16 +38,16 @@ def name_key(cell: str) -> str:
     return tidy_name(cell).casefold()
 
 
-def readings(cell: str) -> tuple[float | None, float | None]:
-    """A number's value if the decimal mark is a point, and if it is a comma. None if it has none.
+def readings(cell: str) -> tuple[float, float]:
+    """A number's value if the decimal mark is a point, and if it is a comma. NaN if it has none.
 
     >>> readings("1,234"), readings("(12,5 €)"), readings("70%")
-    ((1234.0, 1.234), (None, -12.5), (0.7, 0.7))
+    ((1234.0, 1.234), (nan, -12.5), (0.7, 0.7))
     """
-    # Most cells, and far quicker. Only three digits after a point could be thousands.
-    if _PLAIN.fullmatch(cell) and len(cell.lower().partition(".")[2].partition("e")[0]) != 3:
+    # Most cells, and far quicker.
+    if _PLAIN.fullmatch(cell):
         value = float(cell) + 0.0
-        return value, None if "." in cell else value
+        return value, math.nan if "." in cell else value
     sign, digits = _sign_and_digits(cell.translate(_TYPOGRAPHY))
     if fraction := _FRACTION.fullmatch(digits):
         value = sign * int(fraction[1]) / int(fraction[2])
@@ -71,10 +73,10 @@ def _without_currency(text: str) -> str:
     return text.strip(symbols).strip()
 
 
-def _value(sign: int, digits: str, mark: str) -> float | None:
+def _value(sign: int, digits: str, mark: str) -> float:
     parts = _UNSIGNED[mark].fullmatch(digits)
     if parts is None:
-        return None
+        return math.nan
     whole = parts["whole"].replace(parts["gap"] or " ", "")
     # Shifted as text, so that 70% is the very number that 0.7 is.
     power = int(parts["power"] or 0) - 2 * bool(parts["percent"])

@@ -29,6 +29,11 @@ _REQUIRED = {
     "reward": (),
 }
 _OPTIONAL = {"reward_std": ("reward_sd", "reward_stdev"), "terminated": ("done",)}
+# "terminal" could describe the row's state as well as its outcome, and "noise" be a variance.
+_LOOKALIKES = {
+    "reward_std": ("std", "sd", "std_dev", "standard_deviation", "sigma", "noise", "reward_noise"),
+    "terminated": ("terminal", "is_terminal", "next_terminal", "is_done", "end", "final"),
+}
 # Each number column's lowest and highest value.
 _RANGES = {
     "probability": (0, 1 + SUM_TOLERANCE),
@@ -57,7 +62,7 @@ def read_csv(
 ) -> FiniteMDP:
     file = Path(path).expanduser()
     try:
-        sheet = read_sheet(read_text(file, "CSV UTF-8"), _REQUIRED, _OPTIONAL)
+        sheet = read_sheet(read_text(file, "CSV UTF-8"), _REQUIRED, _OPTIONAL, _LOOKALIKES)
         states, actions = _labels(sheet, "state", "next_state"), _labels(sheet, "action")
         available = _pairs_with_rows(states, actions)
         values, terminated = _numbers(sheet), _flags(sheet)
@@ -86,9 +91,10 @@ def read_csv(
     )
 
 
-def _fault(sheet: Sheet, column: str, cell: str, fault: str) -> ValueError:
-    """The error for the first row that has this cell."""
-    row = sheet.rows[sheet.columns[column].index(cell)]
+def _fault(sheet: Sheet, column: str, place: Any, fault: str) -> ValueError:
+    """The error for the first row that has the column's cell at this place."""
+    cells, places = sheet.columns[column]
+    cell, row = cells[place], sheet.rows[np.argmax(places == place)]
     empty = "is empty; fill it in, or delete the row if it is a note or a total"
     what = f"{shown(cell)} {fault}" if tidy_name(cell) else empty
     return ValueError(f"row {row}: the {column} {what}")
@@ -98,18 +104,21 @@ def _labels(sheet: Sheet, *columns: str) -> _Labels:
     """Names are numbered as they first appear, and take their most common spelling."""
     numbers: dict[str, int] = {}
     uses: dict[int, dict[str, int]] = collections.defaultdict(dict)
-    by_cell = {}
+    by_row = []
     for column in columns:
-        for cell, count in collections.Counter(sheet.columns[column]).items():
-            name = tidy_name(cell)
+        (cells, places), by_cell = sheet.columns[column], []
+        for place, count in enumerate(np.bincount(places).tolist()):
+            name = tidy_name(cells[place])
             if not name or "\0" in name:
-                raise _fault(sheet, column, cell, "has a NUL character")
-            number = by_cell[cell] = numbers.setdefault(name_key(name), len(numbers))
+                raise _fault(sheet, column, place, "has a NUL character")
+            number = numbers.setdefault(name_key(name), len(numbers))
             uses[number][name] = uses[number].get(name, 0) + count
+            by_cell.append(number)
+        by_row.append(np.array(by_cell)[places])
     ranked = [sorted(counts, key=counts.__getitem__, reverse=True) for counts in uses.values()]
     return _Labels(
         tuple(spellings[0] for spellings in ranked),
-        [np.array([by_cell[cell] for cell in sheet.columns[column]]) for column in columns],
+        by_row,
         {number: spellings for number, spellings in enumerate(ranked) if len(spellings) > 1},
     )
 
@@ -128,55 +137,47 @@ def _pairs_with_rows(states: _Labels, actions: _Labels) -> np.ndarray:
 
 def _numbers(sheet: Sheet) -> dict[str, np.ndarray]:
     """The number columns. A cell such as 1,234 takes the decimal mark that the others show."""
-    read = {
-        column: {cell: _readings(sheet, column, cell) for cell in dict.fromkeys(cells)}
-        for column, cells in sheet.columns.items()
-        if column in _RANGES
-    }
-    pairs = [pair for cells in read.values() for pair in cells.values()]
-    has_points = any(by_comma is None for _, by_comma in pairs)
-    has_commas = any(by_point is None for by_point, _ in pairs)
-
-    def value(column: str, cell: str) -> float:
-        by_point, by_comma = read[column][cell]
-        if by_point is None or by_comma is None or by_point == by_comma:
-            return by_point or by_comma or 0.0
-        if has_points != has_commas:
-            return by_point if has_points else by_comma
-        # Where the decimal mark is a comma, a spreadsheet does not put commas between cells.
-        if sheet.separator == "," and "," not in cell and not has_commas:
-            return by_point
-        small, large = sorted((by_point, by_comma), key=abs)
-        fault = f"could be {large:.0f} or {small}; write {large:.0f} or {small:.4f}"
-        raise _fault(sheet, column, cell, fault)
-
+    read = {column: _readings(sheet, column) for column in sheet.columns if column in _RANGES}
+    has_commas, has_points = np.isnan(np.concatenate(list(read.values()))).any(axis=0)
     values = {}
-    for column, cells in read.items():
-        by_cell = {cell: value(column, cell) for cell in cells}
-        values[column] = np.array([by_cell[cell] for cell in sheet.columns[column]])
+    for column, both in read.items():
+        by_point, by_comma = both.T
+        cells, places = sheet.columns[column]
+        if has_points == has_commas:
+            for place in np.flatnonzero(np.abs(by_point - by_comma) > 0):
+                # A spreadsheet with decimal commas does not put commas between its cells.
+                if sheet.separator != "," or "," in cells[place] or has_commas:
+                    small, large = sorted(both[place], key=abs)
+                    fault = f"could be {large:.0f} or {small}; write {large:.0f} or {small:.4f}"
+                    raise _fault(sheet, column, place, fault)
+        likelier, other = (by_comma, by_point) if has_commas else (by_point, by_comma)
+        values[column] = np.where(np.isnan(likelier), other, likelier)[places]
     return values
 
 
-def _readings(sheet: Sheet, column: str, cell: str) -> tuple[float | None, float | None]:
-    """Those that are in the column's range: a probability of 1,000 can only be 1."""
-    if column == "reward_std" and not cell:
-        return 0.0, 0.0
-    both, (low, high) = readings(cell), _RANGES[column]
-    by_point, by_comma = (x if x is not None and low <= x <= high else None for x in both)
-    if by_point is not None or by_comma is not None:
-        return by_point, by_comma
-    if both == (None, None):
-        raise _fault(sheet, column, cell, "is not a number")
-    hint = "; a percentage needs its % sign" * (column == "probability" and "%" not in cell)
-    raise _fault(sheet, column, cell, f"is not between {low:g} and {high:.4g}{hint}")
+def _readings(sheet: Sheet, column: str) -> np.ndarray:
+    """[cells, 2], with NaN for what is out of range: a probability of 1,000 can only be 1."""
+    cells, (low, high) = sheet.columns[column].cells, _RANGES[column]
+    empty = "0" if column == "reward_std" else ""
+    both = np.fromiter((readings(cell or empty) for cell in cells), np.dtype((float, 2)))
+    fits = (both >= low) & (both <= high)
+    for place in np.flatnonzero(~fits.any(axis=1)):
+        if np.isnan(both[place]).all():
+            raise _fault(sheet, column, place, "is not a number")
+        lacks_sign = column == "probability" and "%" not in cells[place]
+        hint = "; a percentage needs its % sign" * lacks_sign
+        raise _fault(sheet, column, place, f"is not between {low:g} and {high:.4g}{hint}")
+    return np.where(fits, both, np.nan)
 
 
 def _flags(sheet: Sheet) -> np.ndarray:
-    cells = sheet.columns.get("terminated", [""])
-    for cell in dict.fromkeys(cells):
+    if "terminated" not in sheet.columns:
+        return np.zeros(len(sheet.rows), bool)
+    cells, places = sheet.columns["terminated"]
+    for place, cell in enumerate(cells):
         if cell.lower() not in _FLAGS:
-            raise _fault(sheet, "terminated", cell, "must be true, false, yes, no, 1, 0 or empty")
-    return np.array([_FLAGS[cell.lower()] for cell in cells])
+            raise _fault(sheet, "terminated", place, "must be true, false, yes, no, 1, 0 or empty")
+    return np.array([_FLAGS[cell.lower()] for cell in cells])[places]
 
 
 def _check_sums(sheet: Sheet, probability: np.ndarray, states: _Labels, actions: _Labels) -> None:
@@ -186,7 +187,7 @@ def _check_sums(sheet: Sheet, probability: np.ndarray, states: _Labels, actions:
     if not wrong.size:
         return
     state, action = divmod(int(wrong[0]), len(actions.names))
-    rows, total = np.array(sheet.rows)[pairs == wrong[0]], sums[wrong[0]]
+    rows, total = sheet.rows[pairs == wrong[0]], sums[wrong[0]]
     spellings = states.spellings.get(state) or actions.spellings.get(action)
     hint = ""
     if total == 0:

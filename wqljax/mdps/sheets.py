@@ -1,14 +1,19 @@
 """Find a table's columns in a CSV file, as a spreadsheet saves it."""
 
+import array
+import collections
 import contextlib
 import csv
 import difflib
 import io
 import itertools
+import operator
 import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from wqljax.mdps.cells import shown
 
@@ -22,10 +27,16 @@ _END = "\0end"
 Headings = Mapping[str, Sequence[str]]
 
 
+class Column(NamedTuple):
+    # Each distinct cell once, as they first appear, and each row's place among them.
+    cells: list[str]
+    places: np.ndarray
+
+
 class Sheet(NamedTuple):
     # Numbered as a spreadsheet does: from 1, with titles and blank rows counted.
-    rows: list[int]
-    columns: dict[str, list[str]]
+    rows: np.ndarray
+    columns: dict[str, Column]
     separator: str
 
 
@@ -36,17 +47,22 @@ class _Header(NamedTuple):
     places: dict[str, list[int]]
 
 
-def read_sheet(text: str, required: Headings, optional: Headings) -> Sheet:
-    """The cells under these headings, less the rows in which all of them are blank."""
+def read_sheet(text: str, required: Headings, optional: Headings, lookalikes: Headings) -> Sheet:
+    """The cells under these headings, less the rows in which all of them are blank.
+
+    `lookalikes` are headings that may or may not mean an optional column, and get a warning.
+    """
     lines = text.count("\n") + text.count("\r") - text.count("\r\n")
     lines += not text.endswith(("\n", "\r"))
     if lines > MOST_ROWS:
         raise ValueError(f"the file has {lines:,} lines; the limit is {MOST_ROWS:,}")
     header = _find_header(text[:_HEADER_WITHIN_CHARACTERS], {**required, **optional})
-    _check_header(header, required, optional)
+    _check_header(header, required)
+    _warn_of_unread_columns(header, optional, lookalikes)
     places = [place for (place,) in header.places.values()]
     width = max(places) + 1
-    sheet = Sheet([], {name: [] for name in header.places}, header.separator)
+    seen = [collections.defaultdict[str, int](itertools.count().__next__) for _ in places]
+    rows, numbered = array.array("i"), array.array("i")
     for row, cells in itertools.islice(_rows(text, header.separator), header.row, None):
         if len(cells) > len(header.cells) and "".join(cells[width:]).strip():
             raise ValueError(
@@ -56,12 +72,12 @@ def read_sheet(text: str, required: Headings, optional: Headings) -> Sheet:
         cells += [""] * (width - len(cells))
         wanted = [cells[place].strip() for place in places]
         if any(wanted):
-            sheet.rows.append(row)
-            for column, cell in zip(sheet.columns.values(), wanted, strict=True):
-                column.append(cell)
-    if not sheet.rows:
+            rows.append(row)
+            numbered.extend(map(operator.getitem, seen, wanted))
+    if not rows:
         raise ValueError(f"there are no rows below the header, in row {header.row}")
-    return sheet
+    columns = map(Column, map(list, seen), np.array(numbered).reshape(len(rows), -1).T)
+    return Sheet(np.array(rows), dict(zip(header.places, columns, strict=True)), header.separator)
 
 
 def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
@@ -107,7 +123,7 @@ def _key(heading: str) -> str:
     return re.sub(r"[\W_]", "", words).casefold()
 
 
-def _check_header(header: _Header, required: Headings, optional: Headings) -> None:
+def _check_header(header: _Header, required: Headings) -> None:
     if len(header.places) < 2:
         raise ValueError(
             f"found no header: one of the first {_HEADER_WITHIN} rows must name the columns "
@@ -123,8 +139,16 @@ def _check_header(header: _Header, required: Headings, optional: Headings) -> No
     for name, places in header.places.items():
         if len(places) > 1:
             raise ValueError(f"the header, in row {header.row}, has {len(places)} {name} columns")
+
+
+def _warn_of_unread_columns(header: _Header, optional: Headings, lookalikes: Headings) -> None:
     used = {place for (place,) in header.places.values()}
-    absent = {_key(name): name for name in optional if name not in header.places}
+    absent = {
+        _key(heading): name
+        for name, others in optional.items()
+        if name not in header.places
+        for heading in (name, *others, *lookalikes[name])
+    }
     for place, cell in enumerate(header.cells):
         if place not in used and (near := difflib.get_close_matches(_key(cell), absent, 1, 0.85)):
             message = f"the column {shown(cell)} is not read; did you mean {absent[near[0]]!r}?"
