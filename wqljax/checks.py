@@ -3,10 +3,11 @@
 Values that JAX is tracing cannot be inspected, so they pass; their shapes are still checked.
 """
 
+import inspect
 import math
 import numbers
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -30,6 +31,13 @@ def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
 def check_flag(name: str, value: object) -> None:
     if not isinstance(value, bool | np.bool_):
         raise ValueError(f"{name} must be True or False, got {value!r}")
+
+
+def check_flags(function: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
+    """Where `function` has a flag for a default, it would take a word such as "no" as true."""
+    for name, parameter in inspect.signature(function).parameters.items():
+        if isinstance(parameter.default, bool) and isinstance(arguments.get(name), str | list):
+            check_flag(name, arguments[name])
 
 
 def check_count(name: str, value: Any, minimum: int = 1, maximum: int = 2**31 - 1) -> int:

@@ -27,6 +27,8 @@ def files(command):
     Path("sheet.xlsx").write_bytes(b"PK")
     # Read states first, action 0 stays in state 0. Read actions first, it leaves.
     np.savez("both.npz", P=[[[1, 0], [0, 1]], [[1, 0], [0, 1]]], R=[[0, 0], [1, 1]], discount=0.5)
+    np.savez("undiscounted.npz", P=[[[1]]], R=[3], gamma=1)
+    np.savez("sizes.npz", P=[[[1]]], R=[3], states=1, actions=1)
 
 
 def start_value(printed):
@@ -44,6 +46,7 @@ def start_value(printed):
         ("FrozenLake-v1 --param desc=SF,HG is_slippery=False", 0.99),
         ("both.npz --layout SAS", 1),
         ("both.npz --layout ASS", 0),
+        ("undiscounted.npz --discount 0.5", 6),
         ("line.txt --param rewards.5=5 terminal=5 step-reward=-1", -1 + 0.99 * 4),
         ("line.txt --param rewards.5=0 rewards.g=7 --start r1c3", 7),
         ("deep-sea --param size=2 seed=5 --discount 0.5", -0.005 + 0.5 * 0.995),
@@ -65,6 +68,40 @@ def test_the_summary_shows_typos_and_the_table_has_names(command):
     printed = command("solve typos.csv")
     assert "\nStart: new\nTerminal: wron, scrapped\nNever reached: nwe, worn, failing, " in printed
     assert re.search(r"\nnew +32.573290 +run\n", printed)
+
+
+@pytest.mark.parametrize(
+    ("task", "start", "row"),
+    [
+        ("CliffWalking-v1", "36", r"36 +-12.247898 +up \(0\)"),
+        ("Taxi-v4", "one of 300 states", r"16 +20.000000 +drop off \(5\)"),
+        ("FrozenLake-v1 --param is_slippery=false", "0", r"14 +1.000000 +right \(2\)"),
+    ],
+)
+def test_solve_says_where_a_gymnasium_task_starts_and_what_its_actions_mean(
+    task, start, row, command
+):
+    printed = command(f"solve {task} --all-states")
+    assert f"\nStart: {start}\n" in printed
+    assert re.search(rf"\n{row}\n", printed)
+
+
+@pytest.mark.parametrize(
+    ("task", "is_warned"),
+    [
+        ("CliffWalking-v1", True),
+        ("CliffWalking-v1 --horizon 200", False),
+        ("CliffWalking-v1 --average-loss", False),
+        ("FrozenLake-v1 --horizon none", False),
+        ("chain --horizon none", False),
+    ],
+)
+def test_a_run_warns_if_any_agent_would_score_one(task, is_warned, planned, monkeypatch):
+    notes = []
+    monkeypatch.setattr(run, "_announce", lambda *given: notes.extend(given[-1]))
+    planned(f"run {task}")
+    said = "\n".join(notes)
+    assert ("Give --horizon" in said) == ("is -65,375.1 and the best -13," in said) == is_warned
 
 
 def test_names_reach_the_terminal_as_plain_text(command):
@@ -168,6 +205,9 @@ def test_steps_and_epochs_suit_the_task(states, horizon, given, expected):
         ("solve CartPole-v1", "has no table of transitions"),
         ("solve FrozenLake-v1 --param slippery=0", "could not make FrozenLake-v1"),
         ("solve FrozenLake-v1 --param desc=SF,G", "FrozenLake-v1 failed with this --param"),
+        ("solve FrozenLake-v1 --param is_slippery=no", "is_slippery must be True or False"),
+        ("solve chain --param classic=off", "classic must be True or False, got 'off'"),
+        ("solve sizes.npz", "the state_names in sizes.npz must be a list of names"),
         ("solve absent.csv", "there is no file absent.csv"),
         ("solve sheet.xlsx", "save it as CSV UTF-8"),
         ("solve both.npz", "with --layout SAS or --layout ASS"),

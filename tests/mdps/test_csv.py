@@ -42,6 +42,13 @@ def test_the_example_has_its_known_values():
     assert_array_equal(solution.policy[:3], [0, 1, 1])
 
 
+def test_a_printed_task_shows_its_typos(read):
+    typos = TEXT.replace("run,scrapped", "run,scraped").replace("new,service", "nwe,service")
+    assert str(read(typos)).endswith("start=['new'], terminal=['scraped'], never_reached=['nwe'])")
+    many = HEADER + "".join(f"a,x,{n},0.04,0\n" for n in range(25))
+    assert str(read(many)).endswith("'18', '19', and 5 more])")
+
+
 SAME_TASK = {
     "decimal commas": SEMICOLONS.replace(".", ","),
     "quoted decimal commas": each_row(lambda row: [f' "{x.replace(".", ",")}" ' for x in row]),

@@ -22,7 +22,7 @@ from wqljax.cli.setting_up import (
     printing_warnings,
     use_every_core,
 )
-from wqljax.cli.summary import notable_states, sizes
+from wqljax.cli.summary import crowded_scores, notable_states, sizes
 from wqljax.cli.tasks import find_state, find_task
 from wqljax.cli.words import plain
 from wqljax.experiments import pieces, reuse
@@ -109,6 +109,8 @@ def _plan(
     if options.average_loss:
         mdp = mdp.replace(horizon=None)
         notes.append("Average loss: each run is unbroken, with no time limit")
+    else:
+        notes += crowded_scores(mdp)
     plan = plan_sweep(
         agents,
         mdp,

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+from collections.abc import Sequence
 
 from wqljax.cli.setting_up import printing_warnings
 from wqljax.cli.summary import notable_states, sizes
@@ -11,13 +12,14 @@ from wqljax.cli.words import plain
 from wqljax.mdps.model import FiniteMDP
 from wqljax.mdps.policy_files import check_policy_file, export_policy
 from wqljax.mdps.solver import Solution, solve, uniform_return
+from wqljax.mdps.toy_text import action_labels
 
 _STATES_SHOWN = 20
 
 
 def execute(options: argparse.Namespace) -> None:
     with printing_warnings():
-        mdp, _ = find_task(options)
+        mdp, paper = find_task(options)
     if options.out is not None:
         check_policy_file(options.out)
     solution = solve(mdp)
@@ -25,14 +27,16 @@ def execute(options: argparse.Namespace) -> None:
     file = None if options.out is None else export_policy(mdp, solution, options.out)
     print(
         f"{plain(mdp.name)}: {sizes(mdp)}",
-        *notable_states(mdp, in_full=options.all_states),
+        *([] if paper else notable_states(mdp, in_full=options.all_states)),
         f"v*(start)       {solution.start_value:,.6f}",
         f"best return     {_return(solution.episode_return)}",
         f"uniform return  {_return(uniform_return(mdp))}\n",
         sep="\n",
     )
     states = range(mdp.num_states)[: None if options.all_states else _STATES_SHOWN]
-    print_table(["state", "v*", "best action"], [_row(mdp, solution, state) for state in states])
+    actions = mdp.action_names or action_labels(mdp)
+    rows = [_row(mdp, solution, state, actions) for state in states]
+    print_table(["state", "v*", "best action"], rows)
     if len(states) < mdp.num_states:
         print(f"\n{mdp.num_states - len(states)} more states: add --all-states to list them.")
     if file is not None:
@@ -43,10 +47,9 @@ def _return(value: float) -> str:
     return "n/a: an episode may never end" if math.isnan(value) else f"{value:,.6f}"
 
 
-def _row(mdp: FiniteMDP, solution: Solution, state: int) -> list[str]:
-    action = (mdp.action_names or range(mdp.num_actions))[solution.policy[state]]
+def _row(mdp: FiniteMDP, solution: Solution, state: int, actions: Sequence[str]) -> list[str]:
     return [
         str(state) if mdp.state_names is None else mdp.state_names[state],
         f"{solution.v[state]:,.6f}",
-        "terminal" if mdp.terminal[state] else str(action),
+        "terminal" if mdp.terminal[state] else actions[solution.policy[state]],
     ]

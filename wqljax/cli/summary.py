@@ -1,13 +1,14 @@
-"""What a task is, in a few lines in which a mistyped name shows."""
+"""What a task is, in a few lines."""
 
 import numpy as np
-import scipy.sparse
-import scipy.sparse.csgraph
 
 from wqljax.cli.words import plain
+from wqljax.mdps.landmarks import first_few, landmarks
 from wqljax.mdps.model import FiniteMDP
+from wqljax.mdps.solver import solve, uniform_return
 
-_MOST_NAMED = 20
+# With the uniform return this many best returns below, twice the best cost still scores 0.9.
+_FAR_BELOW = 10
 
 
 def sizes(mdp: FiniteMDP) -> str:
@@ -16,26 +17,25 @@ def sizes(mdp: FiniteMDP) -> str:
 
 
 def notable_states(mdp: FiniteMDP, *, in_full: bool = False) -> list[str]:
-    """A line for each kind. Numbers would show no typo, so a task without names has none."""
+    """A line for each kind. Of a task without names, only the start."""
     if mdp.state_names is None:
-        return []
-    kinds = {"Start": mdp.initial > 0, "Terminal": mdp.terminal, "Never reached": ~_reached(mdp)}
+        first, *others = np.flatnonzero(mdp.initial)
+        return [f"Start: one of {len(others) + 1:,} states" if others else f"Start: {first}"]
     lines = []
-    for kind, chosen in kinds.items():
-        names = [mdp.state_names[state] for state in np.flatnonzero(chosen)]
-        if len(names) > _MOST_NAMED and not in_full:
-            names[_MOST_NAMED:] = [f"and {len(names) - _MOST_NAMED:,} more"]
-        if names:
-            lines.append(plain(f"{kind}: {', '.join(names)}"))
+    for kind, names in landmarks(mdp).items():
+        listed = ", ".join(names if in_full else first_few(names))
+        lines.append(plain(f"{kind.replace('_', ' ').capitalize()}: {listed}"))
     return lines
 
 
-def _reached(mdp: FiniteMDP) -> np.ndarray:
-    outcomes, going = mdp._outcomes, ~mdp._outcomes.terminates
-    edges = outcomes.state[going], outcomes.next_state[going]
-    graph = scipy.sparse.csr_matrix((np.ones(going.sum()), edges), shape=(mdp.num_states,) * 2)
-    starts = np.flatnonzero(mdp.initial)
-    steps = scipy.sparse.csgraph.dijkstra(graph, indices=starts, unweighted=True, min_only=True)
-    reached = np.isfinite(steps)
-    reached[outcomes.next_state[reached[outcomes.state]]] = True
-    return reached
+def crowded_scores(mdp: FiniteMDP) -> list[str]:
+    """A line if a random walk with no time limit costs so much that any agent scores 1."""
+    if mdp.horizon is not None or not (uniform := uniform_return(mdp)) < 0:
+        return []
+    best = solve(mdp).episode_return
+    if not best - uniform > _FAR_BELOW * abs(best):
+        return []
+    return [
+        f"Warning: with no horizon the uniform policy's return is {uniform:,.6g} and the best "
+        f"{best:,.6g}, so even a poor agent scores near 1. Give --horizon, or compare by regret"
+    ]

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from wqljax import mdps
-from wqljax.checks import check_choice, check_count
+from wqljax.checks import check_choice, check_count, check_flags
 from wqljax.cli.assignments import parse_grid
 from wqljax.cli.catalogue import import_from_here
 from wqljax.cli.words import count, state_meant
@@ -37,7 +37,7 @@ def find_task(options: argparse.Namespace) -> tuple[FiniteMDP, PaperTask | None]
     if key in _BUILT_IN:
         mdp = _built(key, parameters)
     elif Path(word).suffix.lower() in _ENDINGS:
-        mdp = _read(Path(word).expanduser(), parameters, options.layout)
+        mdp = _read(Path(word).expanduser(), parameters, options)
     elif Path(word).is_file():
         raise ValueError(f"cannot read {word}: a task's file is {_FILES}. {_SAVING}")
     elif ":" in word or re.search(r"-v\d+$", word, re.I):
@@ -91,9 +91,10 @@ def _check_parameters(build: Callable[..., Any], parameters: dict[str, Any], tak
     ]
     for name in parameters:
         check_choice(f"parameter of {build.__name__}", name, known)
+    check_flags(build, parameters)
 
 
-def _read(file: Path, parameters: dict[str, Any], layout: str | None) -> FiniteMDP:
+def _read(file: Path, parameters: dict[str, Any], options: argparse.Namespace) -> FiniteMDP:
     if not file.exists():
         raise FileNotFoundError(f"there is no file {file}")
     ending = file.suffix.lower()
@@ -111,7 +112,8 @@ def _read(file: Path, parameters: dict[str, Any], layout: str | None) -> FiniteM
     if ending != ".npz":
         return FiniteMDP.from_csv(file)
     try:
-        return FiniteMDP.from_npz(file, layout=layout)
+        # The file's own discount may be one that is refused, such as 1.
+        return FiniteMDP.from_npz(file, layout=options.layout, discount=options.discount)
     except ValueError as error:
         raise ValueError(re.sub(r"layout='(\w+)'", r"--layout \1", str(error))) from None
 

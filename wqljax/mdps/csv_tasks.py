@@ -159,7 +159,9 @@ def _readings(sheet: Sheet, column: str) -> np.ndarray:
     """[cells, 2], with NaN for what is out of range: a probability of 1,000 can only be 1."""
     cells, (low, high) = sheet.columns[column].cells, _RANGES[column]
     empty = "0" if column == "reward_std" else ""
-    both = np.fromiter((readings(cell or empty) for cell in cells), np.dtype((float, 2)))
+    both: np.ndarray = np.fromiter(
+        (readings(cell or empty) for cell in cells), np.dtype((float, 2))
+    )
     fits = (both >= low) & (both <= high)
     for place in np.flatnonzero(~fits.any(axis=1)):
         if np.isnan(both[place]).all():

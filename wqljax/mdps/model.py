@@ -13,6 +13,7 @@ import scipy.sparse
 
 from wqljax.checks import check_choice, check_count, check_discount
 from wqljax.mdps import validation
+from wqljax.mdps.landmarks import first_few, landmarks
 from wqljax.mdps.naming import Names
 from wqljax.mdps.npz import read_npz
 from wqljax.mdps.spec import TaskSpec
@@ -143,8 +144,9 @@ class FiniteMDP:
         """Build a task from rows of state, action, next_state, probability and reward.
 
         A state offers the actions that it has rows for, and is terminal if it has none. Columns
-        reward_std and terminated are optional. The limits are 64 MB, 1,048,576 lines, and
-        2,000,000 for states x actions.
+        reward_std and terminated are optional. Print the task to see its terminal states, among
+        which a typo shows. The limits are 64 MB, 1,048,576 lines, and 2,000,000 for
+        states x actions.
 
         Args:
             path: a UTF-8 file, with commas, semicolons or tabs between its cells.
@@ -255,9 +257,13 @@ class FiniteMDP:
         return record | {"origin": self._origin, "sha256": digest.hexdigest()}
 
     def __repr__(self) -> str:
+        named = "".join(
+            f", {kind}=[{', '.join(first_few(list(map(repr, names))))}]"
+            for kind, names in landmarks(self).items()
+        )
         return (
             f"FiniteMDP({self.name!r}, {self.num_states} states, {self.num_actions} actions, "
-            f"discount={self.discount}, horizon={self.horizon})"
+            f"discount={self.discount}, horizon={self.horizon}{named})"
         )
 
     @property

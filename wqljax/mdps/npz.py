@@ -137,6 +137,11 @@ def _plain(meaning: str, array: np.ndarray, file: Path) -> Any:
             )
         return None if meaning == "horizon" and array.item() == math.inf else array.item()
     if meaning.endswith("_names"):
+        if array.ndim != 1:
+            raise ValueError(
+                f"the {meaning} in {file} must be a list of names, got shape {list(array.shape)}; "
+                "the sizes come from the transitions"
+            )
         # Such as stock levels, which people keep as numbers.
         return array.astype(str).tolist()
     return array.item() if array.ndim == 0 else array

@@ -3,15 +3,24 @@
 import contextlib
 import difflib
 import operator
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from wqljax.checks import check_flags
 from wqljax.mdps.model import FiniteMDP, Outcomes, build_mdp
 
 _EXAMPLES = "FrozenLake, CliffWalking and Taxi have one"
+# As Gymnasium's documentation has them.
+_ACTIONS = {
+    "FrozenLake": ("left", "down", "right", "up"),
+    "CliffWalking": ("up", "right", "down", "left"),
+    "Taxi": ("south", "north", "east", "west", "pick up", "drop off"),
+}
+_OWN_ORIGIN = re.compile(rf"from_gymnasium\('({'|'.join(_ACTIONS)})(8x8|Slippery)?-v\d+'")
 # They record or draw, and leave each step as it is.
 _BYSTANDERS = (
     "HumanRendering",
@@ -32,6 +41,7 @@ def read_gymnasium(
     with contextlib.ExitStack() as own:
         if isinstance(env, str):
             env = own.enter_context(_made(gymnasium, env, options))
+            check_flags(type(env.unwrapped).__init__, options)
         elif not isinstance(env, gymnasium.Env):
             raise TypeError(
                 "expected one Gymnasium environment, or an id like 'FrozenLake-v1'; "
@@ -62,6 +72,14 @@ def read_gymnasium(
         name=label if name is None else name,
         origin=f"from_gymnasium({label!r}, ...)",
     )
+
+
+def action_labels(mdp: FiniteMDP) -> list[str]:
+    """Each action's number, with its meaning if the task is one of Gymnasium's own."""
+    own = _OWN_ORIGIN.match(mdp._origin)
+    if own is None or len(_ACTIONS[own[1]]) != mdp.num_actions:
+        return list(map(str, range(mdp.num_actions)))
+    return [f"{meaning} ({number})" for number, meaning in enumerate(_ACTIONS[own[1]])]
 
 
 def _imported() -> Any:
