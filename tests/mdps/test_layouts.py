@@ -149,3 +149,8 @@ def test_the_record_tells_apart_what_is_in_use_and_nothing_else():
         {"action_names": list("ab")},
     ]
     assert len({record(**options) for options in variants}) == len(variants)
+
+
+def test_a_fault_that_both_layouts_share_is_said_once():
+    with pytest.raises(ValueError, match=r"^rewards must have shape \[2, 2\] or \[2, 2, 2\], got"):
+        wq.FiniteMDP.from_arrays(np.full((2, 2, 2), 0.5), [1, 2, 3])

@@ -92,6 +92,18 @@ def test_a_plot_shows_the_names_of_the_actions_on_offer(tmp_path):
         wq.plot_posteriors(results, state="7")
 
 
+def test_a_plot_has_room_for_long_names_and_warns_once_of_letters_that_it_lacks(tmp_path):
+    long = "a state with a long description, " * 4
+    results = run(task([*STATES[:2], long, "x"], ["true q*", "運転", "転換"]))
+    with pytest.warns(UserWarning, match="font lacks '運転換'; name a font") as caught:
+        figure = wq.plot_posteriors(results, tmp_path / "plot.png", state=long)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert len(figure.legends[0].texts) == 4
+    title = figure.axes[0].title
+    assert title.get_text().count("description") == 4
+    assert title.get_window_extent().width < figure.bbox.width
+
+
 @pytest.mark.parametrize(
     ("tasks", "states", "message"),
     [

@@ -22,9 +22,8 @@ def choose_lengths(
     horizon = mdp.horizon or 1
     usual_epoch = _rounded_up(_SHORTEST_EPOCH, horizon)
     if steps is not None:
-        return steps, _epoch_for(
-            steps, usual_epoch, horizon
-        ) if epoch_steps is None else epoch_steps
+        epoch = _epoch_for(steps, usual_epoch, horizon) if epoch_steps is None else epoch_steps
+        return steps, epoch
     epoch = usual_epoch if epoch_steps is None else check_count("epoch_steps", epoch_steps)
     for_pairs = min(_STEPS_PER_PAIR * int(mdp.available.sum()), _MOST_STEPS_FOR_PAIRS)
     return _rounded_up(max(_FEWEST_EPOCHS * usual_epoch, for_pairs), epoch), epoch

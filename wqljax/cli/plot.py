@@ -9,6 +9,7 @@ import numpy as np
 import xarray as xr
 
 from wqljax.checks import check_choice
+from wqljax.cli.setting_up import printing_warnings
 from wqljax.cli.tables import print_scores
 from wqljax.cli.words import state_meant
 from wqljax.experiments.labels import grid_dims, is_training
@@ -58,7 +59,8 @@ def execute(options: argparse.Namespace) -> None:
         if "state" in choices:
             choices["state"] = state_meant(options.state, _tracked_names(only))
         plot: Any = plot_heatmap if options.kind == "heatmap" else plot_posteriors
-        plot(only, picture, **choices)
+        with printing_warnings():
+            plot(only, picture, **choices)
     for folder, results in loaded.items():
         print(f"{folder}\n")
         print_scores(results)
@@ -130,7 +132,8 @@ def draw(loaded: dict[str, xr.Dataset], picture: Path, **choices: Any) -> str:
         best = "highest return" if any(map(is_training, loaded.values())) else "lowest regret"
         note = f" (the {shown} of {total} settings with the {best}{within})"
     only = next(iter(loaded.values()))
-    plot_curves(only if len(loaded) == 1 else loaded, picture, **choices)
+    with printing_warnings():
+        plot_curves(only if len(loaded) == 1 else loaded, picture, **choices)
     return note
 
 

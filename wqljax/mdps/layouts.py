@@ -21,6 +21,7 @@ class Entries(NamedTuple):
     # States and actions.
     shape: tuple[int, int]
     layout: str
+    is_sparse: bool = False
 
 
 def holds_objects(values: Any) -> bool:
@@ -75,7 +76,8 @@ def read_entries(transitions: Any, layout: str) -> Entries:
         shape = (chances.shape[1], len(transitions))
         pairs = np.repeat(np.arange(chances.shape[0]), np.diff(chances.indptr))
         state, action = np.divmod(pairs, shape[1])
-        return Entries(state, action, chances.indices.astype(np.int64), chances.data, shape, layout)
+        next_state = chances.indices.astype(np.int64)
+        return Entries(state, action, next_state, chances.data, shape, layout, is_sparse=True)
     table = _states_first(transitions, layout)
     state, action, next_state = where = np.nonzero(table)
     return Entries(state, action, next_state, table[where], table.shape[:2], layout)
@@ -97,7 +99,7 @@ def read_values(name: str, values: Any, entries: Entries) -> tuple[np.ndarray, n
         table = np.broadcast_to(values.reshape(num_states, -1), entries.shape)
         return table[entries.state, entries.action], table[:, :, None]
 
-    by_transition = "be one sparse matrix per action or " * (entries.layout == "ASS")
+    by_transition = "be one sparse matrix per action or " * entries.is_sparse
     is_turned = values.shape == entries.shape[::-1]
     hint = "for [A, S] data use .T" if is_turned else f"[{num_states}] gives one for each state"
     raise ValueError(

@@ -3,8 +3,10 @@
 import contextlib
 import math
 import os
+import re
 import textwrap
-from collections.abc import Hashable, Sequence
+import warnings
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from wqljax.experiments.labels import each_point, recorded_name
 
 MOST_PANELS = 24
 _LABEL_WIDTH = 70
+_NO_GLYPH = re.compile(r"Glyph (\d+) .*missing from")
 
 
 def plain_text() -> contextlib.AbstractContextManager[None]:
@@ -93,9 +96,29 @@ def finish(axes: Axes, path: str | os.PathLike[str] | None) -> Figure:
         file = Path(path).expanduser()
         file.parent.mkdir(parents=True, exist_ok=True)
         # Many publishers refuse the Type 3 fonts that are Matplotlib's default.
-        with mpl.rc_context({"pdf.fonttype": 42}):
+        with mpl.rc_context({"pdf.fonttype": 42}), _one_warning_of_missing_letters():
             figure.savefig(file, dpi=150)
     return figure
+
+
+@contextlib.contextmanager
+def _one_warning_of_missing_letters() -> Iterator[None]:
+    """Matplotlib gives one for each letter, and does not say what to do."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", _NO_GLYPH.pattern)
+        yield
+    letters = ""
+    for warning in caught:
+        if found := _NO_GLYPH.match(str(warning.message)):
+            letters += chr(int(found[1]))
+        else:
+            warnings.warn(warning.message, stacklevel=5)
+    if letters:
+        warnings.warn(
+            f"the plot's font lacks {''.join(dict.fromkeys(letters))[:20]!r}; name a font that has "
+            "these letters in Matplotlib's setting font.family",
+            stacklevel=5,
+        )
 
 
 def _figure_of(axes: Axes) -> Figure:

@@ -1,6 +1,7 @@
 """One run's Q-posteriors in one state, narrowing toward the truth."""
 
 import os
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -69,9 +70,12 @@ def plot_posteriors(
             handles |= _draw_panel(axes, panel, labels)
             shown = "mean ± 1 std" if np.isfinite(panel.values[1]).any() else "point estimates"
             which = f"state {_names(panel, 'tracked_state')[0]}, seed {run['seed'].item()}"
-            figures.set_title(axes, title, f"{which}: {shown}")
+            method = textwrap.fill(f"{which}: {shown}", 52, break_on_hyphens=False)
+            figures.set_title(axes, title, method)
         if truth is not None or "tracked_q_star" in results:
             truth_label = "true q*" if truth is None else "true value"
+            # An action may have that very name.
+            truth_label += " " * (truth_label in handles)
             handles[truth_label] = Line2D([], [], color="0.25", **_TRUTH_STYLE)
         figures.add_legend(all_axes[0], handles, inside=ax is not None)
     return figures.finish(all_axes[0], path)
