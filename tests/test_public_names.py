@@ -31,6 +31,7 @@ RELEASED = {
     "Gaussian.prior": "q_min q_max",
     "MBIEEB": "* bonus interval tolerance r_max",
     "MWQL": "* delta bonus_scale r_max run_length",
+    "PlanningWQL": "* delta optimism backups successors",
     "PSRL": "* concentration reward_noise interval tolerance r_max",
     "Particles": "values weights",
     "Particles.from_unsorted": "values weights",

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from wqljax.tabular.baselines.psrl import PSRL
     from wqljax.tabular.baselines.q_learning import QLearning
     from wqljax.tabular.mwql import MWQL
+    from wqljax.tabular.planning.agent import PlanningWQL
     from wqljax.tabular.prediction import WassersteinTD
     from wqljax.tabular.protocol import Agent, Transition
     from wqljax.tabular.sarsa import WassersteinExpectedSARSA, WassersteinSARSA
@@ -68,6 +69,7 @@ _HOMES = {
     "tabular.baselines.psrl": ("PSRL",),
     "tabular.baselines.q_learning": ("QLearning",),
     "tabular.mwql": ("MWQL",),
+    "tabular.planning.agent": ("PlanningWQL",),
     "tabular.prediction": ("WassersteinTD",),
     "tabular.sarsa": ("WassersteinExpectedSARSA", "WassersteinSARSA"),
     "tabular.protocol": ("Agent", "Transition"),
@@ -86,6 +88,7 @@ __all__ = [
     "FiniteMDP",
     "Gaussian",
     "Particles",
+    "PlanningWQL",
     "QLearning",
     "Solution",
     "TaskSpec",

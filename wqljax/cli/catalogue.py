@@ -13,6 +13,7 @@ from wqljax.tabular.baselines.mbie_eb import MBIEEB
 from wqljax.tabular.baselines.psrl import PSRL
 from wqljax.tabular.baselines.q_learning import QLearning
 from wqljax.tabular.mwql import MWQL
+from wqljax.tabular.planning.agent import PlanningWQL
 from wqljax.tabular.protocol import Agent, check_protocol
 from wqljax.tabular.sarsa import WassersteinExpectedSARSA, WassersteinSARSA
 from wqljax.tabular.wql import WQL
@@ -21,6 +22,7 @@ AGENTS: dict[str, Callable[[], Agent]] = {
     "wql": WQL,
     "pwql": functools.partial(WQL, family="particles"),
     "mwql": MWQL,
+    "planning_wql": PlanningWQL,
     "sarsa": WassersteinSARSA,
     "expected_sarsa": WassersteinExpectedSARSA,
     "ql": QLearning,

@@ -19,9 +19,9 @@ _TASK_HELP = (
     "or a file: a .csv of transitions, an .npz of arrays, or a .txt map of a grid world"
 )
 _AGENT_HELP = (
-    "one or more of wql (the default), pwql, mwql, sarsa, expected_sarsa, ql, double_ql, "
-    "boltzmann_ql, double_boltzmann_ql, bql, single_bql, delayed_ql, mbie_eb, psrl, or your own "
-    "MODULE:CLASS"
+    "one or more of wql (the default), pwql, mwql, planning_wql (which needs no prior), sarsa, "
+    "expected_sarsa, ql, double_ql, boltzmann_ql, double_boltzmann_ql, bql, single_bql, "
+    "delayed_ql, mbie_eb, psrl, or your own MODULE:CLASS"
 )
 _DISTRIBUTED_HELP = (
     "divide the runs among the processes of a SLURM, MPI or TPU job, or those that "

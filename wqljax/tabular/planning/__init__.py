@@ -1,0 +1,1 @@
+"""Planning WQL: its memory, its backup and the agent."""

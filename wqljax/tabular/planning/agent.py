@@ -1,0 +1,180 @@
+"""Planning WQL, which is ours and not the paper's."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.special import ndtri
+
+from wqljax import checks
+from wqljax.core.gaussian import Gaussian
+from wqljax.core.numerics import larger, stored
+from wqljax.core.policies import on_offer, random_argmax
+from wqljax.core.posterior import Posterior
+from wqljax.indexing import entry, with_entry
+from wqljax.mdps.spec import TaskSpec
+from wqljax.pytrees import frozen, static
+from wqljax.tabular.built_in import BuiltInAgent
+from wqljax.tabular.planning.backup import back_up
+from wqljax.tabular.planning.doubts import Bounds, doubts
+from wqljax.tabular.planning.memory import Memory
+from wqljax.tabular.priors import derived_prior
+from wqljax.tabular.protocol import Transition
+
+# A pair's n-th visit changes its model by 1 / n, and earns backups·(_STEADY + _NEWS / n) backups.
+_STEADY, _NEWS = 0.025, 10
+
+
+class Values(NamedTuple):
+    """What planning changes. A mean and a std share a last axis, so that they are one write."""
+
+    # [S, A, 2] and [S, 2]
+    q: Array
+    v: Array
+    # The highest upper bound of any state in the last pass over the states, and in this one.
+    best: Array
+    best_so_far: Array
+    # How many states this pass has yet to back up.
+    left: Array
+
+
+class PlanningState(NamedTuple):
+    """Read it through the agent's `posteriors` and `q_values`: its layout serves speed."""
+
+    values: Values
+    memory: Memory
+    # [S, A]
+    offered: Array
+    backups_earned: Array
+    bounds: Bounds
+    # What all rewards and values above are measured in, so that no square of one overflows.
+    unit: Array
+
+
+@frozen
+class PlanningWQL(BuiltInAgent):
+    """Optimistic Gaussian WQL that replays all it has seen, and needs no prior and no tuning.
+
+    Each Q-posterior is the barycenter of all the pair's observed targets, taken at today's
+    V-posteriors, and of two imagined outcomes of small weight. The standard error of those targets
+    is added to its std.
+
+    Attributes:
+        delta: it acts on, and bootstraps from, the highest (1 - delta)-quantile.
+        optimism: multiplies the weights of the imagined outcomes.
+        backups: the most states that a step backs up, beside its own.
+        successors: the next states that a pair tells apart. Any more are merged into those.
+
+    >>> import wqljax as wq
+    >>> results = wq.sweep(wq.PlanningWQL(), wq.mdps.river_swim(), steps=20_000, seeds=4)
+    >>> bool(wq.score(results).mean() > 0.9)
+    True
+    """
+
+    delta: float = 0.1
+    optimism: float = 1.0
+    backups: int = 2
+    successors: int = static(default=8)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # From 0.5 on, the quantile is no upper bound.
+        checks.check_number("delta", self.delta, 0, 0.5, "()")
+        checks.check_number("optimism", self.optimism, 0, 1e9)
+        if not checks.is_traced(self.backups):
+            self.__dict__.update(backups=checks.check_count("backups", self.backups, 1, 10**6))
+        self.__dict__.update(successors=checks.check_count("successors", self.successors))
+
+    def init(self, key: Array, spec: TaskSpec) -> PlanningState:
+        """Every pair starts at the prior that WQL derives."""
+        shape = (spec.num_states, spec.num_actions)
+        # A power of two, so that scaling rounds nothing.
+        unit = 2.0 ** min(max(math.frexp(max(map(abs, spec.value_range)))[1], -100), 100)
+        prior = _packed(derived_prior(Gaussian.prior, spec, self.delta)) / unit
+        known = [spec.discount, *(x / unit for x in (*spec.reward_range, *spec.value_range))]
+        bounds = Bounds(*(jnp.asarray(x, float) for x in known))
+        q, top = jnp.tile(prior, (*shape, 1)), bounds.highest_value
+        return PlanningState(
+            Values(q, q[:, 0], top, top, jnp.uint32(0)),
+            Memory.empty(shape, self.successors, bounds.lowest_reward),
+            jnp.ones(shape, bool),
+            jnp.zeros(()),
+            bounds,
+            jnp.asarray(unit, float),
+        )
+
+    def q_values(self, state: PlanningState) -> Array:
+        """[S, A] posterior means."""
+        return self.posteriors(state).mean
+
+    def posteriors(self, state: PlanningState) -> Gaussian:
+        """[S, A] Q-posteriors."""
+        return _unpacked(state.values.q * state.unit)
+
+    def observe_mask(self, state: PlanningState, observation: Any, mask: Any) -> PlanningState:
+        """Note what a state offers, or its other actions would keep its value at the prior."""
+        row = on_offer(mask, state.offered.shape[1:])
+        return state._replace(offered=with_entry(state.offered, row, observation))
+
+    def _act(self, key: Array, state: PlanningState, observation: Any, mask: Any) -> Array:
+        q = _unpacked(entry(state.values.q, observation))
+        return random_argmax(key, q.upper_bound(self.delta), mask)
+
+    def _update(self, key: Array, state: PlanningState, transition: Transition) -> PlanningState:
+        def worth(states: Array) -> Array:
+            return state.bounds.discount * _v_at(state.values, states).upper_bound(self.delta)
+
+        here, there = transition.observation, transition.next_observation
+        scaled = transition._replace(reward=transition.reward / state.unit)
+        state = state._replace(memory=state.memory.observe(scaled, worth))
+        if transition.next_mask is not None:
+            mask = on_offer(transition.next_mask, state.offered.shape[1:])
+            mask = jnp.where(transition.terminated, entry(state.offered, there), mask)
+            state = self.observe_mask(state, there, mask)
+
+        visits = entry(state.memory.visits, here, transition.action)
+        earned = state.backups_earned + self.backups * (_STEADY + _NEWS / visits)
+        spent = jnp.minimum(earned, self.backups).astype(jnp.int32)
+        return state._replace(values=self._plan(state, here, spent), backups_earned=earned - spent)
+
+    def _plan(self, state: PlanningState, here: Any, backups: Array) -> Values:
+        """If any backups are due, back up this state, and then that many more of the pass.
+
+        A pass goes from the newest state to the oldest, since values flow back toward the start.
+        """
+        memory, z = state.memory, -ndtri(self.delta)
+
+        def back_up_one(turn: Array, values: Values) -> Values:
+            in_pass = turn > 0
+            restarts = in_pass & (values.left == 0)
+            left = jnp.where(restarts, memory.totals.states_acted_in, values.left) - in_pass
+            best = jnp.where(restarts, values.best_so_far, values.best)
+            at = jnp.where(in_pass, entry(memory.order, left), jnp.uint32(here))
+
+            doubt = doubts(memory.totals, best, state.bounds, len(values.v), self.optimism)
+            new = back_up(memory, at, lambda x: _v_at(values, x), doubt, state.bounds, z)
+            is_tried = entry(memory.visits, at) > 0
+            q = stored(jnp.where(is_tried[:, None], _packed(new), entry(values.q, at)))
+            uppers = jnp.where(entry(state.offered, at), q[:, 0] + z * q[:, 1], -jnp.inf)
+            v = entry(q, uppers.argmax())
+
+            upper = v[0] + z * v[1]
+            so_far = jnp.where(restarts, upper, larger(values.best_so_far, upper))
+            tables = with_entry(values.q, q, at), with_entry(values.v, v, at)
+            return Values(*tables, best, so_far, left)
+
+        return lax.fori_loop(0, backups + (backups > 0), back_up_one, state.values)
+
+
+def _v_at(values: Values, states: Array) -> Gaussian:
+    rows = values.v.at[states]
+    return _unpacked(rows.get(mode="promise_in_bounds", wrap_negative_indices=False))
+
+
+def _packed(q: Posterior) -> Array:
+    return jnp.stack([q.mean, q.std], axis=-1)
+
+
+def _unpacked(rows: Array) -> Gaussian:
+    return Gaussian(rows[..., 0], rows[..., 1])

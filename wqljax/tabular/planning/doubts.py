@@ -1,0 +1,66 @@
+"""The outcomes that Planning WQL imagines, and how much it believes in them."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from wqljax.tabular.planning.memory import Totals
+
+# In observations. All were chosen on benchmarks/task_families.py.
+_SHORTCUT_WEIGHT = 0.75
+_UNPAID_REWARD_WEIGHT, _UNMET_STATE_WEIGHT = 40, 8
+# The mean visits to a pair at which the search starts to widen.
+_PATIENCE = 100
+
+
+class Bounds(NamedTuple):
+    """What the task's spec says."""
+
+    discount: Array
+    lowest_reward: Array
+    highest_reward: Array
+    lowest_value: Array
+    highest_value: Array
+
+
+class Imagined(NamedTuple):
+    value: Array
+    weight: Array
+
+
+class Doubts(NamedTuple):
+    """They are the same for all pairs."""
+
+    # A step that pays the highest reward, and leads to the best state known.
+    shortcut: Imagined
+    # One that leads somewhere better still.
+    discovery: Imagined
+    reward_variance: Array
+    variance_factor: Array
+
+
+def doubts(totals: Totals, best: Array, bounds: Bounds, num_states: int, optimism: Any) -> Doubts:
+    """`best` is the highest upper bound of any state."""
+    counts = (totals.steps, totals.pairs, totals.outcomes)
+    steps, pairs, outcomes = (count.astype(float) for count in counts)
+    # It grows without end, so that no run of bad luck hides an action for ever.
+    widening = jnp.sqrt(1 + steps / (_PATIENCE * pairs))
+    # Where pairs have kept to one outcome each, another is less to be expected.
+    randomness = jnp.sqrt((outcomes - pairs + 1) / (pairs + 1))
+
+    span = bounds.highest_reward - bounds.lowest_reward
+    unpaid = jnp.maximum(bounds.highest_reward - totals.highest_reward, 0)
+    signs = _UNPAID_REWARD_WEIGHT * unpaid / jnp.where(span > 0, span, 1)
+    signs += _UNMET_STATE_WEIGHT * (totals.states_met < num_states)
+
+    shortcut = jnp.minimum(bounds.highest_reward + bounds.discount * best, bounds.highest_value)
+    # Not the highest value itself, which may be far above all that can be earned.
+    discovery = jnp.clip(2 * best - bounds.lowest_value, shortcut, bounds.highest_value)
+    return Doubts(
+        Imagined(shortcut, optimism * _SHORTCUT_WEIGHT * randomness),
+        # All pairs share it, so a large task spends no more on the search than a small one.
+        Imagined(discovery, optimism * signs * widening / pairs),
+        totals.scatter / jnp.maximum(steps - outcomes + 1, 1),
+        jnp.sqrt(widening),
+    )
