@@ -24,6 +24,8 @@ from wqljax.tabular.protocol import Transition
 
 # A pair's n-th visit changes its model by 1 / n, and earns backups·(_STEADY + _NEWS / n) backups.
 _STEADY, _NEWS = 0.025, 10
+# The steps' worth that a run starts with: the prior drains slowly, however few the pairs.
+_HEAD_START = 3_000
 
 
 class Values(NamedTuple):
@@ -99,7 +101,7 @@ class PlanningWQL(BuiltInAgent):
             Values(q, q[:, 0], top, top, jnp.uint32(0)),
             Memory.empty(shape, self.successors, bounds.lowest_reward),
             jnp.ones(shape, bool),
-            jnp.zeros(()),
+            _HEAD_START * jnp.asarray(self.backups, float),
             bounds,
             jnp.asarray(unit, float),
         )

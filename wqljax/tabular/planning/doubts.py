@@ -9,7 +9,7 @@ from wqljax.tabular.planning.memory import Totals
 
 # In observations. All were chosen on benchmarks/task_families.py.
 _SHORTCUT_WEIGHT = 0.75
-_UNPAID_REWARD_WEIGHT, _UNMET_STATE_WEIGHT = 40, 8
+_LEAST_DISCOVERY_WEIGHT, _UNPAID_REWARD_WEIGHT, _UNMET_STATE_WEIGHT = 0.5, 40, 8
 # The mean visits to a pair at which the search starts to widen.
 _PATIENCE = 100
 
@@ -51,7 +51,7 @@ def doubts(totals: Totals, best: Array, bounds: Bounds, num_states: int, optimis
 
     span = bounds.highest_reward - bounds.lowest_reward
     unpaid = jnp.maximum(bounds.highest_reward - totals.highest_reward, 0)
-    signs = _UNPAID_REWARD_WEIGHT * unpaid / jnp.where(span > 0, span, 1)
+    signs = _LEAST_DISCOVERY_WEIGHT + _UNPAID_REWARD_WEIGHT * unpaid / jnp.where(span > 0, span, 1)
     signs += _UNMET_STATE_WEIGHT * (totals.states_met < num_states)
 
     shortcut = jnp.minimum(bounds.highest_reward + bounds.discount * best, bounds.highest_value)
