@@ -29,7 +29,7 @@ def _each(name: str, *values: float) -> list[Settings]:
     return [{name: value} for value in values]
 
 
-# Each list holds the agent's default. Optimism that drains sooner is what the WQL forms lack.
+# Each list begins with the agent's default.
 _WQL = _each("step_size_power", 0.2, 0.1, 0.05, 0.3)
 _DITHERING = _each("exploration_power", 0.2, 0.1, 0.3, 0.5)
 _BOLTZMANN = _each("exploration_power", 0.5, 0.2, 0.1, 0.0)
@@ -131,15 +131,14 @@ def _markdown(rows: Iterable[Iterable[str]]) -> str:
     return "\n".join([header, "|---|" + "--:|" * (header.count("|") - 2), *body])
 
 
-def main() -> None:
+def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Score agents with one setting for all tasks.")
     parser.add_argument("--families", action="store_true", help="report on generated tasks")
     parser.add_argument("--agent", nargs="+", choices=AGENTS, metavar="NAME")
     parser.add_argument("--seeds", type=int, help="default: 64, and 16 for each family instance")
     parser.add_argument("--quick", action="store_true", help="only short runs on chain")
     parser.add_argument("--out", type=Path, default=Path("results/one_setting"))
-    options = parser.parse_args()
-    wq.use_cpu_devices()
+    options = parser.parse_args(words)
 
     nine = {"chain": Trial([wq.mdps.chain()], 10_000)} if options.quick else nine_tasks()
     trials = family_tasks(_REPORTED_INSTANCES) if options.families else nine
@@ -163,4 +162,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    wq.use_cpu_devices()
     main()

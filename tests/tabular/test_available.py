@@ -78,7 +78,7 @@ def test_every_agent_sweeps_with_the_actions_on_offer(name):
     assert_array_equal(run.tracked_mean.isnull(), [~AVAILABLE[[1, 0]]] * 2)
     assert_array_equal(run.tracked_q_star, [[0, np.nan, np.nan], [np.nan, 1, 2]])
     # The next state's other actions keep their prior, and would lift this value far above 1.
-    if isinstance(agent, WTDAgent | wq.QLearning | wq.BootstrappedQ):
+    if isinstance(agent, WTDAgent | wq.QLearning | wq.BootstrappedQ | wq.PlanningWQL):
         assert run.q_mean[0, 1] == pytest.approx(1, abs=0.25)
 
 

@@ -44,6 +44,7 @@ OTHERS = {
     "delayed_ql": (wq.DelayedQ(m=3), {"m": [1, 3]}),
     "mbie_eb": (wq.MBIEEB(), {"bonus": [0.1, 0.4], "interval": [1, 7]}),
     "psrl": (wq.PSRL(tolerance=0.1), {"concentration": [0.1, 1.0]}),
+    "planning_wql": (wq.PlanningWQL(), {"optimism": [0.5, 1.0], "backups": [2, 5]}),
     "mwql": (wq.MWQL(bonus_scale=1e-4), {"bonus_scale": [1.0, 1e-4]}),
 }
 
