@@ -1,12 +1,12 @@
 """Steps a second of a sweep, as ratios to a peer timed in the same rounds.
 
     python -m benchmarks.speed [--cpu-devices N] [--runs N] [--steps N] [--rounds N]
-                               [--forms | --agents | --particles | --posterior FAMILY]
+                               [--forms | --agents | --particles | --planning | --posterior FAMILY]
 
-The peer is a single-core Numba loop of the same algorithm. For --particles it is our Gaussian WQL,
-and for --agents it is MushroomRL, if that is installed. A shared machine's speed drifts, so every
-timing has the peer's on each side of it, and the table gives medians over the rounds. It runs from
-a bare checkout, on a GPU if JAX finds one.
+The peer is a single-core Numba loop of the same algorithm. For --particles and --planning it is our
+Gaussian WQL, and for --agents it is MushroomRL, if that is installed. A shared machine's speed
+drifts, so every timing has the peer's on each side of it, and the table gives medians over the
+rounds. It runs from a bare checkout, on a GPU if JAX finds one.
 """
 
 import argparse
@@ -62,7 +62,7 @@ def mushroom_rl(paper: PaperTask, steps: int) -> Contender | None:
 def peer(paper: PaperTask, options: argparse.Namespace) -> Contender:
     if options.agents and (found := mushroom_rl(paper, options.steps // 10)):
         return found
-    if options.particles:
+    if options.particles or options.planning:
         gaussian = wq.WQL(q_min=paper.q_min, q_max=paper.q_max)
         return sweeping("sweep, Gaussian WQL", gaussian, paper, options.runs, options.steps)
     steps = max(options.steps, 100_000)
@@ -82,6 +82,8 @@ def contenders(task: str, options: argparse.Namespace) -> list[Contender]:
         few = dict.fromkeys(("mbie_eb", "psrl"), max(1, runs // 8))
         return [sweeping(name, x, paper, few.get(name, runs), steps) for name, x in named.items()]
 
+    if options.planning:
+        return [sweeping("sweep, Planning WQL", wq.PlanningWQL(), paper, max(1, runs // 4), steps)]
     prior: dict[str, Any] = {"q_min": paper.q_min, "q_max": paper.q_max}
     if options.particles:
         sized = {m: wq.WQL(family="particles", num_particles=m, **prior) for m in (20, 1_000)}
@@ -156,6 +158,7 @@ def main() -> None:
     instead("--forms", action="store_true", help="time the 12 forms of WQL instead")
     instead("--agents", action="store_true", help="time every agent instead")
     instead("--particles", action="store_true", help="time particle WQL beside Gaussian WQL")
+    instead("--planning", action="store_true", help="time Planning WQL beside WQL")
     instead("--posterior", choices=["gaussian", "particles"], help="time that family's PX-PE form")
     options = parser.parse_args()
     wq.use_cpu_devices(options.cpu_devices)
@@ -169,7 +172,8 @@ def main() -> None:
     print("|---|---|--:|--:|--:|")
     for task in options.task:
         measure(task, options)
-    if options.forms or options.sweep_only or options.particles or options.posterior:
+    instead_of_peers = (options.forms, options.particles, options.planning, options.posterior)
+    if options.sweep_only or any(instead_of_peers):
         return
     if not importlib.util.find_spec("mushroom_rl"):
         print("\nMushroomRL was not timed: install the `peers` extra.", flush=True)

@@ -197,9 +197,20 @@ def test_its_posteriors_close_in_on_the_true_values_of_a_dense_and_noisy_task():
         assert (results.q_mean + Z * results.q_std >= best.q).mean() > 0.9
 
 
+def test_no_run_of_bad_luck_is_final():
+    """On chain, a few early slips make climbing look worthless to about one run in seventy."""
+    results = wq.sweep(wq.PlanningWQL(), wq.mdps.chain(), steps=30_000, seeds=384)
+    assert wq.score(results.isel(epoch=slice(-10, None))).min() > 0.8
+
+
 @pytest.mark.parametrize(
     ("mdp", "steps"),
-    [(wq.mdps.six_arms(), 100_000), (wq.mdps.deep_sea(20), 20_000), (wq.mdps.garnet(), 50_000)],
+    [
+        (wq.mdps.six_arms(), 100_000),
+        (wq.mdps.deep_sea(20), 20_000),
+        (wq.mdps.garnet(), 50_000),
+        (wq.mdps.river_swim(12, discount=0.999), 100_000),
+    ],
     ids=lambda x: getattr(x, "name", ""),
 )
 def test_its_defaults_learn_hard_tasks(mdp, steps):

@@ -26,6 +26,8 @@ from wqljax.tabular.protocol import Transition
 _STEADY, _NEWS = 0.025, 10
 # The steps' worth that a run starts with: the prior drains slowly, however few the pairs.
 _HEAD_START = 3_000
+# Values settle in some 1 / (1 - discount) passes, so a longer horizon than this gets more backups.
+_USUAL_HORIZON, _MOST_EFFORT = 100, 100
 
 
 class Values(NamedTuple):
@@ -48,6 +50,7 @@ class PlanningState(NamedTuple):
     memory: Memory
     # [S, A]
     offered: Array
+    most_backups: Array
     backups_earned: Array
     bounds: Bounds
     # What all rewards and values above are measured in, so that no square of one overflows.
@@ -65,7 +68,8 @@ class PlanningWQL(BuiltInAgent):
     Attributes:
         delta: it acts on, and bootstraps from, the highest (1 - delta)-quantile.
         optimism: multiplies the weights of the imagined outcomes.
-        backups: the most states that a step backs up, beside its own.
+        backups: the most states that a step backs up, beside its own. Past a discount of 0.99 it
+            grows with 1 / (1 - discount), up to a hundredfold.
         successors: the next states that a pair tells apart. Any more are merged into those.
 
     >>> import wqljax as wq
@@ -97,11 +101,14 @@ class PlanningWQL(BuiltInAgent):
         known = [spec.discount, *(x / unit for x in (*spec.reward_range, *spec.value_range))]
         bounds = Bounds(*(jnp.asarray(x, float) for x in known))
         q, top = jnp.tile(prior, (*shape, 1)), bounds.highest_value
+        effort = min(max(1 / (1 - spec.discount) / _USUAL_HORIZON, 1), _MOST_EFFORT)
+        most_backups = jnp.round(effort * jnp.asarray(self.backups, float))
         return PlanningState(
             Values(q, q[:, 0], top, top, jnp.uint32(0)),
             Memory.empty(shape, self.successors, bounds.lowest_reward),
             jnp.ones(shape, bool),
-            _HEAD_START * jnp.asarray(self.backups, float),
+            most_backups,
+            _HEAD_START * most_backups,
             bounds,
             jnp.asarray(unit, float),
         )
@@ -136,8 +143,8 @@ class PlanningWQL(BuiltInAgent):
             state = self.observe_mask(state, there, mask)
 
         visits = entry(state.memory.visits, here, transition.action)
-        earned = state.backups_earned + self.backups * (_STEADY + _NEWS / visits)
-        spent = jnp.minimum(earned, self.backups).astype(jnp.int32)
+        earned = state.backups_earned + state.most_backups * (_STEADY + _NEWS / visits)
+        spent = jnp.minimum(earned, state.most_backups).astype(jnp.int32)
         return state._replace(values=self._plan(state, here, spent), backups_earned=earned - spent)
 
     def _plan(self, state: PlanningState, here: Any, backups: Array) -> Values:
