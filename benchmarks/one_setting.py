@@ -32,7 +32,10 @@ def _each(name: str, *values: float) -> list[Settings]:
 # Each list begins with the agent's default.
 _WQL = _each("step_size_power", 0.2, 0.1, 0.05, 0.3)
 _DITHERING = _each("exploration_power", 0.2, 0.1, 0.3, 0.5)
-_BOLTZMANN = _each("exploration_power", 0.5, 0.2, 0.1, 0.0)
+# Except this one: a derived q_max is refused on CliffWalking, where no value is positive.
+_BOLTZMANN = _each("q_max", 1, 100) + [
+    {"exploration": "cooling", "exploration_power": power} for power in (0.5, 1.0, 2.0)
+]
 CANDIDATES: dict[str, list[Settings]] = {
     **dict.fromkeys(("wql", "pwql", "sarsa", "expected_sarsa", "bql", "single_bql"), _WQL),
     **dict.fromkeys(("ql", "double_ql"), _DITHERING),
@@ -154,7 +157,7 @@ def main(words: list[str] | None = None) -> None:
     rows = [["agent", "setting", "seeds", "largest standard error, whole and last tenth"]]
     for name, values in scores.items():
         errors = (values.std(axis=2, ddof=1) / values.shape[2] ** 0.5).max(axis=0)
-        setting = ", ".join(f"{key}={value:g}" for key, value in chosen[name].items())
+        setting = ", ".join(f"{key}={value}" for key, value in chosen[name].items())
         rows.append(
             [name, setting or "defaults", str(values.shape[2]), "{:.3f}, {:.3f}".format(*errors)]
         )
