@@ -158,6 +158,50 @@ def gambler(random: Random) -> wq.FiniteMDP:
     )
 
 
+def queue(random: Random) -> wq.FiniteMDP:
+    """Up to 29 jobs wait, at a cost each, for a server whose three speeds cost too."""
+    lengths, arrival = np.arange(30), random.uniform(0.35, 0.45)
+    transitions = np.zeros((30, 3, 30))
+    for action, service in enumerate((0.2, 0.45, 0.7)):
+        changes = np.convolve([1 - arrival, arrival], [service, 1 - service])
+        for change, chance in enumerate(changes, start=-1):
+            transitions[lengths, action, np.clip(lengths + change, 0, 29)] += chance
+    return _built(transitions, -np.add.outer(lengths, [0.0, 2.0, 8.0]))
+
+
+def adverts(random: Random) -> wq.FiniteMDP:
+    """Show one of ten to a visitor of one of twenty kinds. A click, which is rare, pays 1."""
+    clicks = random.beta(2, 20, (20, 10))
+    transitions, rewards = np.zeros((2, 22, 10, 22))
+    transitions[:20, :, 20], transitions[:20, :, 21], rewards[:20, :, 20] = clicks, 1 - clicks, 1
+    ends = np.arange(22) >= 20
+    return _built(transitions, rewards, terminal=ends, initial=~ends / 20)
+
+
+def field(random: Random) -> wq.FiniteMDP:
+    """Cross some 1,400 cells, at a cost for each step."""
+    return wq.mdps.grid_world(_map(random, 40, {"#": 0.1}), slip=0.1, step_reward=-1, horizon=500)
+
+
+def jackpot(random: Random) -> wq.FiniteMDP:
+    """A Garnet in which one pair pays 1,000 once in 10,000 tries."""
+    transitions, rewards = _garnet(20, 4, 3, reward_share=0.5)(random).to_arrays()
+    rewards = np.repeat(rewards[:, :, None], 20, axis=2)
+    lucky = (5, 0, transitions[5, 0].argmin())
+    transitions[5, 0] *= 1 - 1e-4
+    transitions[lucky], rewards[lucky] = 1e-4, 1_000
+    return _built(transitions, rewards)
+
+
+def rare_loss(random: Random) -> wq.FiniteMDP:
+    """Go round a ring for 1 a step, or for 1.5 and a small chance of losing 1,000."""
+    chance, states = random.uniform(0.002, 0.004), np.arange(6)
+    transitions, rewards = np.zeros((2, 6, 2, 6))
+    transitions[states, :, (states + 1) % 5], transitions[:, 1, 5] = (1, 1 - chance), chance
+    rewards[:, 0], rewards[:, 1], rewards[:, 1, 5] = 1, 1.5, -1_000
+    return _built(transitions, rewards)
+
+
 FAMILIES: dict[str, Callable[[Random], wq.FiniteMDP]] = {
     "rooms": rooms,
     "ten rooms": lambda random: rooms(random, 10),
@@ -182,4 +226,9 @@ FAMILIES: dict[str, Callable[[Random], wq.FiniteMDP]] = {
     "bandit": bandit,
     "inventory": inventory,
     "gambler": gambler,
+    "queue": queue,
+    "adverts": adverts,
+    "field": field,
+    "jackpot": jackpot,
+    "rare loss": rare_loss,
 }

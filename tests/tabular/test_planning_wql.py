@@ -43,30 +43,27 @@ def fixed_point(transitions, optimism=1, z=Z):
 
     widening = np.sqrt(1 + steps / (100 * pairs))
     is_unmet = len({*state, *reached}) < STATES
-    weights = optimism * np.array(
-        [
-            0.75 * np.sqrt((outcomes - pairs + 1) / (pairs + 1)),
-            (0.5 + 40 * max(2 - reward.max(), 0) / 3 + 8 * is_unmet) * widening / pairs,
-        ]
-    )
+    search = (0.5 + 40 * max(2 - reward.max(), 0) / 3 + 8 * is_unmet) * widening / pairs
     width = (TOP - LOW) / (0.5 + z / 12**0.5)
     mean, std = (np.full((STATES, ACTIONS), x) for x in (LOW + width / 2, width / 12**0.5))
-    is_tried = np.zeros((STATES, ACTIONS), bool)
+    is_tried, variances = np.zeros((STATES, ACTIONS), bool), np.zeros((STATES, ACTIONS))
     for _ in range(300):
         leaders = np.arange(STATES), (mean + z * std + 1e-9 * ~is_tried).argmax(axis=1)
         v_mean, v_std = mean[leaders], std[leaders]
-        best = (v_mean + z * v_std)[state].max()
+        best, gain = (mean + z * std)[state, action].max(), 5 * np.sqrt(variances.sum() / pairs)
         shortcut = min(2 + DISCOUNT * best, TOP)
-        values = np.array([shortcut, np.clip(2 * best - LOW, shortcut, TOP)])
+        discovery = np.clip(2 * best - LOW, shortcut, TOP)
         for pair in tried:
             own = (state == pair[0]) & (action == pair[1])
             n, discount = own.sum(), DISCOUNT * ~ended[own]
             means = expected_reward[own] + discount * v_mean[reached[own]]
             stds = discount * v_std[reached[own]]
-            variance = np.var(means + z * stds)
-            variance += (noise[own].sum() + noise.sum() / (steps - outcomes + 1)) / n
+            variances[pair] = np.var(means + z * stds) + noise[own].mean()
+            variance = variances[pair] + noise.sum() / (steps - outcomes + 1) / n
             m = min(means.mean(), TOP)
+            values = np.array([min(shortcut, m + z * stds.mean() + gain), discovery])
             imagined = np.maximum((values - m) / z, stds.mean())
+            weights = optimism * np.array([0.75 + (widening - 1) / n, search])
             s = (stds.sum() + weights @ imagined) / (n + weights.sum())
             s += np.sqrt(np.sqrt(widening) * variance / n)
             mean[pair], std[pair], is_tried[pair] = m, min(s, (TOP - m) / z), True
@@ -89,7 +86,7 @@ def test_two_steps_on_paper():
     q = agent.posteriors(state)
 
     widening = 1.02**0.5
-    weight = 0.1 * (0.75 * 0.5**0.5 + (0.5 + 40 / 4) * widening)
+    weight = 0.1 * (0.75 + (widening - 1) / 2 + (0.5 + 40 / 4) * widening)
     # The rewards' variance is 1, and the pooled one, 2 / 2, counts as one observation of two.
     standard_error = (widening**0.5 * 1.5 / 2) ** 0.5
     assert q.mean[0, 0] == 2
@@ -97,7 +94,9 @@ def test_two_steps_on_paper():
     assert q[0, 1].upper_bound(agent.delta) == pytest.approx(4, rel=1e-5)
 
 
-@pytest.mark.parametrize(("seed", "optimism", "delta"), [(0, 1, 0.1), (1, 0.3, 0.3), (2, 0, 0.2)])
+@pytest.mark.parametrize(
+    ("seed", "optimism", "delta"), [(0, 1, 0.1), (1, 0.3, 0.3), (2, 0, 0.2), (3, 1, 0.1)]
+)
 def test_it_settles_where_its_definition_says(seed, optimism, delta):
     transitions = random_transitions(400, seed)
     if seed == 1:
@@ -106,6 +105,11 @@ def test_it_settles_where_its_definition_says(seed, optimism, delta):
             name: getattr(transitions, name) % 3 for name in ("observation", "next_observation")
         }
         transitions = transitions._replace(reward=transitions.reward / 2, **inner)
+    if seed == 3:
+        # Nearly deterministic, so that no shortcut gains much.
+        following = (transitions.observation + transitions.action) % STATES
+        calm = {"next_observation": following, "terminated": np.zeros(400, bool)}
+        transitions = transitions._replace(reward=following / 2 + transitions.reward / 50, **calm)
     agent = dataclasses.replace(THOROUGH, optimism=optimism, delta=delta)
     q = agent.posteriors(last_state(agent, transitions))
     mean, std = fixed_point(transitions, optimism, stats.norm.isf(delta))
@@ -161,6 +165,17 @@ def test_it_bootstraps_only_from_the_actions_on_offer():
     assert q[0, 0] == pytest.approx(1 - DISCOUNT)
 
 
+def test_an_untried_action_in_a_state_apart_leaves_the_others_hopes_alone():
+    """State 0 pays 0 or 1 and terminates. State 1 does too, but has an action left to try."""
+    spec = dataclasses.replace(SPEC, num_states=2, num_actions=2, reward_range=(0, 1))
+    steps = [wq.Transition(0, k // 2 % 2, k % 2 * 1.0, 0, True) for k in range(400)]
+    steps += [wq.Transition(1, 0, 0.0, 1, True)] * 100
+    q = THOROUGH.posteriors(last_state(THOROUGH, columns(*steps), spec))
+    # A hope of the highest value, 10, at the discovery's weight of 0.27 would add 0.01 more.
+    standard_error = (0.25 * (1 + 5 / 3) ** 0.25 / 200) ** 0.5
+    assert standard_error < q.std[0, 0] < standard_error + 0.005
+
+
 def test_its_memory_grows_with_the_pairs_and_not_with_their_square():
     def size(states):
         spec = dataclasses.replace(SPEC, num_states=states)
@@ -191,7 +206,9 @@ def test_its_posteriors_close_in_on_the_true_values_of_a_dense_and_noisy_task():
         for steps in (10_000, 300_000)
     )
     chosen = np.s_[:, np.arange(24), best.policy]
-    assert_allclose(long.q_mean.values[chosen], np.tile(best.v, (4, 1)), rtol=0.01)
+    assert_allclose(long.q_mean.max("action"), np.tile(best.v, (4, 1)), rtol=0.01)
+    # An action that is seldom taken is less well known, and its posterior says so.
+    assert (abs(long.q_mean - best.q) < 3 * long.q_std).all()
     assert long.q_std.values[chosen].mean() < short.q_std.values[chosen].mean() / 3
     for results in (short, long):
         assert (results.q_mean + Z * results.q_std >= best.q).mean() > 0.9

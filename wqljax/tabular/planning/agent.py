@@ -3,13 +3,14 @@
 import math
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import ndtri
 
 from wqljax import checks
 from wqljax.core.gaussian import Gaussian
-from wqljax.core.numerics import larger, stored
+from wqljax.core.numerics import larger, ordered_reduce, ordered_sum, stored
 from wqljax.core.policies import on_offer, random_argmax
 from wqljax.core.posterior import Posterior
 from wqljax.indexing import entry, with_entry
@@ -17,7 +18,7 @@ from wqljax.mdps.spec import TaskSpec
 from wqljax.pytrees import frozen, static
 from wqljax.tabular.built_in import BuiltInAgent
 from wqljax.tabular.planning.backup import back_up
-from wqljax.tabular.planning.doubts import Bounds, doubts
+from wqljax.tabular.planning.doubts import Bounds, Survey, doubts
 from wqljax.tabular.planning.memory import Memory
 from wqljax.tabular.priors import derived_prior
 from wqljax.tabular.protocol import Transition
@@ -36,9 +37,9 @@ class Values(NamedTuple):
     # [S, A, 2] and [S, 2]
     q: Array
     v: Array
-    # The highest upper bound of any state in the last pass over the states, and in this one.
-    best: Array
-    best_so_far: Array
+    # Of the last pass over the states, and of this one so far.
+    survey: Survey
+    next_survey: Survey
     # How many states this pass has yet to back up.
     left: Array
 
@@ -100,11 +101,11 @@ class PlanningWQL(BuiltInAgent):
         prior = _packed(derived_prior(Gaussian.prior, spec, self.delta)) / unit
         known = [spec.discount, *(x / unit for x in (*spec.reward_range, *spec.value_range))]
         bounds = Bounds(*(jnp.asarray(x, float) for x in known))
-        q, top = jnp.tile(prior, (*shape, 1)), bounds.highest_value
+        q, survey = jnp.tile(prior, (*shape, 1)), Survey(bounds.highest_value, jnp.ones(()))
         effort = min(max(1 / (1 - spec.discount) / _USUAL_HORIZON, 1), _MOST_EFFORT)
         most_backups = jnp.round(effort * jnp.asarray(self.backups, float))
         return PlanningState(
-            Values(q, q[:, 0], top, top, jnp.uint32(0)),
+            Values(q, q[:, 0], survey, survey, jnp.uint32(0)),
             Memory.empty(shape, self.successors, bounds.lowest_reward),
             jnp.ones(shape, bool),
             most_backups,
@@ -158,22 +159,32 @@ class PlanningWQL(BuiltInAgent):
             in_pass = turn > 0
             restarts = in_pass & (values.left == 0)
             left = jnp.where(restarts, memory.totals.states_acted_in, values.left) - in_pass
-            best = jnp.where(restarts, values.best_so_far, values.best)
+            survey = _either(restarts, values.next_survey, values.survey)
             at = jnp.where(in_pass, entry(memory.order, left), jnp.uint32(here))
 
-            doubt = doubts(memory.totals, best, state.bounds, len(values.v), self.optimism)
-            new = back_up(memory, at, lambda x: _v_at(values, x), doubt, state.bounds, z)
+            doubt = doubts(memory.totals, survey, state.bounds, len(values.v), self.optimism)
+            new, variances = back_up(memory, at, lambda x: _v_at(values, x), doubt, state.bounds, z)
             is_tried = entry(memory.visits, at) > 0
             q = stored(jnp.where(is_tried[:, None], _packed(new), entry(values.q, at)))
             uppers = jnp.where(entry(state.offered, at), q[:, 0] + z * q[:, 1], -jnp.inf)
             v = entry(q, uppers.argmax())
 
-            upper = v[0] + z * v[1]
-            so_far = jnp.where(restarts, upper, larger(values.best_so_far, upper))
+            # An untried action would hold the highest upper bound at the prior's.
+            highest = ordered_reduce(larger, jnp.where(is_tried, uppers, -jnp.inf))
+            variance = ordered_sum(jnp.where(is_tried, variances, 0)) / memory.totals.pairs
+            before = _either(restarts, Survey(highest, 0 * variance), values.next_survey)
+            so_far = Survey(
+                larger(before.highest_upper_bound, highest),
+                before.mean_target_variance + jnp.where(in_pass, variance, 0),
+            )
             tables = with_entry(values.q, q, at), with_entry(values.v, v, at)
-            return Values(*tables, best, so_far, left)
+            return Values(*tables, survey, so_far, left)
 
         return lax.fori_loop(0, backups + (backups > 0), back_up_one, state.values)
+
+
+def _either(condition: Array, chosen: Survey, otherwise: Survey) -> Survey:
+    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), chosen, otherwise)
 
 
 def _v_at(values: Values, states: Array) -> Gaussian:

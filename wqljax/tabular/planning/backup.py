@@ -13,7 +13,7 @@ from wqljax.core.barycenters import wtd_target, wtd_update
 from wqljax.core.gaussian import Gaussian
 from wqljax.core.numerics import larger, smaller, stored
 from wqljax.indexing import entry
-from wqljax.tabular.planning.doubts import Bounds, Doubts
+from wqljax.tabular.planning.doubts import Bounds, Doubts, Imagined
 from wqljax.tabular.planning.memory import Memory
 
 StateValues = Callable[[Array], Gaussian]
@@ -23,22 +23,28 @@ _Mixed = tuple[Gaussian, Array, Array]
 
 def back_up(
     memory: Memory, state: Array, v_at: StateValues, doubt: Doubts, bounds: Bounds, z: Array
-) -> Gaussian:
-    """[A] posteriors. Those of untried actions mean nothing."""
+) -> tuple[Gaussian, Array]:
+    """[A] posteriors, and the variances of their targets. Those of untried actions mean nothing."""
     observed, variance, visits = _replay(memory, state, v_at, bounds.discount, z)
     mean = jnp.minimum(observed.mean, bounds.highest_value)
     weight = jnp.maximum(visits, 1).astype(float)
+    variance += entry(memory.scatter, state) / weight
     # One reward shows no noise, so the noise of all pairs counts as one observation.
-    variance += (entry(memory.scatter, state) + doubt.reward_variance) / weight
-    standard_error = jnp.sqrt(doubt.variance_factor * variance / weight)
+    believed_variance = variance + doubt.reward_variance / weight
+    standard_error = jnp.sqrt(doubt.variance_factor * believed_variance / weight)
 
-    q = observed
-    for imagined in (doubt.shortcut, doubt.discovery):
+    q, within_reach = observed, mean + z * observed.std + doubt.shortcut_gain
+    shortcut = Imagined(
+        jnp.minimum(doubt.shortcut.value, within_reach),
+        doubt.shortcut.weight + doubt.second_chance / weight,
+    )
+    for imagined in (shortcut, doubt.discovery):
         # It is no evidence, so it keeps the mean, and has its value as an upper bound.
         outcome = Gaussian(mean, larger((imagined.value - mean) / z, observed.std))
         weight += imagined.weight
         q = wtd_update(q, outcome, 0, 1, imagined.weight / weight)
-    return Gaussian(mean, smaller(q.std + standard_error, (bounds.highest_value - mean) / z))
+    std = smaller(q.std + standard_error, (bounds.highest_value - mean) / z)
+    return Gaussian(mean, std), variance
 
 
 def _replay(memory: Memory, state: Array, v_at: StateValues, discount: Array, z: Array) -> _Mixed:
