@@ -31,7 +31,7 @@ def _each(name: str, *values: float) -> list[Settings]:
 
 # Each list begins with the agent's default.
 _WQL = _each("step_size_power", 0.2, 0.1, 0.05, 0.3)
-_DITHERING = _each("exploration_power", 0.2, 0.1, 0.3, 0.5)
+_DITHERING = _each("exploration_power", 0.2, 0.05, 0.1, 0.3, 0.5, 0.8)
 # Except this one: a derived q_max is refused on CliffWalking, where no value is positive.
 _BOLTZMANN = _each("q_max", 1, 100) + [
     {"exploration": "cooling", "exploration_power": power} for power in (0.5, 1.0, 2.0)
@@ -40,13 +40,14 @@ CANDIDATES: dict[str, list[Settings]] = {
     **dict.fromkeys(("wql", "pwql", "sarsa", "expected_sarsa", "bql", "single_bql"), _WQL),
     **dict.fromkeys(("ql", "double_ql"), _DITHERING),
     **dict.fromkeys(("boltzmann_ql", "double_boltzmann_ql"), _BOLTZMANN),
-    "mwql": _each("bonus_scale", 1.0, 1e-3, 1e-4, 1e-5),
+    "mwql": _each("bonus_scale", 1.0, 1e-3, 1e-4, 1e-5, 1e-6),
     "delayed_ql": _each("m", 17, 5, 2, 1),
-    "mbie_eb": _each("bonus", 0.4, 0.1, 0.03),
+    "mbie_eb": _each("bonus", 0.4, 0.1, 0.03, 0.01),
     "psrl": [
         {"concentration": 1.0, "reward_noise": 0.1, "interval": 10_000},
         {"concentration": 0.3, "reward_noise": 0.01, "interval": 200},
         {"concentration": 0.03, "reward_noise": 0.01, "interval": 200},
+        {"concentration": 0.003, "reward_noise": 0.01, "interval": 200},
     ],
 }
 # They take minutes where the others take seconds, so they get a quarter of the seeds.
