@@ -52,7 +52,7 @@ CANDIDATES: dict[str, list[Settings]] = {
 }
 # They take minutes where the others take seconds, so they get a quarter of the seeds.
 _SLOW = ("mbie_eb", "psrl")
-# Planning WQL's defaults were chosen on seeds below these, and on instances 0 to 7 of a family.
+# Planning WQL's defaults were chosen on other seeds and instances than these.
 _CHOOSING_SEED, _REPORTED_SEED, _REPORTED_INSTANCES = 2_000_000, 1_000_000, range(100, 104)
 _FAMILY_AGENTS = ["planning_wql", "wql", "mbie_eb", "psrl"]
 
