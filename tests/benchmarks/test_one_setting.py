@@ -49,5 +49,8 @@ def test_the_quick_form_chooses_on_some_seeds_and_reports_on_others(tmp_path, ca
     assert settings.startswith("defaults | 64")
     seeds = [tuple(wq.load_results(file).seed.values) for file in tmp_path.glob("mbie_eb*")]
     choosing, reported = sorted(set(seeds), key=len)
-    assert (seeds.count(choosing), seeds.count(reported)) == (3, 1)
+    assert (seeds.count(choosing), seeds.count(reported)) == (
+        len(one_setting.CANDIDATES["mbie_eb"]),
+        1,
+    )
     assert not set(choosing) & set(reported)
