@@ -54,7 +54,7 @@ CANDIDATES: dict[str, list[Settings]] = {
 _SLOW = ("mbie_eb", "psrl")
 # Planning WQL's defaults were chosen on other seeds and instances than these.
 _CHOOSING_SEED, _REPORTED_SEED, _REPORTED_INSTANCES = 2_000_000, 1_000_000, range(100, 104)
-_FAMILY_AGENTS = ["planning_wql", "wql", "mbie_eb", "psrl"]
+_FAMILY_AGENTS = ["planning_wql", "wql", "psrl"]
 
 
 class Trial(NamedTuple):

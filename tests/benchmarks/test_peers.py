@@ -50,11 +50,12 @@ def test_the_speed_script_reports_every_contender():
     ("mode", "names"),
     [
         ({"particles": True}, ["Gaussian WQL", "20 particles", "1,000 particles"]),
+        ({"planning": True}, ["Gaussian WQL", "Planning WQL"]),
         ({"posterior": "particles"}, ["one core", "particles, posterior"]),
     ],
 )
 def test_each_comparison_has_its_own_peer(mode, names):
-    unset = {"agents": False, "particles": False, "posterior": None}
+    unset = {"agents": False, "particles": False, "planning": False, "posterior": None}
     options = argparse.Namespace(runs=2, steps=1_000, **unset | mode)
     timed = [speed.peer(PAPER_TASKS["chain"], options), *speed.contenders("chain", options)]
     assert [one.name.split(", ", 1)[1] for one in timed] == names
