@@ -3,6 +3,7 @@
 import numpy as np
 import xarray as xr
 
+from wqljax.mdps.lookahead import offered
 from wqljax.mdps.model import FiniteMDP
 from wqljax.mdps.policy_files import check_policy_file, export_policy
 from wqljax.mdps.solver import evaluate_policy, solve
@@ -21,7 +22,7 @@ def export_learned_policy(results: xr.Dataset, mdp: FiniteMDP, path: str) -> Non
     means = results["q_mean"].sel(seed=0).values.reshape(mdp.available.shape)
     if np.isnan(means[mdp.available]).any():
         raise ValueError("there is no policy to export: the values of seed 0 became NaN")
-    means = np.where(mdp.available, means, -np.inf)
+    means = offered(mdp, means)
     is_best = mdp.available & (means == means.max(axis=1, keepdims=True))
     solution = evaluate_policy(mdp, is_best / is_best.sum(axis=1, keepdims=True))
     print(

@@ -6,8 +6,9 @@ import math
 from wqljax.checks import check_count
 from wqljax.mdps.model import FiniteMDP
 from wqljax.mdps.paper import PaperTask
+from wqljax.tabular.plan import SHORTEST_DEFAULT_EPOCH, default_epoch_steps
 
-_SHORTEST_EPOCH, _FEWEST_EPOCHS = 1_000, 100
+_FEWEST_EPOCHS = 100
 _STEPS_PER_PAIR, _MOST_STEPS_FOR_PAIRS = 100, 1_000_000
 
 
@@ -20,7 +21,7 @@ def choose_lengths(
             paper.epoch_steps if epoch_steps is None else epoch_steps,
         )
     horizon = mdp.horizon or 1
-    usual_epoch = _rounded_up(_SHORTEST_EPOCH, horizon)
+    usual_epoch = default_epoch_steps(horizon)
     if steps is not None:
         epoch = _epoch_for(steps, usual_epoch, horizon) if epoch_steps is None else epoch_steps
         return steps, epoch
@@ -37,6 +38,6 @@ def _epoch_for(steps: int, usual: int, horizon: int) -> int:
     """One near `usual` that divides `steps`: of whole horizons if it can be, to cut no episode."""
     longest = min(10 * usual, usual + 100_000)
     lengths = itertools.chain(
-        range(usual, longest + 1, horizon), range(max(_SHORTEST_EPOCH, horizon), longest + 1)
+        range(usual, longest + 1, horizon), range(max(SHORTEST_DEFAULT_EPOCH, horizon), longest + 1)
     )
     return next((x for x in lengths if steps % x == 0), min(steps, usual))

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy.sparse
-import scipy.sparse.csgraph
+
+from wqljax.mdps.graphs import reachable
 
 if TYPE_CHECKING:
     from wqljax.mdps.model import FiniteMDP
@@ -29,8 +30,6 @@ def _reached(mdp: "FiniteMDP") -> np.ndarray:
     outcomes, going = mdp._outcomes, ~mdp._outcomes.terminates
     edges = outcomes.state[going], outcomes.next_state[going]
     graph = scipy.sparse.csr_matrix((np.ones(going.sum()), edges), shape=(mdp.num_states,) * 2)
-    starts = np.flatnonzero(mdp.initial)
-    steps = scipy.sparse.csgraph.dijkstra(graph, indices=starts, unweighted=True, min_only=True)
-    reached = np.isfinite(steps)
+    reached = reachable(graph, np.flatnonzero(mdp.initial))
     reached[outcomes.next_state[reached[outcomes.state]]] = True
     return reached

@@ -2,8 +2,8 @@
 
 import numpy as np
 import scipy.sparse
-import scipy.sparse.csgraph
 
+from wqljax.mdps.graphs import reachable
 from wqljax.mdps.linear import chain_values
 from wqljax.mdps.model import FiniteMDP
 
@@ -64,8 +64,8 @@ def _return_until_termination(mdp: FiniteMDP, policy: np.ndarray) -> float:
     chain, rewards = policy_chain(mdp, policy[None])
     outcomes = mdp._outcomes
     endings = outcomes.terminates & (policy[outcomes.state, outcomes.action] > 0)
-    visited = _reachable(chain, np.flatnonzero(mdp.initial))
-    if not _reachable(chain.T, np.unique(outcomes.state[endings]))[visited].all():
+    visited = reachable(chain, np.flatnonzero(mdp.initial))
+    if not reachable(chain.T, np.unique(outcomes.state[endings]))[visited].all():
         return np.nan
     chain, rewards = chain[visited][:, visited], rewards[visited]
     try:
@@ -75,8 +75,3 @@ def _return_until_termination(mdp: FiniteMDP, policy: np.ndarray) -> float:
     if lengths is not None and not ((lengths > 0) & (lengths < _LONGEST_EPISODE)).all():
         return np.nan
     return float(mdp.initial[visited] @ to_come)
-
-
-def _reachable(graph: scipy.sparse.sparray, sources: np.ndarray) -> np.ndarray:
-    steps = scipy.sparse.csgraph.dijkstra(graph, indices=sources, unweighted=True, min_only=True)
-    return np.isfinite(steps)

@@ -18,7 +18,7 @@ from wqljax.tabular.built_in import BuiltInAgent
 from wqljax.tabular.preflight import check_shapes
 from wqljax.tabular.protocol import Agent, check_protocol
 
-_SHORTEST_DEFAULT_EPOCH = 1_000
+SHORTEST_DEFAULT_EPOCH = 1_000
 # Results take 12 bytes for each epoch of each run.
 MOST_RECORDED_EPOCHS = 1_000_000_000
 
@@ -123,13 +123,16 @@ def plan_sweep(
     )
 
 
+def default_epoch_steps(horizon: int) -> int:
+    return horizon * math.ceil(SHORTEST_DEFAULT_EPOCH / horizon)
+
+
 def _checked_lengths(
     steps: int, epoch_steps: int | None, tasks: Iterable[FiniteMDP]
 ) -> tuple[int, int]:
     steps = check_count("steps", steps, maximum=2**53)
     if epoch_steps is None:
-        horizon = max(task.horizon or 1 for task in tasks)
-        epoch_steps = horizon * math.ceil(_SHORTEST_DEFAULT_EPOCH / horizon)
+        epoch_steps = default_epoch_steps(max(task.horizon or 1 for task in tasks))
     epoch_steps = check_count("epoch_steps", epoch_steps, maximum=10**9)
     check_whole_epochs(steps, epoch_steps)
     return steps, epoch_steps

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from wqljax.core.policies import highest, on_offer
+from wqljax.core.policies import highest
 from wqljax.indexing import entry, with_entry
 from wqljax.mdps.spec import TaskSpec
+from wqljax.tabular.offers import with_next_offer
 from wqljax.tabular.protocol import Transition
 from wqljax.tabular.step_sizes import count_visit
 
@@ -53,13 +54,8 @@ class CountedModel(NamedTuple):
         slot = lax.while_loop(holds_another, lambda slot: slot + 1, jnp.int32(0))
         visits, count = count_visit(self.visits, pair)
         mean = entry(self.mean_reward, pair)
-        offered = self.offered
-        if transition.next_mask is not None:
-            row = on_offer(transition.next_mask, (num_actions,))
-            row = jnp.where(transition.terminated, entry(offered, transition.next_observation), row)
-            offered = with_entry(offered, row, transition.next_observation)
         return CountedModel(
-            offered,
+            with_next_offer(self.offered, transition),
             visits,
             with_entry(self.mean_reward, mean + (transition.reward - mean) / count, pair),
             with_entry(self.outcomes, reached, slot, pair),

@@ -10,7 +10,7 @@ from jax.scipy.special import erfinv
 
 from wqljax import checks
 from wqljax.core.numerics import positive_power
-from wqljax.core.policies import on_offer, random_argmax
+from wqljax.core.policies import random_argmax
 from wqljax.indexing import entry, with_entry
 from wqljax.mdps.spec import TaskSpec
 from wqljax.pytrees import frozen
@@ -22,6 +22,7 @@ from wqljax.tabular.baselines.counted_model import (
 )
 from wqljax.tabular.baselines.gamma import gamma_draws, open_uniforms
 from wqljax.tabular.built_in import BuiltInAgent
+from wqljax.tabular.offers import with_offer
 from wqljax.tabular.priors import check_r_max, reward_top_and_span
 from wqljax.tabular.protocol import Transition
 
@@ -107,8 +108,7 @@ class PSRL(BuiltInAgent):
 
     def observe_mask(self, state: PSRLState, observation: Any, mask: Any) -> PSRLState:
         """Note what a state offers: a drawn model may lead even where episodes only start."""
-        offered = state.model.offered
-        offered = with_entry(offered, on_offer(mask, offered.shape[1:]), observation)
+        offered = with_offer(state.model.offered, observation, mask)
         return state._replace(model=state.model._replace(offered=offered))
 
     def _without_episodes(self) -> str:

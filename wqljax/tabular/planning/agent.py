@@ -11,12 +11,13 @@ from jax.scipy.special import ndtri
 from wqljax import checks
 from wqljax.core.gaussian import Gaussian
 from wqljax.core.numerics import larger, ordered_reduce, ordered_sum, stored
-from wqljax.core.policies import on_offer, random_argmax
+from wqljax.core.policies import random_argmax
 from wqljax.core.posterior import Posterior
 from wqljax.indexing import entry, with_entry
 from wqljax.mdps.spec import TaskSpec
 from wqljax.pytrees import frozen, static
 from wqljax.tabular.built_in import BuiltInAgent
+from wqljax.tabular.offers import with_next_offer, with_offer
 from wqljax.tabular.planning.backup import back_up
 from wqljax.tabular.planning.doubts import Bounds, Survey, doubts
 from wqljax.tabular.planning.memory import Memory
@@ -124,8 +125,7 @@ class PlanningWQL(BuiltInAgent):
 
     def observe_mask(self, state: PlanningState, observation: Any, mask: Any) -> PlanningState:
         """Note what a state offers, or its other actions would keep its value at the prior."""
-        row = on_offer(mask, state.offered.shape[1:])
-        return state._replace(offered=with_entry(state.offered, row, observation))
+        return state._replace(offered=with_offer(state.offered, observation, mask))
 
     def _act(self, key: Array, state: PlanningState, observation: Any, mask: Any) -> Array:
         q = _unpacked(entry(state.values.q, observation))
@@ -135,13 +135,9 @@ class PlanningWQL(BuiltInAgent):
         def worth(states: Array) -> Array:
             return state.bounds.discount * _v_at(state.values, states).upper_bound(self.delta)
 
-        here, there = transition.observation, transition.next_observation
+        here, offered = transition.observation, with_next_offer(state.offered, transition)
         scaled = transition._replace(reward=transition.reward / state.unit)
-        state = state._replace(memory=state.memory.observe(scaled, worth))
-        if transition.next_mask is not None:
-            mask = on_offer(transition.next_mask, state.offered.shape[1:])
-            mask = jnp.where(transition.terminated, entry(state.offered, there), mask)
-            state = self.observe_mask(state, there, mask)
+        state = state._replace(memory=state.memory.observe(scaled, worth), offered=offered)
 
         visits = entry(state.memory.visits, here, transition.action)
         earned = state.backups_earned + state.most_backups * (_STEADY + _NEWS / visits)
