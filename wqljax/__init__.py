@@ -7,7 +7,7 @@ package is instant and leaves JAX untouched.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from wqljax import deep, mdps, schedules, testing

@@ -126,6 +126,7 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     add("--export-policy", metavar="FILE", help="write the policy that seed 0 learned as CSV")
     add("--out", metavar="DIR", help="for results.nc and curves.png (default: results/TASK-ID)")
     add("--checkpoint-seconds", type=float, default=60.0, metavar="S", help="default: 60")
+    add("--engine", metavar="NAME", help="kernel or vmap (default: kernel, wherever it works)")
     add("--distributed", action="store_true", help=_DISTRIBUTED_HELP)
 
 

@@ -13,7 +13,8 @@ from wqljax.cli.plot import draw, picture_beside
 from wqljax.cli.tables import print_scores
 from wqljax.experiments import reuse
 from wqljax.experiments.layout import Layout
-from wqljax.experiments.storage import drafts_of, save_results
+from wqljax.experiments.storage import save_results
+from wqljax.files import drafts_of
 from wqljax.experiments.team import Team, teamwork
 
 
@@ -73,9 +74,10 @@ def run_and_save(
         team.gather()
     # Only after saving, since printing fails if the reader has left.
     processes = f" in {team.size} processes" if team.size > 1 else ""
+    engine = f" (engine: {results.attrs['engine']})" if "engine" in results.attrs else ""
     print(
         f"{work} in {seconds:.1f} s, compilation included, on {results.attrs['devices']} "
-        f"{results.attrs['backend'].upper()} device(s){processes}."
+        f"{results.attrs['backend'].upper()} device(s){processes}{engine}."
     )
     return results
 

@@ -25,6 +25,7 @@ from wqljax.cli.setting_up import (
 from wqljax.cli.summary import crowded_scores, notable_states, sizes
 from wqljax.cli.tasks import find_state, find_task
 from wqljax.cli.words import plain
+from wqljax.engines.select import Selector
 from wqljax.experiments import pieces, reuse
 from wqljax.experiments.storage import FILE_NAME, results_file
 from wqljax.experiments.team import Team
@@ -40,20 +41,21 @@ def execute(options: argparse.Namespace) -> None:
     keep_compiled_code()
     with as_a_team(options.distributed) as team, printing_warnings():
         check_number("checkpoint_seconds", options.checkpoint_seconds, 0, math.inf, "[)")
+        selector = Selector(options.engine)
         mdp, paper = find_task(options)
         with checking_input() as warned:
             plan, notes = _plan(options, mdp, paper)
         if options.export_policy is not None:
             check_exportable(plan, options.export_policy)
-        team.agree(plan.experiment_for_resuming())
+        team.agree(plan.experiment_for_resuming(), engine=options.engine)
 
         file = results_file(options.out or outputs.default_folder(mdp.name, plan))
         results = outputs.earlier_results(file, plan, team)
         _announce(options, plan, mdp, paper, notes + warned)
-        rest = reuse.remainder(plan, results, file)
+        rest = reuse.remainder(plan, results, file, options.engine)
         outputs.say_what_is_reused(results, plan, rest)
         if rest is not None:
-            results = _run(rest, results, file, options.checkpoint_seconds, team)
+            results = _run(rest, selector, results, file, options.checkpoint_seconds, team)
         elif any(":" in name for name in options.agent):
             print("If you have edited code that your agent only imports, choose another --out.")
         assert results is not None
@@ -65,7 +67,7 @@ def execute(options: argparse.Namespace) -> None:
 
 
 def _run(
-    plan: Plan, earlier: xr.Dataset | None, file: Path, seconds: float, team: Team
+    plan: Plan, selector: Selector, earlier: xr.Dataset | None, file: Path, seconds: float, team: Team
 ) -> xr.Dataset:
     most_at_once(plan)
     outputs.check_writable(file.parent)
@@ -76,7 +78,7 @@ def _run(
             if any(team.gather(bool(store.pieces))):
                 print(f"Resuming from the checkpoint in {folder}.", flush=True)
                 work = "Finished"
-            run = functools.partial(run_plan, plan, store=store)
+            run = functools.partial(run_plan, plan, selector, store=store)
             return outputs.run_and_save(run, earlier, file, work)
     except BaseException:
         # A checkpoint that holds nothing goes, unless another process may yet save into it.

@@ -11,6 +11,7 @@ import jax
 
 from wqljax.cli.words import plain
 from wqljax.experiments.devices import use_cpu_devices
+from wqljax.files import cache_folder
 
 
 def use_every_core() -> None:
@@ -25,7 +26,7 @@ def keep_compiled_code() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     with contextlib.suppress(OSError, RuntimeError):
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "wqljax"
+        folder = cache_folder()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
             jax.config.update("jax_compilation_cache_dir", str(folder))

@@ -16,7 +16,6 @@ from wqljax.core.numerics import (
     larger,
     ordered_sum,
     polynomial,
-    reused,
     smaller,
     unit_legendre,
 )
@@ -58,12 +57,12 @@ def _contest(mean: Array, std: Array, offered: Array) -> Array:
 
     ends = list(computed_once(jnp.stack([end_above_floor(a) for a in range(actions)])))
     ranks = [
-        reused(_total(_is_before(ends, b, a).astype(std.dtype) for b in range(actions)))
+        _total(_is_before(ends, b, a).astype(std.dtype) for b in range(actions))
         for a in range(actions)
     ]
     by_rank = [[rank == place for rank in ranks] for place in range(actions)]
     wins = _wins_by_rank(
-        [reused(_chosen(is_it, ends)) for is_it in by_rank],
+        [_chosen(is_it, ends) for is_it in by_rank],
         [1 / _chosen(is_it, radii) for is_it in by_rank],
     )
     return jnp.stack([_chosen([is_it[a] for is_it in by_rank], wins) for a in range(actions)])
@@ -84,15 +83,15 @@ def _wins_by_rank(ends: list[Array], scales: list[Array]) -> list[Array]:
         reaching = range(piece, actions)
         spans = {a: (end - start) * scales[a] for a in reaching}
         u = {a: (1 - (ends[a] - start) * scales[a]) + spans[a] * nodes for a in reaching}
-        below = {a: reused(_cdf(u[a])) for a in reaching}
+        below = {a: _cdf(u[a]) for a in reaching}
         for a in reaching:
             others = _product(below[b] for b in reaching if b != a)
             masses[a].append(spans[a] * _density(u[a]) * others)
-    wins = [ordered_sum(reused(_total(x) * weights)) if x else 0 for x in masses]
+    wins = [ordered_sum(_total(x) * weights) if x else 0 for x in masses]
     # Above every other end, the last action has no rival.
     alone = ends[-1] - cuts[-1]
     wins[-1] += jnp.where(alone > 0, _cdf(alone * scales[-1] - 1), 0)
-    return [reused(jnp.maximum(x, 0)) for x in wins]
+    return [jnp.maximum(x, 0) for x in wins]
 
 
 def _duel(mean: Array, std: Array, offered: Array) -> Array:
@@ -117,7 +116,7 @@ def even_particle_wins(q: EvenParticles, offered: Array) -> Array:
             weight * _product((under + mark * tied) * (1 / count) for under, tied in rivals)
             for mark, weight in zip(marks, mark_weights, strict=True)
         )
-        return jnp.where(offered[a], ordered_sum(reused(beats_all)) / count, 0)
+        return jnp.where(offered[a], ordered_sum(beats_all) / count, 0)
 
     return jnp.stack([win(a) for a in range(actions)]) if actions > 1 else jnp.ones(1, q.ends.dtype)
 

@@ -11,7 +11,6 @@ from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
 Arrays = TypeVar("Arrays")
-REUSED = "reused"
 
 
 def as_floats(*values: Any) -> list[Array]:
@@ -39,24 +38,6 @@ def computed_once(x: Array) -> Array:
 
 
 computed_once.defjvps(lambda tangent, _result, _x: tangent)
-
-
-def hidden_one(x: Array) -> Array:
-    """Whole ones, which XLA takes to depend on 32-bit `x`. LLVM knows better, so they are free."""
-    return (lax.bitcast_convert_type(x, jnp.uint32) | 1) & 1
-
-
-def stored(x: Array) -> Array:
-    """`x`, kept in memory: XLA repeats cheap arithmetic in each reader, but no division."""
-    if x.dtype.itemsize != 4:
-        return x
-    bits = lax.bitcast_convert_type(x, jnp.uint32)
-    return lax.bitcast_convert_type(lax.div(bits, hidden_one(x)), x.dtype)
-
-
-def reused(x: Array) -> Array:
-    """`x`, which a CPU's sweep will have `stored`. Elsewhere it stays free to fuse."""
-    return checkpoint_name(x, REUSED)
 
 
 def larger(x: Array, y: Array) -> Array:
@@ -100,13 +81,6 @@ def ordered_cumsum(x: Array) -> Array:
 def weighted_square_sum(weights: Array, x: Array) -> Array:
     """Σ weights·x² along the last axis. A weight of 0 cancels an x whose square would overflow."""
     return ordered_sum(weights * x * x, -1)
-
-
-def positive_power(base: Array, exponent: Any) -> Array:
-    """base^exponent, in whichever form this JAX makes fastest on a CPU."""
-    if jax.__version_info__ < (0, 12):
-        return base**exponent
-    return jnp.exp(exponent * jnp.log(base))
 
 
 def safe_sqrt(x: Array) -> Array:

@@ -1,19 +1,21 @@
-"""Put every CPU core to work."""
+"""JAX's CPU devices."""
 
 import os
 
 import jax
 
 from wqljax.checks import check_count
+from wqljax.engines.processors import usable_cores
 
 
 def use_cpu_devices(count: int | None = None) -> int:
     """Give JAX one CPU device per core, or `count` of them, and return how many.
 
-    A sweep spreads its runs over the devices. Call this before any JAX computation, since JAX
-    fixes its devices at the first. It changes no result, and a GPU or TPU is still preferred.
+    Deep trainings and the vmap engine spread their runs over the devices. A sweep's kernel uses
+    every core without this call, and `count` threads after it. Call it before any JAX computation,
+    since JAX fixes its devices at the first. A GPU or TPU is still preferred.
     """
-    count = _usable_cores() if count is None else check_count("count", count)
+    count = usable_cores() if count is None else check_count("count", count)
     try:
         jax.config.update("jax_num_cpu_devices", count)
     except RuntimeError:
@@ -25,10 +27,3 @@ def use_cpu_devices(count: int | None = None) -> int:
                 "Importing gymnax starts JAX too"
             ) from None
     return count
-
-
-def _usable_cores() -> int:
-    # A cluster job is often pinned to a few of its node's cores.
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import xarray as xr
 
+from wqljax.engines.processors import cpu_model, on_cpu
 from wqljax.experiments.batching import Group
 from wqljax.experiments.grid import Grid, recorded_seeds
 from wqljax.experiments.provenance import origin
@@ -153,6 +154,7 @@ def _attributes(layout: Layout, batch_width: int) -> dict[str, Any]:
         "steps": layout.steps,
         "epoch_steps": layout.epoch_steps,
         **origin(),
+        "processor": cpu_model() if on_cpu() else jax.local_devices()[0].device_kind,
         "devices": jax.device_count(),
         "batch_width": batch_width,
     }

@@ -12,7 +12,7 @@ from wqljax.experiments import checkpoints
 from wqljax.experiments.archives import Arrays, unpack
 from wqljax.experiments.jobs import Job
 from wqljax.experiments.pieces import Piece, Store
-from wqljax.experiments.provenance import origin, warn_of_other_origins
+from wqljax.experiments.provenance import engine_attribute, engines_in, origin, warn_of_other_origins
 
 
 class Ledger:
@@ -56,7 +56,8 @@ class Ledger:
         job, is_finished = self._job, epochs == self._job.epochs
         setting, seed = np.divmod(runs, len(job.seeds))
         state = None if is_finished else checkpoints.layout_of(job.state_shapes)
-        about: Any = {"task": self._task, "epochs": epochs, "state": state, "origin": origin()}
+        made_by = origin() | engine_attribute(job.engines)
+        about: Any = {"task": self._task, "epochs": epochs, "state": state, "origin": made_by}
         file = self._store.write(job.group.positions[setting], job.seeds[seed], arrays, **about)
         if self._under_way is not None:
             self._under_way.unlink(missing_ok=True)
@@ -89,7 +90,12 @@ def take_stock(store: Store, jobs: list[tuple[int, Job]]) -> Stocktaking:
             unusable.add(number)
 
     in_use = {number for ledger in ledgers for number in ledger.pieces_in_use()}
-    warn_of_other_origins(store.folder, [store.pieces[number].origin for number in in_use])
+    origins = []
+    for (_, job), ledger in zip(jobs, ledgers, strict=True):
+        for stored in (store.pieces[number].origin for number in ledger.pieces_in_use()):
+            job.engines.update(engines_in(stored))
+            origins.append((stored, origin() | engine_attribute(job.engine)))
+    warn_of_other_origins(store.folder, origins)
     if unusable:
         warnings.warn(
             f"{store.folder} has unfinished runs whose state was laid out differently, as by "

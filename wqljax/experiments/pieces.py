@@ -24,7 +24,7 @@ from wqljax.checks import check_number
 from wqljax.experiments import checkpoints
 from wqljax.experiments.archives import Arrays, pack, unpack
 from wqljax.experiments.provenance import changes_beyond_seeds
-from wqljax.experiments.storage import drafts_of, write_whole
+from wqljax.files import drafts_of, write_whole
 from wqljax.experiments.team import teamwork
 
 FORMAT_VERSION = 1

@@ -93,9 +93,24 @@ def origin() -> dict[str, str]:
     }
 
 
-def warn_of_other_origins(where: Any, origins: Iterable[dict[str, str]]) -> None:
-    here = origin()
-    if changes := sorted({line for other in origins for line in differences(other, here)}):
+def engines_in(attributes: Mapping[Any, Any]) -> set[str]:
+    """Trainings record none, and neither did sweeps before version 0.3."""
+    return set(attributes["engine"].split(",")) if "engine" in attributes else set()
+
+
+def engine_attribute(engines: set[str]) -> dict[str, str]:
+    return {"engine": ",".join(sorted(engines))} if engines else {}
+
+
+def warn_of_other_origins(where: Any, origins: Iterable[tuple[Mapping[Any, Any], dict[str, str]]]) -> None:
+    """Each stored origin comes with today's. What only one of them records is not compared."""
+    changes = sorted({
+        line
+        for stored, here in origins
+        for name in here.keys() & stored.keys()
+        for line in differences(stored[name], here[name], name)
+    })
+    if changes:
         warnings.warn(
             f"the runs in {where} were made elsewhere ({in_brief(changes)}). They are kept, and "
             "are as valid, but single runs may differ from what would be computed here",

@@ -10,7 +10,7 @@ import xarray as xr
 
 from wqljax.experiments.grid import make_seeds, recorded_seeds
 from wqljax.experiments.layout import Layout
-from wqljax.experiments.provenance import origin, warn_of_other_origins
+from wqljax.experiments.provenance import engine_attribute, engines_in, origin, warn_of_other_origins
 from wqljax.experiments.storage import load_results
 from wqljax.experiments.team import teamwork
 
@@ -48,14 +48,21 @@ def from_leader(results: xr.Dataset | None) -> xr.Dataset | None:
         return xr.load_dataset(received, engine="h5netcdf") if received else None
 
 
-def remainder(plan: AnyPlan, earlier: xr.Dataset | None, file: Path) -> AnyPlan | None:
-    """The plan for the seeds that `earlier`, from `file`, lacks. None if it has them all."""
+def remainder(
+    plan: AnyPlan, earlier: xr.Dataset | None, file: Path, engine: str | None = None
+) -> AnyPlan | None:
+    """The plan for the seeds that `earlier`, from `file`, lacks. None if it has them all.
+
+    `engine` is the one that the user asked for, if any.
+    """
     if earlier is None:
         return plan
     missing = plan.seeds[~np.isin(plan.seeds, earlier["seed"])]
     if not len(missing):
+        if engine and not all(name.endswith(engine) for name in engines_in(earlier.attrs)):
+            warn_of_other_origins(file, [(earlier.attrs, {"engine": engine})])
         return None
-    warn_of_other_origins(file, [{name: earlier.attrs[name] for name in origin()}])
+    warn_of_other_origins(file, [(earlier.attrs, origin())])
     return dataclasses.replace(plan, seeds=missing)
 
 
@@ -66,7 +73,9 @@ def joined(earlier: xr.Dataset | None, fresh: xr.Dataset) -> xr.Dataset:
     both = xr.concat(
         [earlier, fresh], "seed", data_vars="minimal", coords="minimal", compat="override"
     )
-    return _relabelled(both.assign_attrs(fresh.attrs))
+    warn_of_other_origins("the stored results", [(earlier.attrs, engine_attribute(engines_in(fresh.attrs)))])
+    engines = engine_attribute(engines_in(earlier.attrs) | engines_in(fresh.attrs))
+    return _relabelled(both.assign_attrs(fresh.attrs | engines))
 
 
 def only_seeds(results: xr.Dataset, seeds: np.ndarray) -> xr.Dataset:

@@ -10,15 +10,15 @@ from typing import Protocol
 import jax
 import numpy as np
 
-from wqljax.experiments import kernels
+from wqljax.engines import processors
 from wqljax.experiments.archives import Arrays, part
 from wqljax.experiments.jobs import Batch, Job, Sheet
 from wqljax.experiments.memory import bytes_of
 
-# Runs on one device at a time. A CPU gains nothing from more; an accelerator must be kept busy.
-_MOST_RUNS_IN_TURN, _MOST_RUNS_SIDE_BY_SIDE = 256, 65_536
-# Every call copies the states. On a CPU that must take a small part of a call's half second.
-_STATE_BYTES_IN_TURN, _STATE_BYTES_SIDE_BY_SIDE = 2**25, 2**29
+# For one thread or device at a time. A CPU gains nothing from more; an accelerator must be kept busy.
+_MOST_RUNS_ON_CPU, _MOST_RUNS_ON_ACCELERATOR = 256, 65_536
+# A call may copy the states. That must take a small part of its half second.
+_STATE_BYTES_ON_CPU, _STATE_BYTES_ON_ACCELERATOR = 2**25, 2**29
 
 
 class Records(Protocol):
@@ -55,7 +55,7 @@ def fixed_numerics() -> Iterator[None]:
 def run_job(
     job: Job, width: int, on_epochs: Callable[[int], None], share: Share | None = None
 ) -> Arrays:
-    """Arrays of shape [settings, seeds, ...], from batches of `width` runs a device.
+    """Arrays of shape [settings, seeds, ...], from batches of `width` runs a thread or device.
 
     `on_epochs` hears how many more epochs, summed over runs, are done. Given a share, only its
     runs are filled in.
@@ -68,32 +68,35 @@ def run_job(
         if done == job.epochs:
             _restore(sheet, runs, share)
             continue
+        workers = job.compiled.advance.workers
         is_narrowed = job.any_width and len(runs) < job.runs
-        fit = _even_width(len(runs), width) if is_narrowed else width
-        if not kernels.runs_in_turn(jax.local_devices()):
-            # XLA drops a batch axis of length 1, and the scalar code left rounds differently.
-            fit = max(fit, 2)
-        devices = tuple(jax.local_devices()[: math.ceil(len(runs) / fit)])
-        for members in np.split(runs, range(fit * len(devices), len(runs), fit * len(devices))):
+        fit = _even_width(len(runs), width, workers) if is_narrowed else width
+        is_vmapped = "vmap" in job.engine
+        # XLA drops a batch axis of length 1, and the scalar code that is left rounds differently.
+        fit = max(fit, 2) if is_vmapped else fit
+        size = fit * min(workers, math.ceil(len(runs) / fit))
+        for members in np.split(runs, range(size, len(runs), size)):
             share.stop_if_asked()
             states = _restore(sheet, members, share) if done else None
-            _carry(Batch(sheet, members, devices, fit, on_epochs).begin(done, states), share)
+            # XLA compiles for one size of batch, so a short one is padded.
+            batch = Batch(sheet, members, size if is_vmapped else len(members), on_epochs)
+            _carry(batch.begin(done, states), share)
     return sheet.arrays()
 
 
-def fitting_width(job: Job, room: int = _MOST_RUNS_SIDE_BY_SIDE, processes: int = 1) -> int:
-    """The runs per device, `room` at most, that make the fewest batches with the least padding."""
+def fitting_width(job: Job, room: int = _MOST_RUNS_ON_ACCELERATOR, processes: int = 1) -> int:
+    """The runs a thread or device, `room` at most, that make the fewest and most even batches."""
     run_bytes = bytes_of((job.state_shapes, job.inputs(np.arange(1))))
-    in_turn = kernels.runs_in_turn(jax.local_devices())
-    most = _MOST_RUNS_IN_TURN if in_turn else _MOST_RUNS_SIDE_BY_SIDE
-    state_bytes = _STATE_BYTES_IN_TURN if in_turn else _STATE_BYTES_SIDE_BY_SIDE
+    on_cpu = processors.on_cpu()
+    most = _MOST_RUNS_ON_CPU if on_cpu else _MOST_RUNS_ON_ACCELERATOR
+    state_bytes = _STATE_BYTES_ON_CPU if on_cpu else _STATE_BYTES_ON_ACCELERATOR
     most = max(1, min(most, room, state_bytes // run_bytes))
-    return _even_width(math.ceil(job.runs / processes), most)
+    return _even_width(math.ceil(job.runs / processes), most, job.compiled.advance.workers)
 
 
-def _even_width(runs: int, most: int) -> int:
-    batches = math.ceil(runs / (most * jax.local_device_count()))
-    return math.ceil(runs / (batches * jax.local_device_count()))
+def _even_width(runs: int, most: int, workers: int) -> int:
+    batches = math.ceil(runs / (most * workers))
+    return math.ceil(runs / (batches * workers))
 
 
 def _restore(sheet: Sheet, runs: np.ndarray, share: Share) -> Arrays:

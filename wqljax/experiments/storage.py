@@ -12,12 +12,12 @@ import numpy as np
 import xarray as xr
 
 from wqljax.experiments.provenance import changes_beyond_seeds
+from wqljax.files import drafted, write_whole
 
 FORMAT_VERSION = 1
 FILE_NAME = "results.nc"
 # The results while a training lasts, with NaN for what is to come.
 SO_FAR = "so_far.nc"
-_DRAFT_TOKEN_BYTES = 4
 
 
 def results_file(path: str | os.PathLike[str]) -> Path:
@@ -51,18 +51,6 @@ def replace_results(results: xr.Dataset, file: Path) -> None:
     write_whole(file, results.to_netcdf(engine="h5netcdf"))
 
 
-def write_whole(file: Path, content: bytes | memoryview) -> None:
-    """After a kill at any moment, `file` is as it was or has all of `content`."""
-    with _draft(file, content) as draft:
-        draft.replace(file)
-
-
-def drafts_of(file: Path) -> list[Path]:
-    """What kills have left of attempts to write `file`. A * in its name matches any."""
-    name = "*".join(map(glob.escape, file.name.split("*")))
-    return list(file.parent.glob(f".{name}.{'[0-9a-f]' * 2 * _DRAFT_TOKEN_BYTES}"))
-
-
 def latest_results_file(path: str | os.PathLike[str]) -> Path:
     """As `results_file`, but for the folder of an unfinished training, its results so far."""
     file, so_far = results_file(path), Path(path).expanduser() / SO_FAR
@@ -93,24 +81,11 @@ def load_results(path: str | os.PathLike[str]) -> xr.Dataset:
     return results
 
 
-@contextlib.contextmanager
-def _draft(file: Path, content: bytes | memoryview) -> Iterator[Path]:
-    draft = file.with_name(f".{file.name}.{secrets.token_hex(_DRAFT_TOKEN_BYTES)}")
-    try:
-        with draft.open("xb") as stream:
-            stream.write(content)
-            stream.flush()
-            os.fsync(stream.fileno())
-        yield draft
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 def _publish(results: xr.Dataset, file: Path) -> bool:
     """Create `file` with its whole content in one step. False if it exists."""
     if os.path.lexists(file):
         return False
-    with _draft(file, results.to_netcdf(engine="h5netcdf")) as draft:
+    with drafted(file, results.to_netcdf(engine="h5netcdf")) as draft:
         try:
             # Unlike a rename, a link fails if another process got there first.
             os.link(draft, file)

@@ -1,14 +1,13 @@
 """What the built-in agents share: checked inputs, and speed in a plain Python loop."""
 
 import abc
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 from jax import Array
 
 from wqljax import checks
-from wqljax.tabular.predraw import jit_unless_traced
 from wqljax.tabular.protocol import Transition
 
 
@@ -56,8 +55,14 @@ class BuiltInAgent(abc.ABC):
             raise ValueError(f"{name} does not belong to {type(self).__name__} with {form}")
 
 
-_act = jit_unless_traced(lambda agent, *arguments: agent._act(*arguments))
-_update = jit_unless_traced(lambda agent, *arguments: agent._update(*arguments))
+def _jit_unless_traced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compiled for a plain Python loop; bare in a sweep, where jit could reuse an outdated trace."""
+    compiled = jax.jit(function)
+    return lambda *arguments: (function if checks.is_traced(arguments) else compiled)(*arguments)
+
+
+_act = _jit_unless_traced(lambda agent, *arguments: agent._act(*arguments))
+_update = _jit_unless_traced(lambda agent, *arguments: agent._update(*arguments))
 
 
 def _sizes(state: Any) -> tuple[int, int]:

@@ -14,11 +14,8 @@ from wqljax.experiments.streams import GENERATOR, step_bits, step_keys
 from wqljax.indexing import entry
 from wqljax.mdps.simulator import Simulator
 from wqljax.mdps.spec import TaskSpec
-from wqljax.tabular.predraw import loop_with_predraws
 from wqljax.tabular.protocol import Agent, Transition, takes_mask
 
-# Randomness is drawn for this many steps at once, which lets the generator use vector units.
-_BLOCK_STEPS = 256
 # For the task, acting, updating, and an on-policy agent's next action.
 _STREAMS = 4
 # Reward noise branches off the task's stream here, past any step's number.
@@ -62,16 +59,15 @@ class _StepInputs(NamedTuple):
     update_key: Array
     next_action_key: Array
     outcome_bits: Array
-    start_state: Array
+    start_bits: Array
     is_cut: Array
     noise_key: Array | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Loop:
-    """The rules of a run. Equal loops share compiled code."""
+    """The rules of a run."""
 
-    epoch_steps: int
     reset_each_epoch: bool
     mark_greedy_actions: bool
     keep_posteriors: bool
@@ -88,21 +84,26 @@ class Loop:
         pending = _take(outcome_bits, _noise_key(task, keys[1]), task, observation, action, length)
         return keys[3:], Run(state, pending, length, jnp.float32(0), _no_sums(task).loss)
 
-    def advance(self, task: Task, agent: Agent, state: State, epoch: Array) -> tuple[State, Any]:
-        """Run one epoch, and return what it reports."""
+    def advance(
+        self, task: Task, agent: Agent, state: State, epoch: Array, steps: Any
+    ) -> tuple[State, Any]:
+        """Run one epoch of `steps`, and return what it reports."""
         streams, run = state
-        epoch_keys = jax.vmap(jax.random.fold_in, (0, None))(streams, epoch)
+        task_key, *agent_keys = (jax.random.fold_in(key, epoch) for key in streams)
+        noise_key = _noise_key(task, task_key)
 
-        def add_block(block: Array, carry: tuple[Run, _Sums, _Sums]) -> tuple[Run, _Sums, _Sums]:
+        def add_step(step: Array, carry: tuple[Run, _Sums, _Sums]) -> tuple[Run, _Sums, _Sums]:
             run, sums, lost = carry
-            run, part = self._run_block(epoch_keys, task, agent, run, block * _BLOCK_STEPS)
-            # Kahan summation: plain float32 totals drift over an epoch of millions of steps.
-            part = jax.tree.map(jnp.add, part, lost)
-            totals = jax.tree.map(jnp.add, sums, part)
-            return run, totals, jax.tree.map(lambda p, t, s: p - (t - s), part, totals, sums)
+            inputs = _StepInputs(
+                *(step_keys(key, step) for key in agent_keys),
+                *step_bits(task_key, step),
+                (step == steps - 1) & self.reset_each_epoch,
+                None if noise_key is None else step_keys(noise_key, step),
+            )
+            run, terms = _step(task, agent, inputs, run)
+            return run, *_added(sums, lost, terms)
 
-        blocks = -(-self.epoch_steps // _BLOCK_STEPS)
-        run, sums, _ = lax.fori_loop(0, blocks, add_block, (run, _no_sums(task), _no_sums(task)))
+        run, sums, _ = lax.fori_loop(0, steps, add_step, (run, _no_sums(task), _no_sums(task)))
         report = {
             "online_return": sums.returns / sums.episodes,
             "episodes": sums.episodes,
@@ -128,48 +129,28 @@ class Loop:
             final |= {f"q_{name}": x for name, x in _beliefs(agent, run.agent_state).items()}
         return final
 
-    def _run_block(
-        self, epoch_keys: Array, task: Task, agent: Agent, run: Run, first: Array
-    ) -> tuple[Run, _Sums]:
-        steps = first + jnp.arange(min(_BLOCK_STEPS, self.epoch_steps))
-        outcome_bits, start_bits = step_bits(epoch_keys[0], steps)
-        act_keys, update_keys, next_keys = (step_keys(key, steps) for key in epoch_keys[1:])
-        is_cut = (steps == self.epoch_steps - 1) & self.reset_each_epoch
-        start_states = jax.vmap(task.simulator.reset)(start_bits)
-        noise_key = _noise_key(task, epoch_keys[0])
-        noise_keys = None if noise_key is None else step_keys(noise_key, steps)
-        inputs = _StepInputs(
-            act_keys, update_keys, next_keys, outcome_bits, start_states, is_cut, noise_keys
-        )
-        count = jnp.minimum(self.epoch_steps - first, len(steps))
-        step = functools.partial(_step, task, agent)
-        return loop_with_predraws(step, inputs, (run, _no_sums(task)), count)
 
+def _step(task: Task, agent: Agent, inputs: _StepInputs, run: Run) -> tuple[Run, _Sums]:
+    """Learn from the pending step, then take the next. Also returns what it adds to the sums.
 
-def _step(
-    task: Task, agent: Agent, inputs: _StepInputs, carry: tuple[Run, _Sums]
-) -> tuple[Run, _Sums]:
-    """Learn from the pending step, then take the next.
-
-    In this order every read of the agent's old table feeds its one write, so XLA updates the
-    table in place instead of copying it.
+    In this order every read of the agent's old table comes before its one write, so the table is
+    updated in place instead of being copied.
     """
-    run, sums = carry
     taken = run.pending
     ended = taken.terminated | taken.truncated
     earned = run.episode_return + taken.reward
     pair = taken.observation * task.simulator.num_actions + taken.action
-    loss, weight = sums.loss, run.reward_weight
-    if loss is not None:
+    loss, weight = None, run.reward_weight
+    if weight is not None:
         # A reward counts toward the discounted return of every step of its episode so far.
         weight = 1 + task.discount * weight
-        loss += entry(task.values, taken.observation) - weight * taken.reward
+        loss = entry(task.values, taken.observation) - weight * taken.reward
         weight = jnp.where(ended, 0, weight)
-    sums = _Sums(
-        sums.returns + jnp.where(ended, earned, 0),
-        sums.episodes + ended,
-        sums.regret + entry(task.regrets, pair),
-        sums.illegal_actions + task.simulator.is_illegal(taken.observation, taken.action),
+    terms = _Sums(
+        jnp.where(ended, earned, 0),
+        ended,
+        entry(task.regrets, pair),
+        task.simulator.is_illegal(taken.observation, taken.action),
         loss,
     )
 
@@ -182,14 +163,26 @@ def _step(
         taken = taken._replace(next_action=chosen)
     state = agent.update(inputs.update_key, run.agent_state, taken)
 
-    observation = jnp.where(ended, inputs.start_state, taken.next_observation)
+    restart = functools.partial(task.simulator.reset, inputs.start_bits)
+    observation = lax.cond(ended, restart, lambda: taken.next_observation)
     state = _shown_mask(task, agent, state, observation)
     action = _act(inputs.act_key, task, agent, state, observation)
     if taken.next_action is not None:
         action = jnp.where(ended, action, taken.next_action)
     length = jnp.where(ended, 0, run.episode_length) + 1
     pending = _take(inputs.outcome_bits, inputs.noise_key, task, observation, action, length)
-    return Run(state, pending, length, jnp.where(ended, 0, earned), weight), sums
+    return Run(state, pending, length, jnp.where(ended, 0, earned), weight), terms
+
+
+def _added(sums: _Sums, lost: _Sums, terms: _Sums) -> tuple[_Sums, _Sums]:
+    """Kahan summation: plain float32 totals drift over an epoch of millions of steps."""
+    terms = jax.tree.map(jnp.add, terms, lost)
+    totals = jax.tree.map(jnp.add, sums, terms)
+
+    def rounded_away(term: Array, total: Array, before: Array) -> Array:
+        return term - (total - before) if term.dtype.kind == "f" else jnp.zeros_like(term)
+
+    return totals, jax.tree.map(rounded_away, terms, totals, sums)
 
 
 def _shown_mask(task: Task, agent: Any, state: Any, observation: Array) -> Any:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 
 from wqljax.core.particles import Particles
-from wqljax.experiments import kernels
+from wqljax.engines import processors
 from wqljax.experiments.batching import Group
 from wqljax.experiments.memory import bytes_of, free_device_memory, free_host_memory, size_text
 from wqljax.experiments.phases import MOST_EPOCHS_PER_CALL, REPORT_BYTES_PER_CALL
@@ -15,12 +15,10 @@ from wqljax.tabular.plan import Plan
 
 # As they are gathered, and once more to lay them out or to save them.
 _RESULT_COPIES = 2
-# Before, between and after two queued calls, and what a call works in or a save packs.
+# Before and after a call, what it works in, and what a save copies and packs.
 _STATE_COPIES = 5
-# Of two queued calls, and on the host.
+# Of a call, on the host, and as they are digested.
 _REPORT_COPIES = 3
-# A block of steps' random numbers, for each run that goes side by side with others.
-_DRAWS_BYTES = 2**16
 
 
 class _Needs(NamedTuple):
@@ -33,7 +31,7 @@ class _Needs(NamedTuple):
 
 
 def most_at_once(plan: Plan, wanted: int | None = None) -> int:
-    """The runs that a device has room for. Raises if that is below one, or below `wanted`."""
+    """The runs that a thread or device has room for. Raises if that is below one, or below `wanted`."""
     specs = dict.fromkeys(task.spec for task in plan.tasks.values())
     needs = [_needs(plan, group, spec) for spec in specs for group in plan.groups]
     # Smaller tasks and agents are padded to the largest.
@@ -46,12 +44,12 @@ def most_at_once(plan: Plan, wanted: int | None = None) -> int:
             "raise epoch_steps, or record less"
         )
 
-    devices, largest = jax.local_devices(), max(needs)
+    largest = max(needs)
     runs = max(len(group.positions) for group in plan.groups) * len(plan.seeds)
     width = wanted or 1
-    if devices[0].platform == "cpu":
-        # CPU devices share one memory, with the results too.
-        free, sharers = host - results, min(len(devices), -(-runs // width))
+    if processors.on_cpu():
+        # The threads share one memory, with the results too.
+        free, sharers = host - results, min(processors.cpu_threads(), -(-runs // width))
     else:
         free, sharers = free_device_memory(), 1
     most = free // (sharers * largest.working)
@@ -84,7 +82,6 @@ def _needs(plan: Plan, group: Group, spec: TaskSpec) -> _Needs:
     epoch += 8 * len(plan.track_states) * spec.num_actions
     report = epoch + pairs * plan.greedy_return
     reports = max(report, min(MOST_EPOCHS_PER_CALL * report, REPORT_BYTES_PER_CALL))
-    draws = 0 if kernels.runs_in_turn(jax.local_devices()) else _DRAWS_BYTES
-    working = _STATE_COPIES * state + _REPORT_COPIES * reports + 2 * final + draws
+    working = _STATE_COPIES * state + _REPORT_COPIES * reports + 2 * final
     name = type(group.skeleton.fill(numbers)).__name__
     return _Needs(working, plan.epochs * epoch + final, state, name)

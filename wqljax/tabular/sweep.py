@@ -6,13 +6,16 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
 
 from wqljax.checks import check_count
+from wqljax.engines.select import Selector
+from wqljax.engines.tracing import traces_of
 from wqljax.experiments import reuse
+from wqljax.experiments.provenance import engine_attribute
 from wqljax.experiments.archives import Arrays
 from wqljax.experiments.batching import Group
 from wqljax.experiments.division import run_jobs
@@ -54,8 +57,9 @@ def sweep(
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
     batch_width: int | None = None,
     progress: bool | None = None,
+    engine: Literal["kernel", "vmap"] | None = None,
 ) -> xr.Dataset:
-    """Run agents on tasks over seeds and settings, on all local devices.
+    """Run agents on tasks over seeds and settings, on every core or every local accelerator.
 
     After `jax.distributed.initialize()`, every process makes the same call. They divide the runs,
     and each gets all the results.
@@ -79,8 +83,10 @@ def sweep(
         checkpoint: a folder that keeps the work done. The same call resumes from it, and one with
             other seeds reuses those that it has.
         checkpoint_seconds: save unfinished runs at the first epoch's end after this long.
-        batch_width: how many runs share a device at a time. By default, chosen to fit.
+        batch_width: how many runs share a thread or device at a time. By default, chosen to fit.
         progress: whether to show a bar. By default, only on a terminal.
+        engine: "kernel" generates machine code for a CPU or an NVIDIA GPU, and raises ValueError if
+            it cannot. "vmap" leaves the runs to XLA. By default, a kernel wherever one works.
 
     Returns:
         A Dataset with dims (agent, task, *grid, seed, epoch) that holds `online_return`,
@@ -108,36 +114,41 @@ def sweep(
             track_states=track_states,
         )
         width = None if batch_width is None else check_count("batch_width", batch_width, 1, 2**20)
+        selector = Selector(engine)
         if team.size > 1:
-            options = {"batch_width": width, "checkpoint": checkpoint is not None}
+            options = {"batch_width": width, "checkpoint": checkpoint is not None, "engine": engine}
             team.agree(plan.experiment_for_resuming(), **options)
         if checkpoint is None:
-            return run_plan(plan, width, progress)
+            return run_plan(plan, selector, width, progress)
 
         folder = Path(checkpoint).expanduser()
         with open_store(folder, plan.experiment_for_resuming(), checkpoint_seconds) as store:
             results = reuse.from_leader(_saved_beside(store, plan) if team.leads else None)
-            if rest := reuse.remainder(plan, results, folder / FILE_NAME):
-                results = reuse.joined(results, run_plan(rest, width, progress, store))
+            if rest := reuse.remainder(plan, results, folder / FILE_NAME, engine):
+                results = reuse.joined(results, run_plan(rest, selector, width, progress, store))
         assert results is not None
         return reuse.only_seeds(results, plan.seeds)
 
 
 def run_plan(
     plan: Plan,
+    selector: Selector,
     batch_width: int | None = None,
     progress: bool | None = None,
     store: Store | None = None,
 ) -> xr.Dataset:
     tasks = list(plan.tasks.values())
-    with teamwork() as team, fixed_numerics():
+    with teamwork() as team, fixed_numerics(), traces_of(plan.code_digest()):
         room = most_at_once(plan, batch_width)
         solutions = [solve(mdp) for mdp in tasks]
         jobs = [
-            (number, _job(plan, mdp, solution, group))
+            (number, _job(plan, mdp, solution, group, selector))
             for number, (mdp, solution) in enumerate(zip(tasks, solutions, strict=True))
             for group in plan.groups
         ]
+        # First, so that an agent that the chosen engine cannot run is refused before any work.
+        for _, job in jobs:
+            _ = job.compiled
         # One width for all, so that the one that the results record repeats them.
         width = batch_width or min(
             team.gather(min(fitting_width(job, room, team.size) for _, job in jobs))
@@ -145,9 +156,11 @@ def run_plan(
         title = f"{plan.runs:,} runs of {plan.steps:,} steps"
         bar = functools.partial(progress_bar, title, show=team.leads and progress)
         all_arrays = run_jobs(jobs, width, store, bar)
+        engines = team.gather([name for _, job in jobs for name in job.engines])
     _void_diverged_runs(all_arrays, plan.runs)
     outcomes = [(task, job.group, x) for (task, job), x in zip(jobs, all_arrays, strict=True)]
-    return assemble_results(plan, outcomes, list(map(uniform_return, tasks)), solutions, width)
+    results = assemble_results(plan, outcomes, list(map(uniform_return, tasks)), solutions, width)
+    return results.assign_attrs(engine_attribute(set().union(*engines)))
 
 
 def _saved_beside(store: Store, plan: Plan) -> xr.Dataset | None:
@@ -164,19 +177,21 @@ def _saved_beside(store: Store, plan: Plan) -> xr.Dataset | None:
     return None
 
 
-def _job(plan: Plan, mdp: FiniteMDP, solution: Solution, group: Group) -> Job:
+def _job(plan: Plan, mdp: FiniteMDP, solution: Solution, group: Group, selector: Selector) -> Job:
     regrets = np.where(mdp.available, solution.v[:, None] - solution.q, 0)
     task = Task(Simulator.of(mdp), regrets.astype(np.float32).ravel())
     if plan.average_loss:
         task = task._replace(values=np.float32(solution.v), discount=np.float32(mdp.discount))
     records = (plan.greedy_return, plan.posteriors, plan.tracked_in(mdp))
     return Job(
-        program=Loop(plan.epoch_steps, plan.reset_each_epoch, *records),
+        program=Loop(plan.reset_each_epoch, *records),
         start_context=(mdp.spec, task),
         context=task,
         group=group,
         seeds=plan.seeds,
         epochs=plan.epochs,
+        epoch_steps=plan.epoch_steps,
+        selector=selector,
         digest=functools.partial(_digest, mdp),
         any_width=all(type(x).__module__.startswith("wqljax.") for x in plan.agents.values()),
     )

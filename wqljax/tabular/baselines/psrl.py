@@ -9,7 +9,6 @@ from jax import Array, lax
 from jax.scipy.special import erfinv
 
 from wqljax import checks
-from wqljax.core.numerics import positive_power
 from wqljax.core.policies import random_argmax
 from wqljax.indexing import entry, with_entry
 from wqljax.mdps.spec import TaskSpec
@@ -184,7 +183,7 @@ class PSRL(BuiltInAgent):
         return outcomes, weights, sticks
 
     def _root(self, uniforms: Array) -> Array:
-        return positive_power(uniforms, 1 / self.concentration)
+        return jnp.exp(jnp.log(uniforms) / self.concentration)
 
     def _solve(self, state: PSRLState, sampled: SampledModel) -> Array:
         model = state.model

@@ -10,7 +10,7 @@ from jax.scipy.special import ndtri
 
 from wqljax import checks
 from wqljax.core.gaussian import Gaussian
-from wqljax.core.numerics import larger, ordered_reduce, ordered_sum, stored
+from wqljax.core.numerics import larger, ordered_reduce, ordered_sum
 from wqljax.core.policies import random_argmax
 from wqljax.core.posterior import Posterior
 from wqljax.indexing import entry, with_entry
@@ -161,7 +161,7 @@ class PlanningWQL(BuiltInAgent):
             doubt = doubts(memory.totals, survey, state.bounds, len(values.v), self.optimism)
             new, variances = back_up(memory, at, lambda x: _v_at(values, x), doubt, state.bounds, z)
             is_tried = entry(memory.visits, at) > 0
-            q = stored(jnp.where(is_tried[:, None], _packed(new), entry(values.q, at)))
+            q = jnp.where(is_tried[:, None], _packed(new), entry(values.q, at))
             uppers = jnp.where(entry(state.offered, at), q[:, 0] + z * q[:, 1], -jnp.inf)
             v = entry(q, uppers.argmax())
 

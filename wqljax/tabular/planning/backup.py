@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from wqljax.core.barycenters import wtd_target, wtd_update
 from wqljax.core.gaussian import Gaussian
-from wqljax.core.numerics import larger, smaller, stored
+from wqljax.core.numerics import larger, smaller
 from wqljax.indexing import entry
 from wqljax.tabular.planning.doubts import Bounds, Doubts, Imagined
 from wqljax.tabular.planning.memory import Memory
@@ -54,7 +54,7 @@ def _replay(memory: Memory, state: Array, v_at: StateValues, discount: Array, z:
         q, variance, total = mixed
         reached, counts, rewards = (entry(table, state, slot) for table in tables)
         v_next, total = v_at(reached), total + counts
-        share = stored(counts / jnp.maximum(total, 1))
+        share = counts / jnp.maximum(total, 1)
         target = wtd_target(v_next, rewards, discount)
         gap = target.mean - q.mean + z * (target.std - q.std)
         variance = (1 - share) * (variance + share * gap * gap)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from wqljax.core.numerics import stored
 from wqljax.indexing import entry, with_entry
 from wqljax.tabular.protocol import Transition
 
@@ -57,14 +56,14 @@ class Memory(NamedTuple):
         slot, holder, correction = self._slot_for(step, worth)
         place = state, slot, action
 
-        count, visits = _old(self.counts, *place) + 1, _old(self.visits, state, action) + 1
-        reward, mean = step.reward + correction, _old(self.mean_rewards, *place)
+        count, visits = entry(self.counts, *place) + 1, entry(self.visits, state, action) + 1
+        reward, mean = step.reward + correction, entry(self.mean_rewards, *place)
         new_mean = mean + (reward - mean) / count
         scatter = (reward - mean) * (reward - new_mean)
 
-        here = _old(self.widths, state)
+        here = entry(self.widths, state)
         widths = with_entry(self.widths, jnp.maximum(here, slot + 1), state)
-        there = _old(widths, step.next_observation)
+        there = entry(widths, step.next_observation)
         old = self.totals
         return Memory(
             with_entry(self.reached, holder, *place),
@@ -107,8 +106,3 @@ class Memory(NamedTuple):
         slot = lax.while_loop(holds_another, lambda slot: slot + 1, 1 - jnp.int32(step.terminated))
         nothing = jnp.zeros((), self.scatter.dtype)
         return lax.cond(slot == slots, nearest, lambda: (slot, reached, nothing))
-
-
-def _old(table: Array, *index: Array) -> Array:
-    # Stored, or XLA would read the old table late and so have to copy it.
-    return stored(entry(table, *index))

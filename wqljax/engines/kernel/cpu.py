@@ -1,0 +1,161 @@
+"""Kernels on a CPU: a run in each lane of a vector, and a thread on each core."""
+
+import ctypes
+import dataclasses
+import functools
+import math
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from wqljax.engines.kernel import UnsupportedError, build
+from wqljax.engines.kernel.arrays import UNROLLED
+from wqljax.engines.kernel.llvm_ir import Module
+from wqljax.engines.kernel.scalars import Loop
+from wqljax.engines.kernel.schedule import Schedule, blocks_in
+from wqljax.engines.kernel.stablehlo import MOST_ENTRIES
+from wqljax.engines.processors import cpu_threads
+from wqljax.engines.tracing import Traced
+
+_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_void_p)
+# A full vector of runs takes about as long as this many runs one at a time.
+_FEWEST_RUNS_IN_LANES = 4
+_MOST_SCRATCH_BYTES_IN_LANES = 2**28
+# More than one, so that a slow core or a slow run holds up little.
+_TASKS_PER_THREAD = 4
+_CACHE_LINE = 64
+
+# How to make a thread treat subnormal numbers as 0, and how to undo it.
+_FLUSHING = {
+    "x86": (
+        "declare void @llvm.x86.sse.stmxcsr(ptr)\ndeclare void @llvm.x86.sse.ldmxcsr(ptr)",
+        "%old = alloca i32\n%new = alloca i32\ncall void @llvm.x86.sse.stmxcsr(ptr %old)\n"
+        f"store i32 {0x9FC0}, ptr %new\ncall void @llvm.x86.sse.ldmxcsr(ptr %new)",
+        "call void @llvm.x86.sse.ldmxcsr(ptr %old)",
+    ),
+    "arm": (
+        "declare i64 @llvm.aarch64.get.fpcr()\ndeclare void @llvm.aarch64.set.fpcr(i64)",
+        "%old = call i64 @llvm.aarch64.get.fpcr()\n"
+        f"call void @llvm.aarch64.set.fpcr(i64 {1 << 24})",
+        "call void @llvm.aarch64.set.fpcr(i64 %old)",
+    ),
+}
+_FAMILIES = {"x86_64": "x86", "aarch64": "arm", "arm64": "arm"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Cpu:
+    """A target. Its code has the entry point `alone`, and `in_lanes` if that pays."""
+
+    triple: str
+    name: str
+    features: str
+    width: int
+    # Code that each run passes through once is compiled quickly, not well.
+    is_hot: bool = True
+
+    def machine(self) -> llvm.TargetMachine:
+        options: Any = {"opt": 2 * self.is_hot, "reloc": "pic", "codemodel": "small", "jit": True}
+        return build.llvm_target(self.triple).create_target_machine(self.name, self.features, **options)
+
+    def emit(self, schedule: Schedule) -> bytes:
+        return self.machine().emit_object(self.module(schedule))
+
+    def module(self, schedule: Schedule) -> llvm.ModuleRef:
+        """Both entry points at once, so that no number of runs needs new code."""
+        machine, context = self.machine(), llvm.create_context()
+        is_thorough = self.is_hot and _has_long_loops(schedule)
+        module = build.optimised(self._text(schedule, "alone", 1), machine, context, is_thorough=is_thorough)
+        if self.is_hot and self.width > 1:
+            text = self._text(schedule, "in_lanes", self.width)
+            module.link_in(build.optimised(text, machine, context, is_thorough=False))
+        return module
+
+    def _text(self, schedule: Schedule, name: str, width: int) -> str:
+        if (family := _FAMILIES.get(self.triple.partition("-")[0])) is None:
+            raise UnsupportedError(f"the processor {self.triple}")
+        declarations, flush, restore = _FLUSHING[family]
+        module = Module(schedule)
+        module.add_function(f"{name}.body", width, width, 'noinline "min-legal-vector-width"="512"')
+        return f"""{module}
+{declarations}
+define void @{name}(ptr %table, i64 %start, i64 %end, ptr %scratch) nounwind {{
+entry:
+{flush}
+br label %turn
+turn:
+%first = phi i64 [%start, %entry], [%next, %turn]
+call void @{name}.body(ptr %table, i64 %first, i64 %end, ptr %scratch, i64 0)
+%next = add i64 %first, {width}
+%more = icmp slt i64 %next, %end
+br i1 %more, label %turn, label %done
+done:
+{restore}
+ret void
+}}"""
+
+
+@functools.cache
+def host() -> Cpu:
+    features = llvm.get_host_cpu_features()
+    width = 16 if features.get("avx512f") else 8
+    return Cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), features.flatten(), width)
+
+
+def compile(traced: Traced, *, is_hot: bool = True) -> "CpuKernel":
+    return CpuKernel(traced, dataclasses.replace(host(), is_hot=is_hot))
+
+
+class CpuKernel:
+    engine = "cpu-kernel"
+
+    def __init__(self, traced: Traced, target: Cpu) -> None:
+        self._traced, self._kernel = traced, build.kernel_for(traced, target)
+        self._loaded, self._width = _load(self._kernel), target.width
+        self.workers = cpu_threads()
+
+    def __call__(self, shared: Any, run: Any, state: Any, /) -> Any:
+        buffers = build.Buffers(self._kernel, self._traced, (shared, run, state))
+        table = buffers.table([x.ctypes.data for x in buffers.arrays])
+        width = self._width if self._suits_lanes(buffers) else 1
+        entry = _ENTRY(self._loaded.get_function_address("alone" if width == 1 else "in_lanes"))
+        size = width * math.ceil(buffers.runs / (width * self.workers * _TASKS_PER_THREAD))
+
+        # It holds the arrays and the code, which must outlive a call that Ctrl-C has left.
+        def work(first: int) -> None:
+            scratch = np.empty(width * self._kernel.scratch_bytes + _CACHE_LINE, np.uint8)
+            aligned = scratch.ctypes.data + -scratch.ctypes.data % _CACHE_LINE
+            entry(table.ctypes.data, first, min(first + size, buffers.runs), aligned)
+
+        pool = ThreadPoolExecutor(self.workers, "wqljax-kernel")
+        try:
+            list(pool.map(work, range(0, buffers.runs, size)))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        return buffers.results()
+
+    def _suits_lanes(self, buffers: build.Buffers) -> bool:
+        own = buffers.arrays[self._traced.shared :]
+        return (
+            bool(self._loaded.get_function_address("in_lanes"))
+            and buffers.runs > (_FEWEST_RUNS_IN_LANES - 1) * self.workers
+            and self._width * self._kernel.scratch_bytes <= _MOST_SCRATCH_BYTES_IN_LANES
+            and self._width * max(x.size for x in own) // buffers.runs <= MOST_ENTRIES
+        )
+
+
+def _has_long_loops(schedule: Schedule) -> bool:
+    """Whether the work of a step includes a pass over a table."""
+    inner = (block.owner for block in blocks_in(schedule.root) if block.loop_depth > 2)
+    return any(isinstance(loop, Loop) and loop.turns for loop in inner)
+
+
+@functools.lru_cache(maxsize=256)
+def _load(kernel: build.Kernel) -> llvm.ExecutionEngine:
+    # This memory manager keeps code and constants within reach of 32-bit offsets.
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), host().machine(), use_lmm=True)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(kernel.code))
+    engine.finalize_object()
+    return engine

@@ -1,0 +1,132 @@
+"""A function of one run, traced, with a key that changes whenever what it computes does."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Hashable
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+from jax.extend.core import Literal
+
+# function(shared, run, state). All runs get `shared`, and each has its own `run` and `state`.
+RunFunction = Callable[[Any, Any, Any], Any]
+
+# These work alike for any length of a table, so that tasks of many sizes can share a kernel.
+_FOR_ANY_LENGTH = ("dynamic_slice", "dynamic_update_slice", "while", "scan", "cond", "jit")
+
+# JAX keeps the traces of a jitted helper, or of a function given to lax.cond, even after a constant
+# that it reads has changed. Within `with traces_of(name):` it reuses only those made under that name.
+traces_of = jax.make_user_context("")
+
+
+class Compiled(Protocol):
+    """A `RunFunction` of a batch. Random keys go in and come out as their raw data."""
+
+    @property
+    def engine(self) -> str: ...
+
+    @property
+    def workers(self) -> int:
+        """The threads or devices that divide a batch."""
+
+    def __call__(self, shared: Any, run: Any, state: Any, /) -> Any:
+        """`run` and `state` have a leading axis over the batch. `state` may be overwritten."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Traced:
+    """`function` takes and returns plain arrays, flattened."""
+
+    function: Callable[..., list[Any]]
+    stage: Any
+    arguments: list[jax.ShapeDtypeStruct]
+    # How many of the arguments are shared, at the start, and how many are state, at the end.
+    shared: int
+    donated: int
+    # The pytree of one run's results, keys included.
+    results: Any
+
+    @functools.cached_property
+    def key(self) -> Hashable:
+        """Equal for programs that differ at most in the lengths of tables that they only index."""
+        kinds = tuple((x.dtype, x.ndim, x.shape[1:]) for x in self.arguments)
+        return self.shared, self.donated, kinds, _described(self.stage.jaxpr)
+
+    def unflatten(self, results: Any) -> Any:
+        return jax.tree.unflatten(jax.tree.structure(self.results), results)
+
+
+def trace(function: RunFunction, shared: Any, run: Any, state: Any) -> Traced:
+    """`run` and `state` give one run's shapes. A Python int in `shared` is the bound of a loop: a
+    kernel takes it as data, and the vmap engine as a constant.
+    """
+    like, structure = jax.tree.flatten((shared, run, state))
+    results = []
+
+    # A new function each time, so that JAX cannot answer with a trace of older code.
+    def flat(*leaves: Any) -> list[Any]:
+        made = function(*jax.tree.unflatten(structure, map(_with_keys, like, leaves)))
+        results.append(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), made))
+        return [jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(made)]
+
+    arguments = list(map(raw_shape, like))
+    stage = jax.jit(flat, keep_unused=True).trace(*arguments)
+    counts = (len(jax.tree.leaves(tree)) for tree in (shared, state))
+    return Traced(flat, stage, arguments, *counts, results[0])
+
+
+def raw_shape(like: Any) -> jax.ShapeDtypeStruct:
+    """Of what an engine holds for an array, which for a key is its data."""
+    if _is_key(like):
+        return jax.eval_shape(jax.random.key_data, like)
+    like = like if hasattr(like, "dtype") else np.asarray(like)
+    return jax.ShapeDtypeStruct(like.shape, jax.dtypes.canonicalize_dtype(like.dtype))
+
+
+def _is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _with_keys(like: Any, raw: Any) -> Any:
+    return jax.random.wrap_key_data(raw, dtype=like.dtype) if _is_key(like) else raw
+
+
+def _described(value: Any) -> Hashable:
+    """What is not understood stands for itself, so that at worst equal programs look different."""
+    if hasattr(value, "eqns"):
+        return _described_jaxpr(getattr(value, "jaxpr", value), getattr(value, "consts", ()))
+    if isinstance(value, tuple | list):
+        return tuple(map(_described, value))
+    if isinstance(value, int | float | complex):
+        # As text, since 1 == 1.0 and -0.0 == 0.0.
+        return repr(value)
+    if hasattr(value, "__array__") and hasattr(value, "shape") and not isinstance(value, type):
+        array = np.asarray(jax.random.key_data(value) if _is_key(value) else value)
+        return value.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()
+    try:
+        hash(value)
+    except TypeError:
+        return object()
+    return value
+
+
+def _described_jaxpr(jaxpr: Any, consts: Any) -> Hashable:
+    numbers = {x: k for k, x in enumerate((*jaxpr.constvars, *jaxpr.invars))}
+
+    def read(atoms: Any) -> Hashable:
+        return tuple([(x.aval, _described(x.val)) if isinstance(x, Literal) else numbers[x] for x in atoms])
+
+    equations = []
+    for equation in jaxpr.eqns:
+        name, params = equation.primitive.name, equation.params
+        if name in ("custom_jvp_call", "custom_vjp_call"):
+            # Its other parameters are new functions in every trace, and serve only derivatives.
+            params = {"call_jaxpr": params["call_jaxpr"]}
+        types = None if name in _FOR_ANY_LENGTH else tuple([x.aval for x in equation.invars])
+        settings = tuple(params), _described(list(params.values())), equation.ctx.threefry_partitionable
+        equations.append((equation.primitive, settings, read(equation.invars), types))
+        for result in equation.outvars:
+            numbers[result] = (len(equations), len(numbers))
+    return len(jaxpr.invars), _described(consts), tuple(equations), read(jaxpr.outvars)

@@ -1,1 +1,0 @@
-"""Many runs in the lanes of a CPU's vector unit."""

@@ -1,0 +1,41 @@
+"""Files that appear whole or not at all."""
+
+import contextlib
+import glob
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+_DRAFT_TOKEN_BYTES = 4
+
+
+def write_whole(file: Path, content: bytes | memoryview) -> None:
+    """After a kill at any moment, `file` is as it was or has all of `content`."""
+    with drafted(file, content) as draft:
+        draft.replace(file)
+
+
+def drafts_of(file: Path) -> list[Path]:
+    """What kills have left of attempts to write `file`. A * in its name matches any."""
+    name = "*".join(map(glob.escape, file.name.split("*")))
+    return list(file.parent.glob(f".{name}.{'[0-9a-f]' * 2 * _DRAFT_TOKEN_BYTES}"))
+
+
+@contextlib.contextmanager
+def drafted(file: Path, content: bytes | memoryview) -> Iterator[Path]:
+    """A hidden file beside `file` that has `content` on disk."""
+    draft = file.with_name(f".{file.name}.{secrets.token_hex(_DRAFT_TOKEN_BYTES)}")
+    try:
+        with draft.open("xb") as stream:
+            stream.write(content)
+            stream.flush()
+            os.fsync(stream.fileno())
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def cache_folder() -> Path:
+    """Where the user's compiled code is kept. Raises RuntimeError if there is no home folder."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "wqljax"
