@@ -11,6 +11,7 @@ wq.use_cpu_devices(2)
 
 # Commands keep compiled code here and not in the home folder, and later tests reuse it.
 _COMPILED = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+os.environ["WQLJAX_CACHE_DIR"] = os.path.join(_COMPILED.name, "kernels")
 os.environ["JAX_COMPILATION_CACHE_DIR"] = _COMPILED.name
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 jax.config.update("jax_compilation_cache_dir", _COMPILED.name)
@@ -18,14 +19,21 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture
-def compilations():
-    """A list that grows by one whenever XLA compiles something."""
-    seen = []
+def compilations(monkeypatch):
+    """A list that grows by one whenever XLA or the kernel generator compiles something."""
+    from wqljax.engines.kernel import build
+
+    seen, scheduled = [], build.scheduled
 
     def listen(event, seconds, **details):
         if event.endswith("backend_compile_duration"):
             seen.append(details)
 
+    def generate(traced, module):
+        seen.append(traced)
+        return scheduled(traced, module)
+
+    monkeypatch.setattr(build, "scheduled", generate)
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)

@@ -10,9 +10,12 @@ from pathlib import Path
 _DRAFT_TOKEN_BYTES = 4
 
 
-def write_whole(file: Path, content: bytes | memoryview) -> None:
-    """After a kill at any moment, `file` is as it was or has all of `content`."""
-    with drafted(file, content) as draft:
+def write_whole(file: Path, content: bytes | memoryview, *, sync: bool = True) -> None:
+    """After a kill at any moment, `file` is as it was or has all of `content`.
+
+    With `sync` that holds after a power cut too, at the cost of a wait for the disk.
+    """
+    with drafted(file, content, sync=sync) as draft:
         draft.replace(file)
 
 
@@ -23,14 +26,15 @@ def drafts_of(file: Path) -> list[Path]:
 
 
 @contextlib.contextmanager
-def drafted(file: Path, content: bytes | memoryview) -> Iterator[Path]:
-    """A hidden file beside `file` that has `content` on disk."""
+def drafted(file: Path, content: bytes | memoryview, *, sync: bool = True) -> Iterator[Path]:
+    """A hidden file beside `file` that has `content`."""
     draft = file.with_name(f".{file.name}.{secrets.token_hex(_DRAFT_TOKEN_BYTES)}")
     try:
         with draft.open("xb") as stream:
             stream.write(content)
-            stream.flush()
-            os.fsync(stream.fileno())
+            if sync:
+                stream.flush()
+                os.fsync(stream.fileno())
         yield draft
     finally:
         draft.unlink(missing_ok=True)

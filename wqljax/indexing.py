@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 
+@jax.jit
 def entry(table: Any, *index: Any) -> Array:
     """`table[index]`."""
     rest = table.shape[len(index) :]
@@ -13,6 +15,7 @@ def entry(table: Any, *index: Any) -> Array:
     return lax.squeeze(block, range(len(index)))
 
 
+@jax.jit
 def with_entry(table: Array, value: Array, *index: Any) -> Array:
     """`table.at[index].set(value)`."""
     block = lax.expand_dims(value, range(len(index)))

@@ -11,6 +11,7 @@ import pytest
 
 from tests.experiments.toy import count_in
 from tests.support import run_python
+from wqljax.engines.kernel import cpu
 from wqljax.experiments import pieces
 
 SEEDS = [50, 10, 20, 40, 30]
@@ -34,12 +35,11 @@ def files(folder):
 
 
 @pytest.mark.parametrize(
-    ("saved", "width", "devices"), [(0, 2, 2), (8, 3, 1), (24, 2, 2), (36, 1, 2)]
+    ("saved", "width", "threads"), [(0, 2, 2), (8, 3, 1), (24, 2, 2), (36, 1, 2)]
 )
-def test_after_a_kill_no_saved_epoch_is_made_again(saved, width, devices, tmp_path, monkeypatch):
+def test_after_a_kill_no_saved_epoch_is_made_again(saved, width, threads, tmp_path, monkeypatch):
     kill_after(saved, tmp_path)
-    some = jax.local_devices()[:devices]
-    monkeypatch.setattr(jax, "local_devices", lambda: some)
+    monkeypatch.setattr(cpu, "cpu_threads", lambda: threads)
     assert count_in(tmp_path, SEEDS, width=width) == 60 - saved
     assert count_in(tmp_path, SEEDS) == 0
     assert all(piece.state is None for piece in pieces._scan(tmp_path)[0])
@@ -80,7 +80,7 @@ import jax
 from tests.experiments import toy
 from wqljax.experiments.jobs import Batch
 
-def advance(self, context, settings, state, epoch):
+def advance(self, context, settings, state, epoch, steps):
     counts = jax.lax.while_loop(lambda x: x[0] != 0, lambda x: x | 1, state[0])
     return state, {"count": counts.sum()}
 
@@ -89,16 +89,15 @@ def keep_pressing():
         time.sleep(0.2)
         os.kill(os.getpid(), signal.SIGINT)
 
-def receive(self, receive=Batch._receive):
+def pressing(self, seconds, advance=Batch.advance):
     threading.Thread(target=keep_pressing).start()
-    return receive(self)
+    return advance(self, seconds)
 
-toy.Counter.advance, Batch._receive = advance, receive
+toy.Counter.advance, Batch.advance = advance, pressing
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 signal.alarm(300)
 try:
-    # XLA would run a smaller one on the calling thread.
-    toy.count_in(Path("run"), [1], size=10_000)
+    toy.count_in(Path("run"), [1])
 except KeyboardInterrupt:
     print("stopped", flush=True)
     os._exit(0)

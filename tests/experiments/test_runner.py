@@ -1,16 +1,22 @@
 """The runner on a program that has nothing to do with agents, and whose answers are plain sums."""
 
+import dataclasses
+
 import pytest
 
 from tests.experiments.toy import assert_counted, counting_job
-from wqljax.experiments import kernels, runner
+from wqljax.engines import processors
+from wqljax.engines.select import Selector
+from wqljax.experiments import runner
 from wqljax.experiments.batching import group_settings
 
 
+@pytest.mark.parametrize("engine", ["kernel", "vmap"])
 @pytest.mark.parametrize("width", [1, 4, 64])
-def test_every_epoch_of_every_run_is_made_once_and_lands_in_its_place(width):
+def test_every_epoch_of_every_run_is_made_once_and_lands_in_its_place(width, engine):
     strides, seeds, epochs, heard = [3, -1, 7], [50, 10, 20, 40, 30], 300, []
-    arrays = runner.run_job(counting_job(strides, seeds, epochs), width, heard.append)
+    job = dataclasses.replace(counting_job(strides, seeds, epochs), selector=Selector(engine))
+    arrays = runner.run_job(job, width, heard.append)
     assert_counted(arrays, strides, seeds, epochs)
     assert sum(heard) == 15 * epochs
 
@@ -24,7 +30,7 @@ def test_batches_are_even_and_fit_in_32_megabytes_on_each_of_two_cpus(runs, size
 
 
 def test_an_accelerators_batch_fits_in_half_a_gigabyte(monkeypatch):
-    monkeypatch.setattr(kernels, "runs_in_turn", lambda devices: False)
+    monkeypatch.setattr(processors, "on_cpu", lambda: False)
     assert runner.fitting_width(counting_job([1], range(512), 1, 2**25 - 16)) == 4
 
 

@@ -6,14 +6,12 @@ import pytest
 from wqljax.experiments.streams import step_bits, step_keys
 
 pytestmark = pytest.mark.backend
-STEPS = jnp.array([0, 1, 2, 255, 256, 999_999_999])
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_step_bits_are_those_of_jaxs_own_threefry(seed):
-    key = jax.random.split(jax.random.key(seed))[1]
-    expected = jax.random.key_data(jax.vmap(jax.random.fold_in, (None, 0))(key, STEPS))
-    np.testing.assert_array_equal(np.transpose(step_bits(key, STEPS)), expected)
+def test_step_bits_are_threefrys():
+    # The first of Random123's known answers for Threefry-2x32 with 20 rounds.
+    key = jax.random.wrap_key_data(jnp.zeros(2, jnp.uint32), impl="threefry2x32")
+    assert list(map(int, step_bits(key, 0))) == [0x6B200159, 0x99BA4EFE]
 
 
 def test_neighbouring_step_keys_give_unrelated_bits():

@@ -23,7 +23,7 @@ class Counter:
         counts = jnp.full(self.size, offset + seed.astype(jnp.int32))
         return counts, jax.random.key(seed), jnp.bfloat16(0.5), jnp.zeros(0)
 
-    def advance(self, context, settings, state, epoch):
+    def advance(self, context, settings, state, epoch, steps):
         counts = state[0] + settings["stride"]
         return (counts, *state[1:]), {"count": counts[0], "epoch": epoch}
 

@@ -8,7 +8,6 @@ from numpy.testing import assert_allclose
 
 import wqljax as wq
 from benchmarks.large_tasks import Model, corridor, garnet, grid
-from wqljax.experiments import kernels
 from wqljax.mdps import solver
 
 STATES = 100_000
@@ -29,13 +28,11 @@ def calls_of(monkeypatch, module, name):
     return calls
 
 
-def test_a_corridor_builds_solves_and_runs(monkeypatch):
-    # A CPU must not fall back to it for a large table: it is slower, and rounds differently.
-    monkeypatch.delattr(kernels, "_side_by_side")
+def test_a_corridor_builds_solves_and_runs():
     model = corridor(STATES)
     mdp = model.build()
     assert_optimal(model, wq.solve(mdp), 0.99)
-    results = wq.sweep(wq.WQL(), mdp, steps=2_000, seeds=2, greedy_return=True)
+    results = wq.sweep(wq.WQL(), mdp, steps=2_000, seeds=2, greedy_return=True, engine="kernel")
     # Hardly any start is within 100 steps of the end, and every step costs 1.
     for name in ("online_return", "greedy_return", "uniform_return", "best_return"):
         assert_allclose(results[name], -100, atol=0.1)

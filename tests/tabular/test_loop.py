@@ -15,7 +15,7 @@ from wqljax.experiments.runner import fixed_numerics
 from wqljax.mdps.simulator import Simulator
 from wqljax.tabular.loop import Loop, Task
 
-# An epoch spans a whole block of draws and a part of one, and no whole number of horizons.
+# An epoch spans no whole number of horizons.
 EPOCH_STEPS, EPOCHS, HORIZON = 300, 20, 7
 MDP = random_task(horizon=HORIZON)
 REGRETS = np.arange(12.0).reshape(4, 3)
@@ -50,11 +50,11 @@ class Diarist:
 
 @functools.cache
 def run(reset_each_epoch=True, on_policy=False):
-    loop, agent = Loop(EPOCH_STEPS, reset_each_epoch, False, False), Diarist(on_policy=on_policy)
+    loop, agent = Loop(reset_each_epoch, False, False), Diarist(on_policy=on_policy)
     with fixed_numerics():
         task = Task(Simulator.of(MDP), jnp.asarray(REGRETS.ravel()))
         first = jax.jit(loop.start)((MDP.spec, task), agent, 0)
-        advance = functools.partial(loop.advance, task, agent)
+        advance = functools.partial(loop.advance, task, agent, steps=EPOCH_STEPS)
         (_, last), reports = jax.lax.scan(advance, first, jnp.arange(EPOCHS))
     diary, count = last.agent_state
     assert count == EPOCH_STEPS * EPOCHS

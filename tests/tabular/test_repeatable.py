@@ -1,14 +1,11 @@
 """A run's numbers depend on its seed and its own settings alone."""
 
-import functools
-
 import jax
 import pytest
 import xarray as xr
 
 import wqljax as wq
 from tests.support import FORMS, each_of
-from wqljax.experiments import kernels, phases
 
 SEED = 5
 pytestmark = pytest.mark.filterwarnings("ignore:delta has no effect")
@@ -20,11 +17,11 @@ def run(agent, **options):
     return wq.sweep(agent, mdp, steps=600, epoch_steps=300, posteriors=True, **options)
 
 
-def assert_same_at_widths_1_16_and_512(agent, grid=GRID):
+def assert_same_at_widths_1_16_and_512(agent, grid=GRID, engine="kernel"):
     """The grid must hold the agent's own settings."""
-    alone = run(agent, seeds=[SEED]).sel(seed=SEED)
-    in_grid = run(agent, seeds=8, grid=grid, batch_width=16)
-    in_crowd = run(agent, seeds=range(999, -1, -1), batch_width=512)
+    alone = run(agent, seeds=[SEED], engine=engine).sel(seed=SEED)
+    in_grid = run(agent, seeds=8, grid=grid, batch_width=16, engine=engine)
+    in_crowd = run(agent, seeds=range(999, -1, -1), batch_width=512, engine=engine)
 
     assert alone.attrs["batch_width"] == 1
     assert not in_crowd.sel(seed=SEED + 1).q_mean.equals(alone.q_mean)
@@ -54,23 +51,17 @@ def test_so_is_a_run_of_another_agent(name):
     assert_same_at_widths_1_16_and_512(*OTHERS[name])
 
 
-@pytest.fixture
-def accelerator_path(monkeypatch):
-    monkeypatch.setattr(kernels, "runs_in_turn", lambda devices: False)
-    monkeypatch.setattr(phases, "_compile", functools.cache(phases._compile.__wrapped__))
-
-
 @pytest.mark.backend
 @each_of([FORMS[1], FORMS[-1]])
-@pytest.mark.usefixtures("accelerator_path")
-def test_the_vmapped_path_of_accelerators_repeats_too(form):
-    assert_same_at_widths_1_16_and_512(wq.WQL(**form))
+def test_the_vmap_engine_repeats_too(form):
+    assert_same_at_widths_1_16_and_512(wq.WQL(**form), engine="vmap")
 
 
-@pytest.mark.usefixtures("accelerator_path")
 def test_runs_that_plan_at_different_steps_do_not_disturb_each_other_under_vmap():
-    alone = run(wq.MBIEEB(), seeds=[SEED], batch_width=4).sel(seed=SEED)
-    together = run(wq.MBIEEB(), seeds=[SEED], grid={"interval": [7, 1, 50]}, batch_width=4)
+    alone = run(wq.MBIEEB(), seeds=[SEED], batch_width=4, engine="vmap").sel(seed=SEED)
+    together = run(
+        wq.MBIEEB(), seeds=[SEED], grid={"interval": [7, 1, 50]}, batch_width=4, engine="vmap"
+    )
     xr.testing.assert_equal(together.sel(interval=1, seed=SEED, drop=True), alone.drop_vars("seed"))
 
 
@@ -91,6 +82,5 @@ def test_a_longer_run_begins_with_the_shorter_one():
 
 def test_global_jax_settings_change_nothing():
     expected = run(wq.WQL(), seeds=[SEED])
-    phases._compile.cache_clear()
     with jax.enable_x64(True), jax.default_prng_impl("rbg"), jax.threefry_partitionable(False):
         xr.testing.assert_equal(run(wq.WQL(), seeds=[SEED]), expected)

@@ -14,8 +14,8 @@ from wqljax.cli.tables import print_scores
 from wqljax.experiments import reuse
 from wqljax.experiments.layout import Layout
 from wqljax.experiments.storage import save_results
-from wqljax.files import drafts_of
 from wqljax.experiments.team import Team, teamwork
+from wqljax.files import drafts_of
 
 
 def default_folder(name: str, plan: Layout) -> Path:

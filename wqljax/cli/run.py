@@ -67,7 +67,12 @@ def execute(options: argparse.Namespace) -> None:
 
 
 def _run(
-    plan: Plan, selector: Selector, earlier: xr.Dataset | None, file: Path, seconds: float, team: Team
+    plan: Plan,
+    selector: Selector,
+    earlier: xr.Dataset | None,
+    file: Path,
+    seconds: float,
+    team: Team,
 ) -> xr.Dataset:
     most_at_once(plan)
     outputs.check_writable(file.parent)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import jax.numpy as jnp
@@ -108,33 +108,35 @@ def even_particle_wins(q: EvenParticles, offered: Array) -> Array:
     """As `win_probability.particle_wins`, with ranks found by arithmetic."""
     actions, count = q.shape[0], q.count
     marks, mark_weights = unit_legendre((actions + 1) // 2, q.ends.dtype)
-    ends = [tuple(pair) for pair in q.ends]
+    if actions == 1:
+        return jnp.ones(1, q.ends.dtype)
+    # On the axes action, particle. Each action meets the rival that is `turn` places before it.
+    rivals = [
+        _rivalry(q.ends, jnp.roll(q.ends, turn, 0), count, jnp.roll(offered, turn))
+        for turn in range(1, actions)
+    ]
+    beats_all = _total(
+        weight * _product(under + mark / count * tied for under, tied in rivals)
+        for mark, weight in zip(marks, mark_weights, strict=True)
+    )
+    return jnp.where(offered, ordered_sum(beats_all, 1) / count, 0)
 
-    def win(a: int) -> Array:
-        rivals = [_rivalry(ends[a], ends[b], count, offered[b]) for b in range(actions) if b != a]
-        beats_all = _total(
-            weight * _product((under + mark * tied) * (1 / count) for under, tied in rivals)
-            for mark, weight in zip(marks, mark_weights, strict=True)
-        )
-        return jnp.where(offered[a], ordered_sum(beats_all) / count, 0)
 
-    return jnp.stack([win(a) for a in range(actions)]) if actions > 1 else jnp.ones(1, q.ends.dtype)
-
-
-def _rivalry(
-    own: Sequence[Array], rival: Sequence[Array], count: int, is_offered: Array
-) -> tuple[Array, Array]:
-    """For each of one's own particles: how many of the rival's are under it, and tied with it."""
-    span, (low, high) = rival[1] - rival[0], (end - rival[0] for end in own)
+def _rivalry(own: Array, rival: Array, count: int, is_offered: Array) -> tuple[Array, Array]:
+    """For each of one's own particles: the share of the rival's under it, and how many tie."""
+    lowest, is_offered = rival[:, :1], is_offered[:, None]
+    span, low, high = (end - lowest for end in (rival[:, 1:], own[:, :1], own[:, 1:]))
     # A rival that is nearly a point must not make the places overflow.
     unit = larger(span, larger(-low, high) * 2.0**-40 + jnp.finfo(span.dtype).tiny)
     first, last = (jnp.where(is_offered, end, 2 * unit) / unit for end in (low, high))
     steps = np.arange(count, dtype=span.dtype)
-    from_first, from_last = first * steps[::-1], last * steps
-    place, slack = from_first + from_last, _TIED * (abs(from_first) + abs(from_last))
-    under = _within(jnp.ceil(place - slack), count)
-    reached = _within(jnp.floor(place + slack) + jnp.where(span > 0, 1.0, count), count)
-    return under, reached - under
+
+    def places(slack: float) -> Array:
+        return (first + slack * abs(first)) * steps[::-1] + (last + slack * abs(last)) * steps
+
+    under = _within(jnp.ceil(places(-_TIED)), count)
+    reached = _within(jnp.floor(places(_TIED)) + jnp.where(span > 0, 1.0, count), count)
+    return under * (1 / count), reached - under
 
 
 def _cdf(u: Array) -> Array:

@@ -8,12 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import ndtri
+from jax.scipy import special
 from jax.typing import ArrayLike
 
 from wqljax.checks import check_fractions, check_value_range, is_traced
 from wqljax.core.numerics import as_floats
 from wqljax.pytrees import assemble, register_fields
+
+# Φ⁻¹. It is over a hundred operations, which jit traces only once.
+ndtri = jax.jit(special.ndtri)
 
 
 @dataclasses.dataclass(frozen=True, init=False, eq=False)

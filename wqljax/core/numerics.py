@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.ad_checkpoint import checkpoint_name
 
 Arrays = TypeVar("Arrays")
 
@@ -20,7 +19,7 @@ def as_floats(*values: Any) -> list[Array]:
     return [array.astype(dtype) for array in arrays]
 
 
-@jax.custom_jvp
+@jax.jit
 def computed_once(x: Array) -> Array:
     """`x`, with the same bits for every reader. Use it before comparing `x` with itself.
 
@@ -28,7 +27,11 @@ def computed_once(x: Array) -> Array:
     in others, so that no entry may equal the maximum. It never repeats a reduction with two
     results. `lax.optimization_barrier` would be plainer, but jax 0.10 drops it on a CPU.
     """
+    return _later_of_two_copies(x)
 
+
+@jax.custom_jvp
+def _later_of_two_copies(x: Array) -> Array:
     def keep_later(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
         return lax.select(a[1] > b[1], a[0], b[0]), lax.max(a[1], b[1])
 
@@ -37,7 +40,7 @@ def computed_once(x: Array) -> Array:
     return lax.reduce((copies, places), (jnp.zeros((), x.dtype), jnp.int32(-1)), keep_later, [0])[0]
 
 
-computed_once.defjvps(lambda tangent, _result, _x: tangent)
+_later_of_two_copies.defjvps(lambda tangent, _result, _x: tangent)
 
 
 def larger(x: Array, y: Array) -> Array:

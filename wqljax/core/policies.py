@@ -68,6 +68,12 @@ def random_argmax(key: Array, scores: Any, mask: Any = None) -> Array:
         raise ValueError(f"expected scores of shape [actions], got shape {list(scores.shape)}")
     if not len(scores):
         raise ValueError("expected at least one action, got none")
+    return _random_argmax(key, scores, _as_mask(mask, scores.shape))
+
+
+# Every sweep traces its agent anew, and jit spares it tracing these parts again.
+@jax.jit
+def _random_argmax(key: Array, scores: Array, mask: Array | None) -> Array:
     winner = sole_best(scores, mask)
 
     def break_tie() -> Array:
@@ -89,6 +95,7 @@ def sole_best(scores: Array, mask: Any) -> Array:
     return leader_and_runner_up(scores, mask)[0]
 
 
+@jax.jit
 def leader_and_runner_up(scores: Array, mask: Any) -> tuple[Array, Array]:
     """`sole_best`, and the second highest score."""
     if mask is not None or len(scores) > _FEW_ACTIONS:
@@ -110,6 +117,7 @@ def greedy_policy(scores: Array, mask: Any) -> Array:
     return best / ordered_sum(best)
 
 
+@jax.jit
 def highest(scores: Array, mask: Any) -> Array:
     """The highest score on offer."""
     if mask is not None:
@@ -117,6 +125,7 @@ def highest(scores: Array, mask: Any) -> Array:
     return ordered_reduce(larger, scores)
 
 
+@jax.jit
 def pick_at_best(values: Array, scores: Array, lots: Array, mask: Any) -> Array:
     """`values` [A, ...] where `scores` [A, ...] are highest. A tie goes to the highest of `lots`.
 
@@ -154,7 +163,14 @@ def _is_best(scores: Array, mask: Any) -> Array:
 def on_offer(mask: Any, shape: tuple[int, ...]) -> Array:
     if mask is None:
         return jnp.ones(shape, bool)
+    mask = _as_mask(mask, shape)
+    return mask | ~mask.any()
+
+
+def _as_mask(mask: Any, shape: tuple[int, ...]) -> Any:
+    if mask is None:
+        return None
     mask = jnp.asarray(mask, bool)
     if mask.shape != shape:
         raise ValueError(f"expected a mask of shape {list(shape)}, got {list(mask.shape)}")
-    return mask | ~mask.any()
+    return mask

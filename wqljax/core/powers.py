@@ -7,6 +7,7 @@ a `log` is a long chain that a lone run must wait for.
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -18,6 +19,7 @@ _ROUNDER = np.float32(1.5 * 2**_MANTISSA_BITS)
 _LN_2 = math.log(2)
 
 
+@jax.jit
 def count_power(count: Array, exponent: Any) -> Array:
     """count^exponent for a count of at least 1, within 2e-6 for exponents of up to ±1."""
     if count.dtype != jnp.float32:

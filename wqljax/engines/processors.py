@@ -30,7 +30,11 @@ def on_cpu() -> bool:
 
 def nvidia_gpus() -> list[jax.Device]:
     # AMD's are "gpu" devices too.
-    return [x for x in jax.local_devices() if x.platform == "gpu" and "cuda" in x.client.platform_version.lower()]
+    return [
+        x
+        for x in jax.local_devices()
+        if x.platform == "gpu" and "cuda" in x.client.platform_version.lower()
+    ]
 
 
 @functools.cache

@@ -36,7 +36,11 @@ class Selector:
             problem = f"the kernel engine cannot run {subject}: it does not support {error}"
             self.fall_back(problem, "vmap engine, which is slower")
             return Vmapped(traced)
-        return _GpuOrCpu(cuda.GpuKernel(traced, gpus, on_cpu), on_cpu, self) if gpus and is_hot else on_cpu
+        return (
+            _GpuOrCpu(cuda.GpuKernel(traced, gpus, on_cpu), on_cpu, self)
+            if gpus and is_hot
+            else on_cpu
+        )
 
     def fall_back(self, problem: str, instead: str) -> None:
         if self._engine == "kernel":

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
@@ -15,6 +16,7 @@ RunFunction = Callable[[Any, Any, Any], Any]
 
 # These work alike for any length of a table, so that tasks of many sizes can share a kernel.
 _FOR_ANY_LENGTH = ("dynamic_slice", "dynamic_update_slice", "while", "scan", "cond", "jit")
+_DESCRIPTIONS: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
 
 # JAX keeps the traces of a jitted helper, or of a function given to lax.cond, even after a constant
 # that it reads has changed. Within `with traces_of(name):` it reuses only those made under that name.
@@ -96,7 +98,11 @@ def _with_keys(like: Any, raw: Any) -> Any:
 def _described(value: Any) -> Hashable:
     """What is not understood stands for itself, so that at worst equal programs look different."""
     if hasattr(value, "eqns"):
-        return _described_jaxpr(getattr(value, "jaxpr", value), getattr(value, "consts", ()))
+        jaxpr = getattr(value, "jaxpr", value)
+        if jaxpr not in _DESCRIPTIONS:
+            # A set keeps its hash, where a tuple would compute it again for every lookup.
+            _DESCRIPTIONS[jaxpr] = frozenset([_described_jaxpr(jaxpr)])
+        return _DESCRIPTIONS[jaxpr], _described(getattr(value, "consts", ()))
     if isinstance(value, tuple | list):
         return tuple(map(_described, value))
     if isinstance(value, int | float | complex):
@@ -112,11 +118,13 @@ def _described(value: Any) -> Hashable:
     return value
 
 
-def _described_jaxpr(jaxpr: Any, consts: Any) -> Hashable:
+def _described_jaxpr(jaxpr: Any) -> Hashable:
     numbers = {x: k for k, x in enumerate((*jaxpr.constvars, *jaxpr.invars))}
 
     def read(atoms: Any) -> Hashable:
-        return tuple([(x.aval, _described(x.val)) if isinstance(x, Literal) else numbers[x] for x in atoms])
+        return tuple(
+            [(x.aval, _described(x.val)) if isinstance(x, Literal) else numbers[x] for x in atoms]
+        )
 
     equations = []
     for equation in jaxpr.eqns:
@@ -125,8 +133,12 @@ def _described_jaxpr(jaxpr: Any, consts: Any) -> Hashable:
             # Its other parameters are new functions in every trace, and serve only derivatives.
             params = {"call_jaxpr": params["call_jaxpr"]}
         types = None if name in _FOR_ANY_LENGTH else tuple([x.aval for x in equation.invars])
-        settings = tuple(params), _described(list(params.values())), equation.ctx.threefry_partitionable
+        settings = (
+            tuple(params),
+            _described(list(params.values())),
+            equation.ctx.threefry_partitionable,
+        )
         equations.append((equation.primitive, settings, read(equation.invars), types))
         for result in equation.outvars:
             numbers[result] = (len(equations), len(numbers))
-    return len(jaxpr.invars), _described(consts), tuple(equations), read(jaxpr.outvars)
+    return len(jaxpr.invars), tuple(equations), read(jaxpr.outvars)

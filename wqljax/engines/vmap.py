@@ -1,6 +1,5 @@
 """The vmap engine, in public JAX alone: for TPUs, and for what the kernel generator lacks."""
 
-import math
 from typing import Any
 
 import jax
@@ -16,7 +15,7 @@ _COMPILED: Recent[Any] = Recent()
 
 
 class Vmapped:
-    """XLA compiles it for each size of batch, at the first call with one."""
+    """XLA compiles it for each size of batch and each loop bound, at the first call with them."""
 
     engine = "vmap"
 
@@ -24,42 +23,48 @@ class Vmapped:
         self._traced, self.workers = traced, len(jax.local_devices())
 
     def __call__(self, shared: Any, run: Any, state: Any, /) -> Any:
-        leaves = jax.tree.leaves((shared, run, state))
+        leaves, bounds = jax.tree.leaves((shared, run, state)), _bounds(shared)
         runs = len(leaves[-1])
-        # XLA drops a batch axis of length 1, and the scalar code that is left rounds differently.
-        devices = jax.local_devices()[: math.gcd(max(runs // 2, 1), self.workers)]
-        mesh = Mesh(np.array(devices), ("runs",))
-        given = {
-            k: jax.device_put(x, NamedSharding(mesh, self._spec(k)))
-            for k, x in enumerate(leaves)
-            if not isinstance(x, int) and x.size
-        }
-        bounds = {k: x for k, x in enumerate(leaves) if isinstance(x, int)}
+        # As many devices as can take equal shares of two runs or more.
+        counts = [n for n in range(2, min(self.workers, runs // 2) + 1) if runs % n == 0]
+        mesh = Mesh(np.array(jax.local_devices()[: max(counts, default=1)]), ("runs",))
         key = (self._traced.key, tuple(self._traced.arguments), tuple(bounds.items()), runs, mesh)
-        compiled = _COMPILED.get(key, lambda: self.lowerable(mesh, bounds).lower(given).compile())
+        compiled = _COMPILED.get(key, lambda: self.traced_for(mesh, shared, runs).lower().compile())
+        given = {
+            k: jax.device_put(leaves[k], NamedSharding(mesh, spec))
+            for k, spec in self._specs(bounds).items()
+        }
         # Unlike the wait in a copy to the host, this one hears Ctrl-C.
         return self._traced.unflatten(jax.block_until_ready(compiled(given)))
 
-    def lowerable(self, mesh: Mesh, bounds: dict[int, int]) -> Any:
-        """A jitted function of {place: array}, for the arguments that are not empty or bounds.
-
-        With a constant bound, an accelerator runs a loop without the host reading its test.
-        """
-        shapes = self._traced.arguments
+    def traced_for(self, mesh: Mesh, shared: Any, runs: int) -> jax.stages.Traced:
+        """With a constant bound, an accelerator runs a loop without the host reading its test."""
+        shapes, bounds = self._traced.arguments, _bounds(shared)
+        specs = self._specs(bounds)
 
         def one_run(given: dict[int, Any]) -> list[Any]:
-            # jax 0.11 crashes on an empty argument that is split among devices.
             empty = {k: jnp.zeros(x.shape, x.dtype) for k, x in enumerate(shapes) if not x.size}
             leaves = given | bounds | empty
             return self._traced.function(*(leaves[k] for k in range(len(shapes))))
 
-        def spread(given: dict[int, Any]) -> list[Any]:
-            specs: Any = {"in_specs": ({k: self._spec(k) for k in given},), "out_specs": _BY_RUN}
-            axes = {k: None if k < self._traced.shared else 0 for k in given}
-            batched = jax.vmap(one_run, (axes,))
-            return jax.shard_map(batched, mesh=mesh, check_vma=False, **specs)(given)
+        def like(k: int, spec: PartitionSpec) -> jax.ShapeDtypeStruct:
+            shape = (runs, *shapes[k].shape) if spec == _BY_RUN else shapes[k].shape
+            return jax.ShapeDtypeStruct(shape, shapes[k].dtype, sharding=NamedSharding(mesh, spec))
 
-        return jax.jit(spread)
+        batched = jax.vmap(one_run, ({k: 0 if x == _BY_RUN else None for k, x in specs.items()},))
+        spread = jax.shard_map(
+            batched, mesh=mesh, in_specs=(specs,), out_specs=_BY_RUN, check_vma=False
+        )
+        return jax.jit(spread).trace({k: like(k, spec) for k, spec in specs.items()})
 
-    def _spec(self, place: int) -> PartitionSpec:
-        return _EVERYWHERE if place < self._traced.shared else _BY_RUN
+    def _specs(self, bounds: dict[int, int]) -> dict[int, PartitionSpec]:
+        """Of the arguments that XLA is given. jax 0.11 crashes on an empty one that is split."""
+        return {
+            k: _EVERYWHERE if k < self._traced.shared else _BY_RUN
+            for k, like in enumerate(self._traced.arguments)
+            if like.size and k not in bounds
+        }
+
+
+def _bounds(shared: Any) -> dict[int, int]:
+    return {k: x for k, x in enumerate(jax.tree.leaves(shared)) if isinstance(x, int)}

@@ -1,7 +1,5 @@
 """JAX's CPU devices."""
 
-import os
-
 import jax
 
 from wqljax.checks import check_count

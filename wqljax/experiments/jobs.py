@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
@@ -20,10 +20,13 @@ from wqljax.experiments.phases import Program
 _SECONDS_PER_CALL = 0.5
 
 
-class CompiledPhases(NamedTuple):
-    start: Compiled
-    advance: Compiled
-    finish: Compiled
+T = TypeVar("T")
+
+
+class Phases(NamedTuple, Generic[T]):
+    start: T
+    advance: T
+    finish: T
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,18 +56,25 @@ class Job:
     @property
     def state_shapes(self) -> Any:
         """Of one run."""
-        return self._start.results
+        return self.traced.start.results
 
     @functools.cached_property
-    def compiled(self) -> CompiledPhases:
-        numbers, _ = self.inputs(np.intp(0))
-        name = type(self.group.skeleton.fill(numbers)).__name__
-        advance = self._traced(phases.advance, self.span(0, 1), numbers, self.state_shapes)
-        finish = self._traced(phases.finish, (), (numbers, self.state_shapes), ())
+    def traced(self) -> Phases[Traced]:
+        run = numbers, _ = self.inputs(np.intp(0))
+
+        def traced(phase: Callable[..., Any], *arguments: Any) -> Traced:
+            return trace(functools.partial(phase, self.program, self.group.skeleton), *arguments)
+
+        start = traced(phases.start, self.start_context, run, ())
+        advance = traced(phases.advance, self.span(0, 1), numbers, start.results)
+        return Phases(start, advance, traced(phases.finish, (), (numbers, start.results), ()))
+
+    @functools.cached_property
+    def compiled(self) -> Phases[Compiled]:
+        name = type(self.group.skeleton.fill(self.inputs(np.intp(0))[0])).__name__
         compile = functools.partial(self.selector.compile, subject=name)
-        return CompiledPhases(
-            compile(self._start, is_hot=False), compile(advance), compile(finish, is_hot=False)
-        )
+        start, advance, finish = self.traced
+        return Phases(compile(start, is_hot=False), compile(advance), compile(finish, is_hot=False))
 
     @property
     def engine(self) -> set[str]:
@@ -80,13 +90,6 @@ class Job:
         setting, seed = np.divmod(runs, len(self.seeds))
         numbers = [column[setting] for column in self.group.numbers]
         return numbers, self.seeds[seed].astype(np.uint32)
-
-    @functools.cached_property
-    def _start(self) -> Traced:
-        return self._traced(phases.start, self.start_context, self.inputs(np.intp(0)), ())
-
-    def _traced(self, phase: Callable[..., Any], *arguments: Any) -> Traced:
-        return trace(functools.partial(phase, self.program, self.group.skeleton), *arguments)
 
 
 class Sheet:

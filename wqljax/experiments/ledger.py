@@ -12,7 +12,12 @@ from wqljax.experiments import checkpoints
 from wqljax.experiments.archives import Arrays, unpack
 from wqljax.experiments.jobs import Job
 from wqljax.experiments.pieces import Piece, Store
-from wqljax.experiments.provenance import engine_attribute, engines_in, origin, warn_of_other_origins
+from wqljax.experiments.provenance import (
+    engine_attribute,
+    engines_in,
+    origin,
+    warn_of_other_origins,
+)
 
 
 class Ledger:

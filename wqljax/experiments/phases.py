@@ -21,7 +21,9 @@ class Program(Protocol):
     def start(self, context: Any, settings: Any, seed: Array, /) -> Any:
         """The state before the first epoch."""
 
-    def advance(self, context: Any, settings: Any, state: Any, epoch: Array, steps: Any, /) -> tuple[Any, Any]:
+    def advance(
+        self, context: Any, settings: Any, state: Any, epoch: Array, steps: Any, /
+    ) -> tuple[Any, Any]:
         """The state after one more epoch of `steps`, and a dict of what the epoch reports."""
 
     def finish(self, settings: Any, state: Any, /) -> dict[str, Array]:

@@ -24,8 +24,8 @@ from wqljax.checks import check_number
 from wqljax.experiments import checkpoints
 from wqljax.experiments.archives import Arrays, pack, unpack
 from wqljax.experiments.provenance import changes_beyond_seeds
-from wqljax.files import drafts_of, write_whole
 from wqljax.experiments.team import teamwork
+from wqljax.files import drafts_of, write_whole
 
 FORMAT_VERSION = 1
 CHECKPOINT_SECONDS = 60.0

@@ -102,14 +102,18 @@ def engine_attribute(engines: set[str]) -> dict[str, str]:
     return {"engine": ",".join(sorted(engines))} if engines else {}
 
 
-def warn_of_other_origins(where: Any, origins: Iterable[tuple[Mapping[Any, Any], dict[str, str]]]) -> None:
+def warn_of_other_origins(
+    where: Any, origins: Iterable[tuple[Mapping[Any, Any], dict[str, str]]]
+) -> None:
     """Each stored origin comes with today's. What only one of them records is not compared."""
-    changes = sorted({
-        line
-        for stored, here in origins
-        for name in here.keys() & stored.keys()
-        for line in differences(stored[name], here[name], name)
-    })
+    changes = sorted(
+        {
+            line
+            for stored, here in origins
+            for name in here.keys() & stored.keys()
+            for line in differences(stored[name], here[name], name)
+        }
+    )
     if changes:
         warnings.warn(
             f"the runs in {where} were made elsewhere ({in_brief(changes)}). They are kept, and "

@@ -10,7 +10,12 @@ import xarray as xr
 
 from wqljax.experiments.grid import make_seeds, recorded_seeds
 from wqljax.experiments.layout import Layout
-from wqljax.experiments.provenance import engine_attribute, engines_in, origin, warn_of_other_origins
+from wqljax.experiments.provenance import (
+    engine_attribute,
+    engines_in,
+    origin,
+    warn_of_other_origins,
+)
 from wqljax.experiments.storage import load_results
 from wqljax.experiments.team import teamwork
 
@@ -73,7 +78,9 @@ def joined(earlier: xr.Dataset | None, fresh: xr.Dataset) -> xr.Dataset:
     both = xr.concat(
         [earlier, fresh], "seed", data_vars="minimal", coords="minimal", compat="override"
     )
-    warn_of_other_origins("the stored results", [(earlier.attrs, engine_attribute(engines_in(fresh.attrs)))])
+    warn_of_other_origins(
+        "the stored results", [(earlier.attrs, engine_attribute(engines_in(fresh.attrs)))]
+    )
     engines = engine_attribute(engines_in(earlier.attrs) | engines_in(fresh.attrs))
     return _relabelled(both.assign_attrs(fresh.attrs | engines))
 

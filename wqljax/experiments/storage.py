@@ -1,11 +1,7 @@
 """results.nc: written whole or not at all, and never so that a run is lost."""
 
-import contextlib
-import glob
 import json
 import os
-import secrets
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np

@@ -5,11 +5,11 @@ These functions decide what a seed means: a change to one changes every result.
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 # Named, so that a user's choice of default generator cannot change a run.
 GENERATOR = "threefry2x32"
+
 
 def step_keys(key: Array, steps: Array) -> Array:
     """A key for each step. Threefry gives any two keys unrelated numbers, so counting is enough."""

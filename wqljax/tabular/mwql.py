@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
-from jax.scipy.special import ndtri
 
 from wqljax import checks
 from wqljax.core.barycenters import barycenter, mwtd_update
-from wqljax.core.gaussian import Gaussian
+from wqljax.core.gaussian import Gaussian, ndtri
 from wqljax.core.policies import greedy_policy, random_argmax
 from wqljax.indexing import entry, with_entry
 from wqljax.mdps.spec import TaskSpec

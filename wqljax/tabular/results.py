@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
@@ -38,6 +39,7 @@ def assemble_results(
     steps = np.arange(1, plan.epochs + 1) * plan.epoch_steps
     tasks = list(plan.tasks.values())
     for task, _, arrays in outcomes:
+        _widen_half_precision(arrays)
         _void_unoffered(arrays, tasks[task].available, plan.tracked_in(tasks[task]))
         if "loss" in arrays:
             totals = arrays["loss"].cumsum(-1, dtype=float)
@@ -52,6 +54,13 @@ def assemble_results(
         optimal = _tracked_optimal_values(plan, solutions)
         per_task["tracked_q_star"] = (("task", *_TRACKED), optimal, {"long_name": "exact q*"})
     return with_names(as_dataset(plan, outcomes, _VARIABLES, per_task, batch_width), plan)
+
+
+def _widen_half_precision(arrays: Arrays) -> None:
+    """netCDF has no type for it, and float32 holds each such number exactly."""
+    for name, values in arrays.items():
+        if jnp.issubdtype(values.dtype, jnp.floating) and values.dtype.itemsize < 4:
+            arrays[name] = values.astype(np.float32)
 
 
 def _void_unoffered(arrays: Arrays, available: np.ndarray, tracked: tuple[int, ...]) -> None:

@@ -15,13 +15,13 @@ from wqljax.checks import check_count
 from wqljax.engines.select import Selector
 from wqljax.engines.tracing import traces_of
 from wqljax.experiments import reuse
-from wqljax.experiments.provenance import engine_attribute
 from wqljax.experiments.archives import Arrays
 from wqljax.experiments.batching import Group
 from wqljax.experiments.division import run_jobs
 from wqljax.experiments.jobs import Job
 from wqljax.experiments.pieces import CHECKPOINT_SECONDS, Store, open_store
 from wqljax.experiments.progress import progress_bar
+from wqljax.experiments.provenance import engine_attribute
 from wqljax.experiments.runner import fitting_width, fixed_numerics
 from wqljax.experiments.storage import FILE_NAME
 from wqljax.experiments.team import teamwork
@@ -141,11 +141,7 @@ def run_plan(
     with teamwork() as team, fixed_numerics(), traces_of(plan.code_digest()):
         room = most_at_once(plan, batch_width)
         solutions = [solve(mdp) for mdp in tasks]
-        jobs = [
-            (number, _job(plan, mdp, solution, group, selector))
-            for number, (mdp, solution) in enumerate(zip(tasks, solutions, strict=True))
-            for group in plan.groups
-        ]
+        jobs = jobs_of(plan, solutions, selector)
         # First, so that an agent that the chosen engine cannot run is refused before any work.
         for _, job in jobs:
             _ = job.compiled
@@ -175,6 +171,15 @@ def _saved_beside(store: Store, plan: Plan) -> xr.Dataset | None:
             found = np.intersect1d(wanted, stored["seed"])
             return reuse.only_seeds(stored, found) if len(found) else None
     return None
+
+
+def jobs_of(plan: Plan, solutions: list[Solution], selector: Selector) -> list[tuple[int, Job]]:
+    """Each with its task's number."""
+    return [
+        (number, _job(plan, mdp, solution, group, selector))
+        for number, (mdp, solution) in enumerate(zip(plan.tasks.values(), solutions, strict=True))
+        for group in plan.groups
+    ]
 
 
 def _job(plan: Plan, mdp: FiniteMDP, solution: Solution, group: Group, selector: Selector) -> Job:

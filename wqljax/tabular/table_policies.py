@@ -52,4 +52,5 @@ def state_value(
         return v_posterior(table.get(reached), greedy_policy(highest, mask))
 
     # A barycenter with all of its weight on one posterior is that posterior.
-    return lax.cond(leader < 0, shared, lambda: table.get(reached, leader))
+    alone = jax.tree.map(lambda row: entry(row, leader), table.get(reached))
+    return lax.cond(leader < 0, shared, lambda: alone)

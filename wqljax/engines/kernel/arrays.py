@@ -10,6 +10,7 @@ import numpy as np
 
 from wqljax.engines.kernel import half_precision
 from wqljax.engines.kernel.scalars import Buffer, Code, Index, Node, split_offset, where
+from wqljax.engines.kernel.stablehlo import NUMPY_TYPES
 
 # An operation with a result of up to this many entries is unrolled. A larger one becomes a loop.
 UNROLLED = 32
@@ -31,6 +32,8 @@ class Array:
     def __init__(self, code: Code, shape: Shape, dtype: str) -> None:
         self.code, self.shape, self.dtype, self.size = code, shape, dtype, math.prod(shape)
         self.reads: dict[Buffer, bool] = {}
+        # The elementwise operations that computing an entry takes.
+        self.operations: frozenset[object] = frozenset()
 
     def at(self, position: Position) -> Node:
         raise NotImplementedError
@@ -118,7 +121,12 @@ class Stored(Array):
     def fill(self, source: Array) -> "Stored":
         for array in (self, source):
             fix_size(array)
-        for_each(self.code, self.shape, lambda some: self.write([(x, source.at(x)) for x in some]), source.is_flat)
+        for_each(
+            self.code,
+            self.shape,
+            lambda some: self.write([(x, source.at(x)) for x in some]),
+            source.is_flat,
+        )
         return self
 
 
@@ -142,6 +150,7 @@ class Lazy(Array):
         self._known: dict[Any, Node] = {}
         self.is_free = is_free and all(x.is_free for x in sources)
         self.is_flat = keeps_places and all(x.is_flat for x in sources)
+        self.operations = self.operations.union(*(x.operations for x in sources))
         for source in sources:
             for buffer, is_own_place in source.reads.items():
                 self.reads[buffer] = keeps_places and is_own_place and self.reads.get(buffer, True)
@@ -160,7 +169,10 @@ class Elementwise(Lazy):
         def entry(position: Position) -> Node:
             return rule(*[source.at(position) for source in sources])
 
-        super().__init__(sources[0].code, shape, dtype, entry, sources, is_free=False, keeps_places=True)
+        super().__init__(
+            sources[0].code, shape, dtype, entry, sources, is_free=False, keeps_places=True
+        )
+        self.operations |= {entry}
         self._chain = [x for x in sources if isinstance(x, Elementwise)]
 
     def at(self, position: Position) -> Node:
@@ -198,7 +210,12 @@ def indexable(array: Array, most_choices: int = _UNROLLED_IN_LOOP) -> Array:
         return array
     if len(set(array.nodes())) == 1:
         return filled(array.shape, array.dtype, array.nodes()[0])
-    return array if array.size <= most_choices else stored(array)
+    if array.size <= most_choices:
+        return array
+    if array.dtype in half_precision.TYPES or not all(x.is_constant for x in array.nodes()):
+        return stored(array)
+    contents = np.array([node.number for node in array.nodes()], NUMPY_TYPES[array.dtype])
+    return Stored.constant(array.code, contents.reshape(array.shape), array.dtype)
 
 
 def fix_size(array: Array) -> None:
@@ -231,6 +248,18 @@ def for_each(
     from_axis(())
 
 
+def for_each_in_loop(code: Code, shape: Shape, body: Callable[[Position], object]) -> None:
+    """For a body that has a loop of its own, and so is not worth unrolling."""
+
+    def turn(flat: Index) -> None:
+        body(unravel(code, flat, shape))
+
+    if math.prod(shape) == 1:
+        turn(0)
+    else:
+        code.repeat(math.prod(shape), turn)
+
+
 def ravel(code: Code, position: Position, shape: Shape) -> Index:
     if (flat := code.flat_indices.get((position, shape))) is not None:
         return flat
@@ -245,7 +274,7 @@ def ravel(code: Code, position: Position, shape: Shape) -> Index:
 
 def unravel(code: Code, flat: Index, shape: Shape) -> Position:
     if isinstance(flat, int):
-        return tuple(map(int, np.unravel_index(flat, shape)))
+        return tuple(flat // math.prod(shape[k + 1 :]) % n for k, n in enumerate(shape))
     position: list[Index] = []
     for axis, length in enumerate(shape):
         index = flat.view("u32") / math.prod(shape[axis + 1 :])

@@ -53,7 +53,9 @@ class Buffers:
         for k, (leaf, like) in enumerate(zip(leaves, traced.arguments, strict=True)):
             # The code trusts these shapes, and a wrong one would corrupt memory.
             if np.shape(leaf) != (like.shape if k < traced.shared else (self.runs, *like.shape)):
-                raise ValueError(f"argument {k} has shape {np.shape(leaf)}, but was traced as {like}")
+                raise ValueError(
+                    f"argument {k} has shape {np.shape(leaf)}, but was traced as {like}"
+                )
             is_state = k >= len(leaves) - traced.donated
             self.arrays.append(np.require(leaf, like.dtype, "CAW" if is_state else "CA"))
         self._results = list(map(raw_shape, jax.tree.leaves(traced.results)))
@@ -68,7 +70,9 @@ class Buffers:
 
     def results(self) -> Any:
         pairs = zip(self._kernel.results, self._results, strict=True)
-        return self._traced.unflatten([self.arrays[k].reshape(self.runs, *x.shape) for k, x in pairs])
+        return self._traced.unflatten(
+            [self.arrays[k].reshape(self.runs, *x.shape) for k, x in pairs]
+        )
 
 
 _BY_PROGRAM: Recent[list[Kernel]] = Recent()
@@ -125,7 +129,9 @@ def optimised(
     options = llvm.create_pipeline_tuning_options(speed_level=2)
     options.loop_unrolling, options.slp_vectorization = False, False
     builder = llvm.create_pass_builder(machine, options)
-    passes = builder.getModulePassManager() if is_thorough else llvm.create_new_module_pass_manager()
+    passes = (
+        builder.getModulePassManager() if is_thorough else llvm.create_new_module_pass_manager()
+    )
     if not is_thorough:
         passes.add_sroa_pass()
     passes.run(module, builder)

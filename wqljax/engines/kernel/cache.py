@@ -38,7 +38,7 @@ def cached(digest: str, make: Callable[[], bytes]) -> bytes:
     try:
         # What is there gets executed, so it is the user's alone.
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_whole(folder() / f"{digest}{_SUFFIX}", _seal(digest, content) + content)
+        write_whole(folder() / f"{digest}{_SUFFIX}", _seal(digest, content) + content, sync=False)
         _trim()
     except (OSError, RuntimeError) as error:
         _warn_once(getattr(error, "strerror", None) or str(error))

@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import functools
+import itertools
 import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -11,10 +12,8 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from wqljax.engines.kernel import UnsupportedError, build
-from wqljax.engines.kernel.arrays import UNROLLED
 from wqljax.engines.kernel.llvm_ir import Module
-from wqljax.engines.kernel.scalars import Loop
-from wqljax.engines.kernel.schedule import Schedule, blocks_in
+from wqljax.engines.kernel.schedule import Schedule, share_in_table_loops
 from wqljax.engines.kernel.stablehlo import MOST_ENTRIES
 from wqljax.engines.processors import cpu_threads
 from wqljax.engines.tracing import Traced
@@ -23,9 +22,12 @@ _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64,
 # A full vector of runs takes about as long as this many runs one at a time.
 _FEWEST_RUNS_IN_LANES = 4
 _MOST_SCRATCH_BYTES_IN_LANES = 2**28
+# Shares of a program's work that are in loops over long arrays.
+_SHARE_WORTH_VECTORISING, _MOST_DIVERGING_SHARE = 0.25, 0.5
 # More than one, so that a slow core or a slow run holds up little.
 _TASKS_PER_THREAD = 4
 _CACHE_LINE = 64
+_LIBRARY_NUMBERS = itertools.count()
 
 # How to make a thread treat subnormal numbers as 0, and how to undo it.
 _FLUSHING = {
@@ -58,7 +60,9 @@ class Cpu:
 
     def machine(self) -> llvm.TargetMachine:
         options: Any = {"opt": 2 * self.is_hot, "reloc": "pic", "codemodel": "small", "jit": True}
-        return build.llvm_target(self.triple).create_target_machine(self.name, self.features, **options)
+        return build.llvm_target(self.triple).create_target_machine(
+            self.name, self.features, **options
+        )
 
     def emit(self, schedule: Schedule) -> bytes:
         return self.machine().emit_object(self.module(schedule))
@@ -66,9 +70,17 @@ class Cpu:
     def module(self, schedule: Schedule) -> llvm.ModuleRef:
         """Both entry points at once, so that no number of runs needs new code."""
         machine, context = self.machine(), llvm.create_context()
-        is_thorough = self.is_hot and _has_long_loops(schedule)
-        module = build.optimised(self._text(schedule, "alone", 1), machine, context, is_thorough=is_thorough)
-        if self.is_hot and self.width > 1:
+        is_thorough = self.is_hot and share_in_table_loops(schedule) > _SHARE_WORTH_VECTORISING
+        module = build.optimised(
+            self._text(schedule, "alone", 1), machine, context, is_thorough=is_thorough
+        )
+        # A lane that needs no pass over its table would wait for those that do. Alone, a run has
+        # the vector unit for that pass.
+        if (
+            self.is_hot
+            and self.width > 1
+            and share_in_table_loops(schedule, diverging=True) < _MOST_DIVERGING_SHARE
+        ):
             text = self._text(schedule, "in_lanes", self.width)
             module.link_in(build.optimised(text, machine, context, is_thorough=False))
         return module
@@ -113,14 +125,15 @@ class CpuKernel:
 
     def __init__(self, traced: Traced, target: Cpu) -> None:
         self._traced, self._kernel = traced, build.kernel_for(traced, target)
-        self._loaded, self._width = _load(self._kernel), target.width
+        self._width = target.width if b"in_lanes" in self._kernel.code else 1
+        self._loaded = _load(self._kernel, ("alone", "in_lanes")[: 1 + (self._width > 1)])
         self.workers = cpu_threads()
 
     def __call__(self, shared: Any, run: Any, state: Any, /) -> Any:
         buffers = build.Buffers(self._kernel, self._traced, (shared, run, state))
         table = buffers.table([x.ctypes.data for x in buffers.arrays])
         width = self._width if self._suits_lanes(buffers) else 1
-        entry = _ENTRY(self._loaded.get_function_address("alone" if width == 1 else "in_lanes"))
+        entry = _ENTRY(self._loaded["alone" if width == 1 else "in_lanes"])
         size = width * math.ceil(buffers.runs / (width * self.workers * _TASKS_PER_THREAD))
 
         # It holds the arrays and the code, which must outlive a call that Ctrl-C has left.
@@ -139,23 +152,22 @@ class CpuKernel:
     def _suits_lanes(self, buffers: build.Buffers) -> bool:
         own = buffers.arrays[self._traced.shared :]
         return (
-            bool(self._loaded.get_function_address("in_lanes"))
-            and buffers.runs > (_FEWEST_RUNS_IN_LANES - 1) * self.workers
+            buffers.runs > (_FEWEST_RUNS_IN_LANES - 1) * self.workers
             and self._width * self._kernel.scratch_bytes <= _MOST_SCRATCH_BYTES_IN_LANES
             and self._width * max(x.size for x in own) // buffers.runs <= MOST_ENTRIES
         )
 
 
-def _has_long_loops(schedule: Schedule) -> bool:
-    """Whether the work of a step includes a pass over a table."""
-    inner = (block.owner for block in blocks_in(schedule.root) if block.loop_depth > 2)
-    return any(isinstance(loop, Loop) and loop.turns for loop in inner)
-
-
 @functools.lru_cache(maxsize=256)
-def _load(kernel: build.Kernel) -> llvm.ExecutionEngine:
-    # This memory manager keeps code and constants within reach of 32-bit offsets.
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), host().machine(), use_lmm=True)
-    engine.add_object_file(llvm.ObjectFileRef.from_data(kernel.code))
-    engine.finalize_object()
-    return engine
+def _load(kernel: build.Kernel, names: tuple[str, ...]) -> llvm.ResourceTracker:
+    """The addresses of these entry points, which stay valid while the result is held."""
+    library = llvm.JITLibraryBuilder().add_object_img(kernel.code).add_current_process()
+    for name in names:
+        library.export_symbol(name)
+    return library.link(_linker(), f"kernel-{next(_LIBRARY_NUMBERS)}")
+
+
+@functools.cache
+def _linker() -> llvm.LLJIT:
+    # Unlike the default, JITLink keeps code and constants within reach of 32-bit offsets.
+    return llvm.create_lljit_compiler(host().machine(), use_jit_link=True)

@@ -35,7 +35,7 @@ def exp(x: Node) -> Node:
 
 
 def expm1(x: Node) -> Node:
-    return where(abs(x) < 0.4, _expm1_near_0(x), exp(x) - 1)
+    return with_sign_of(x, where(abs(x) < 0.4, _expm1_near_0(x), exp(x) - 1))
 
 
 def _expm1_near_0(x: Node) -> Node:

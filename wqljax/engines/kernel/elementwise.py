@@ -73,7 +73,7 @@ def _extreme(name: str) -> Rule:
             return a.code.apply(name, a, b)
         a, b = (b, a) if a.is_constant else (a, b)
         found, bits = where(beats(b, a), b, a), f"u{BITS[a.dtype]}"
-        if b.is_constant and 0 < abs(np.uint64(b.value).view(np.float64)) <= math.inf:
+        if b.is_constant and abs(b.number) > 0:
             return found
         tied = on_bits(a.view(bits), b.view(bits)).view(a.dtype)
         return where(b.ne(b), b, where(a.eq(b), tied, found))

@@ -4,13 +4,15 @@ Every index is clamped before it reaches memory, also where the operation then d
 """
 
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from wqljax.engines.kernel import half_precision
 from wqljax.engines.kernel.arrays import (
+    UNROLLED,
     Array,
     Lazy,
     Position,
@@ -45,7 +47,7 @@ def constant(code: Code, operation: Operation) -> Array:
     contents, dtype = operation.attributes["value"], operation.results[0].dtype
     if contents.size and not any(contents.strides):
         return filled(contents.shape, dtype, code.constant(node_type(dtype), contents.flat[0]))
-    if contents.size > 2 * _MOST_CHOICES:
+    if contents.size > UNROLLED:
         return Stored.constant(code, contents, dtype)
     nodes = [code.constant(node_type(dtype), x) for x in contents.flat]
     return Unrolled(code, contents.shape, dtype, nodes)
@@ -53,7 +55,9 @@ def constant(code: Code, operation: Operation) -> Array:
 
 def iota(code: Code, operation: Operation) -> Array:
     axis, (result,) = operation.attributes["iota_dimension"], operation.results
-    return Lazy(code, result.shape, result.dtype, lambda at: convert(code.index(at[axis]), result.dtype))
+    return Lazy(
+        code, result.shape, result.dtype, lambda at: convert(code.index(at[axis]), result.dtype)
+    )
 
 
 def _broadcast(operation: Operation, x: Array) -> Array:
@@ -106,21 +110,19 @@ def _slice(operation: Operation, x: Array) -> Array:
     return _view(operation, entry, x)
 
 
-def _concatenate(operation: Operation, *parts: Array) -> Array:
-    axis, parts = operation.attributes["dimension"], tuple(x for x in parts if x.size)
-    firsts = list(itertools.accumulate((x.shape[axis] for x in parts), initial=0))
-
-    def entry(at: Position) -> Node:
-        index, found = at[axis], None
-        for first, part in zip(firsts, parts, strict=False):
-            if isinstance(index, int) and not 0 <= index - first < part.shape[axis]:
-                continue
-            node = part.at(replaced(at, axis, clamped(index - first, part.shape[axis] - 1)))
-            found = node if found is None else where(part.code.index(index) >= first, node, found)
-        assert found is not None
-        return found
-
-    return _view(operation, entry, *parts, is_free=False)
+def concatenate(operation: Operation, *parts: Array) -> Array:
+    """Part by part, since one loop over the result would compute every part at every entry."""
+    axis, (result,), code = operation.attributes["dimension"], operation.results, parts[0].code
+    if result.size <= UNROLLED:
+        grids = [np.array(x.nodes(), object).reshape(x.shape) for x in parts]
+        return Unrolled(
+            code, result.shape, result.dtype, np.concatenate(grids, axis).ravel().tolist()
+        )
+    target, first = Stored.blank(code, result.shape, result.dtype), 0
+    for part in parts:
+        _write_at(target, replaced((0,) * len(part.shape), axis, first), part)
+        first += part.shape[axis]
+    return target
 
 
 def padded(x: Array, fill: Node, at: Position, lows: Sequence[int], steps: Sequence[int]) -> Node:
@@ -131,7 +133,11 @@ def padded(x: Array, fill: Node, at: Position, lows: Sequence[int], steps: Seque
         inside &= (index >= 0) & (index <= (length - 1) * step)
         inside &= (index % step).eq(0) if step > 1 else True
         source.append(clamped(index / step, length - 1))
-    return fill if inside.is_constant and not inside.value else where(inside, x.at(tuple(source)), fill)
+    return (
+        fill
+        if inside.is_constant and not inside.value
+        else where(inside, x.at(tuple(source)), fill)
+    )
 
 
 def _pad(operation: Operation, x: Array, fill: Array) -> Array:
@@ -174,7 +180,9 @@ class _Windows:
 
     def __init__(self, numbers: dict[str, Any], names: str, indices: Array, rank: int) -> None:
         lists = [numbers.get(name, []) for name in (*names.split(), "index_vector_dim")]
-        self._window_axes, dropped, self._indexed, self._batches, self._index_batches, vector = lists
+        self._window_axes, dropped, self._indexed, self._batches, self._index_batches, vector = (
+            lists
+        )
         self._indices, self._vector_axis, self._rank = indices, (vector or [0])[0], rank
         self._spanned = [k for k in range(rank) if k not in (*dropped, *self._batches)]
 
@@ -184,14 +192,19 @@ class _Windows:
 
     def locate(self, at: Position) -> tuple[dict[int, Node], Position]:
         """For an entry of the windows: its window's start on each indexed axis, and its offset."""
-        batch, vector = [i for k, i in enumerate(at) if k not in self._window_axes], self._vector_axis
+        batch, vector = (
+            [i for k, i in enumerate(at) if k not in self._window_axes],
+            self._vector_axis,
+        )
         has_vector = vector < len(self._indices.shape)
 
         def in_indices(k: int) -> Position:
             return (*batch[:vector], k, *batch[vector:]) if has_vector else tuple(batch)
 
         offsets = dict(zip(self._spanned, (at[k] for k in self._window_axes), strict=True))
-        offsets.update(zip(self._batches, (in_indices(0)[k] for k in self._index_batches), strict=True))
+        offsets.update(
+            zip(self._batches, (in_indices(0)[k] for k in self._index_batches), strict=True)
+        )
         starts = {axis: self._indices.at(in_indices(k)) for k, axis in enumerate(self._indexed)}
         return starts, tuple(offsets.get(axis, 0) for axis in range(self._rank))
 
@@ -220,21 +233,28 @@ def _gather(operation: Operation, x: Array, indices: Array) -> Array:
 
 def update_slice(target: Array, update: Array, starts: Sequence[Array]) -> Array:
     """A stored `target` is overwritten."""
-    code, corner = target.code, _corner(target, update.shape, starts)
+    corner = _corner(target, update.shape, starts)
     if not isinstance(target, Stored):
         for at in positions(update.shape):
             target = _with_entry(target, _shifted(corner, at), update.at(at))
         return target
-
-    def write(some: list[Position]) -> None:
-        target.write([(_shifted(corner, at), update.at(at)) for at in some])
-
-    for_each(code, update.shape, write)
+    _write_at(target, corner, update)
     return target
 
 
+def _write_at(target: Stored, corner: Position, update: Array) -> None:
+    def write(some: list[Position]) -> None:
+        target.write([(_shifted(corner, at), update.at(at)) for at in some])
+
+    for_each(target.code, update.shape, write)
+
+
 def scatter(
-    operation: Operation, targets: list[Array], indices: Array, updates: list[Array], combine: Combine
+    operation: Operation,
+    targets: list[Array],
+    indices: Array,
+    updates: list[Array],
+    combine: Combine,
 ) -> list[Array]:
     """Updates are applied in order, and a window that does not fit is skipped."""
     code, shape, targets = indices.code, targets[0].shape, list(targets)
@@ -291,7 +311,6 @@ def replaced(at: Position, axis: int, index: Index) -> Position:
 VIEWS: dict[str, Callable[..., Array]] = {
     "bitcast_convert": _bitcast,
     "broadcast_in_dim": _broadcast,
-    "concatenate": _concatenate,
     "dynamic_slice": _dynamic_slice,
     "gather": _gather,
     "pad": _pad,

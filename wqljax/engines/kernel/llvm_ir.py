@@ -43,7 +43,7 @@ class Module:
         """Its arguments are those that `llvm_memory.Memory` describes."""
         text, pointer = Text(width, self._schedule.varying, self.declarations), f"ptr {self._space}"
         memory = llvm_memory.Memory(text, self._schedule, group, pointer)
-        _Printer(text, memory, self._schedule.live).block(self._schedule.root, None)
+        _Printer(text, memory, self._schedule).block(self._schedule.root, None)
         self.functions.append(
             f"define internal void @{name}({pointer} %table, i64 %first, i64 %runs, "
             f"{pointer} %scratch, i64 %member) nounwind {FLUSHING} {attributes} "
@@ -59,8 +59,9 @@ class Module:
 class _Printer:
     """Carries and results pass through stack slots, which LLVM turns into registers."""
 
-    def __init__(self, text: Text, memory: llvm_memory.Memory, live: set[Node]) -> None:
-        self._text, self._memory, self._live = text, memory, live
+    def __init__(self, text: Text, memory: llvm_memory.Memory, schedule: Schedule) -> None:
+        self._text, self._memory, self._live = text, memory, schedule.live
+        self._invariant = schedule.invariant
         self._mask_type = f"<{text.width} x i1>"
 
     def block(self, block: Block, mask: str | None) -> None:
@@ -74,7 +75,7 @@ class _Printer:
         for item in items:
             if isinstance(item, Node):
                 if item.op != "load":
-                    self._text.define(item, self._compute(item))
+                    self._text.define(item, self._hidden(item, self._compute(item)))
                 elif loads := rows.pop((item.args, item.value.buffer, item.value.version), None):
                     self._memory.load(loads)
             elif isinstance(item, Store):
@@ -104,6 +105,15 @@ class _Printer:
         name = _INTRINSICS[op][family] if op in _INTRINSICS else op
         arguments = [(kind, value) for value in values] + [("i1", "false")] * (op == "ctlz")
         return text.call(kind, f"{name}.{mangled(element_type(source), lanes)}", *arguments)
+
+    def _hidden(self, node: Node, name: str) -> str:
+        """A random key is a sum of dozens of terms. If a loop adds its counter to one, LLVM spends
+        seconds on ways to regroup them, unless it cannot see where the key came from.
+        """
+        is_sum = node.op == "add" and node.dtype == "u32" and node not in self._text.varying
+        if is_sum and node in self._invariant:
+            return self._text.let(f'call i32 asm "", "=r,0"(i32 {name}) nounwind memory(none)')
+        return name
 
     def _loop(self, loop: Loop, mask: str | None) -> None:
         text, condition = self._text, loop.exit.condition
@@ -186,7 +196,9 @@ class _Printer:
 
     def _read(self, slots: dict[int, str], nodes: Sequence[Node]) -> None:
         for k, slot in slots.items():
-            self._text.define(nodes[k], self._text.let(f"load {self._text.type_of(nodes[k])}, ptr {slot}"))
+            self._text.define(
+                nodes[k], self._text.let(f"load {self._text.type_of(nodes[k])}, ptr {slot}")
+            )
 
 
 def _conversion(source: str, target: str) -> str:

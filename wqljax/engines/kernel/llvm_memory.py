@@ -33,7 +33,9 @@ def constant_arrays(schedule: Schedule, space: str) -> list[str]:
         assert buffer.contents is not None
         content = buffer.contents.tobytes()
         escaped = "\\" + content.hex("\\")
-        lines.append(f'@c{k} = private {space} constant [{len(content)} x i8] c"{escaped}", align 16')
+        lines.append(
+            f'@c{k} = private {space} constant [{len(content)} x i8] c"{escaped}", align 16'
+        )
     return lines
 
 
@@ -119,7 +121,9 @@ class Memory:
         if buffer.kind == "constant":
             return f"@c{self._schedule.constants.index(buffer)}"
         if buffer.kind == "scratch":
-            start = let(f"getelementptr i8, {pointer} %scratch, i64 {self._offsets[buffer] * self._group}")
+            start = let(
+                f"getelementptr i8, {pointer} %scratch, i64 {self._offsets[buffer] * self._group}"
+            )
             return let(f"getelementptr {_stored_type(buffer)}, {pointer} {start}, i64 %member")
         start = let(f"inttoptr i64 {self._field(buffer, 0)} to {pointer}")
         if buffer.kind == "shared":
@@ -134,7 +138,9 @@ class Memory:
         left = text.let_first(f"trunc i64 {text.let_first('sub i64 %runs, %first')} to i32")
         last = text.splat("i32", text.let_first(f"sub i32 {left}, 1"))
         is_real = text.let_first(f"icmp ult {kind} {counting}, {last}")
-        lanes = text.let_first(f"select <{self._width} x i1> {is_real}, {kind} {counting}, {kind} {last}")
+        lanes = text.let_first(
+            f"select <{self._width} x i1> {is_real}, {kind} {counting}, {kind} {last}"
+        )
         return text.let_first(f"mul {kind} {lanes}, {text.splat('i32', self._size(buffer))}")
 
     def _stride(self, buffer: Buffer) -> int:
@@ -145,7 +151,9 @@ class Memory:
         text, address = self._text, self._start(buffer)
         entry = f"[{self._stride(buffer)} x {_stored_type(buffer)}]"
         if base is not None:
-            address = text.let(f"getelementptr {entry}, {self._pointer} {address}, i32 {text.value(base)}")
+            address = text.let(
+                f"getelementptr {entry}, {self._pointer} {address}, i32 {text.value(base)}"
+            )
         if offset:
             address = text.let(f"getelementptr {entry}, {self._pointer} {address}, i32 {offset}")
         return address
@@ -166,7 +174,9 @@ class Memory:
 
     def _pointers(self, buffer: Buffer, indices: str, offset: int) -> tuple[str, str]:
         start = f"{_stored_type(buffer)}, ptr {self._address(buffer, None, offset)}"
-        return f"<{self._width} x ptr>", self._text.let(f"getelementptr {start}, {self._indices} {indices}")
+        return f"<{self._width} x ptr>", self._text.let(
+            f"getelementptr {start}, {self._indices} {indices}"
+        )
 
     def _has_rows(self, buffer: Buffer) -> bool:
         """Whether a lane's neighbouring entries can be moved as one."""
@@ -185,24 +195,49 @@ class Memory:
                 first, starts = min(offset, wanted[-1] - 3), starts or self._each_lane(indices)
                 found.update(enumerate(self._load_rows(buffer, starts, first), first))
             elif near > 1 and offset + 1 in wanted:
-                kind, pairs = f"<{2 * width} x {element}>", self._gather(buffer, indices, offset, "i64")
+                kind, pairs = (
+                    f"<{2 * width} x {element}>",
+                    self._gather(self._pointers(buffer, indices, offset), "i64"),
+                )
                 both = text.let(f"bitcast <{width} x i64> {pairs} to {kind}")
                 for k in (0, 1):
-                    found[offset + k] = text.shuffle(kind, both, "poison", [*range(k, 2 * width, 2)])
+                    found[offset + k] = text.shuffle(
+                        kind, both, "poison", [*range(k, 2 * width, 2)]
+                    )
+            elif item_bytes(buffer) < 4:
+                found[offset] = self._gather_narrow(buffer, indices, offset)
             else:
-                found[offset] = self._gather(buffer, indices, offset, element)
+                found[offset] = self._gather(self._pointers(buffer, indices, offset), element)
         return found
 
-    def _gather(self, buffer: Buffer, indices: str, offset: int, element: str) -> str:
+    def _gather(self, pointers: tuple[str, str], element: str) -> str:
         kind = vector_type(element, self._width)
         return self._text.call(
             kind,
             f"masked.gather.{mangled(element, self._width)}.v{self._width}p0",
-            self._pointers(buffer, indices, offset),
-            ("i32", str(item_bytes(buffer))),
+            pointers,
+            ("i32", "4"),
             (f"<{self._width} x i1>", "splat (i1 true)"),
             (kind, "poison"),
         )
+
+    def _gather_narrow(self, buffer: Buffer, indices: str, offset: int) -> str:
+        """No CPU gathers bytes, so read the aligned word around each, which is in the same page."""
+        text, kind, size = self._text, self._indices, item_bytes(buffer)
+        address = text.let_first(f"ptrtoint ptr {self._start(buffer)} to i64")
+        start = text.let_first(f"inttoptr i64 {text.let_first(f'and i64 {address}, -4')} to ptr")
+        past = text.let_first(f"and i32 {text.let_first(f'trunc i64 {address} to i32')}, 3")
+        past = text.let_first(f"add i32 {past}, {offset * self._stride(buffer) * size}")
+        past = text.splat("i32", past)
+        place = text.let(
+            f"add {kind} {text.let(f'mul {kind} {indices}, splat (i32 {size})')}, {past}"
+        )
+        word = text.let(f"lshr {kind} {place}, splat (i32 2)")
+        pointers = text.let(f"getelementptr i32, ptr {start}, {kind} {word}")
+        found = self._gather((f"<{self._width} x ptr>", pointers), "i32")
+        byte = text.let(f"and {kind} {place}, splat (i32 3)")
+        found = text.let(f"lshr {kind} {found}, {text.let(f'shl {kind} {byte}, splat (i32 3)')}")
+        return text.let(f"trunc {kind} {found} to {vector_type(_stored_type(buffer), self._width)}")
 
     def _each_lane(self, indices: str) -> list[str]:
         """Through memory, which is quicker than taking lanes out of a register."""

@@ -95,7 +95,9 @@ class Text:
             self._splats[node] = self.splat(element_type(node.dtype), name, self._lines, line)
         return self._splats[node]
 
-    def splat(self, element: str, name: str, lines: list[str] | None = None, after: int = -1) -> str:
+    def splat(
+        self, element: str, name: str, lines: list[str] | None = None, after: int = -1
+    ) -> str:
         """A vector of the scalar. It is made after that one of `lines`; by default, at the entry."""
         kind, made = vector_type(element, self.width), f"%v{next(self._numbers)}"
         (lines or self._entry)[after] += (

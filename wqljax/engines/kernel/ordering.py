@@ -21,6 +21,7 @@ class Order:
     steps: list[tuple[Operation, set[Value]]]
     # Large results that would be computed too often if they were left to their readers.
     kept: set[Value]
+    needed: set[Value]
 
 
 def order_of(region: Region) -> Order:
@@ -30,7 +31,7 @@ def order_of(region: Region) -> Order:
         inputs = operation.inputs
         steps.append((operation, {*inputs, *operation.results} - needed))
         needed.update(inputs)
-    return Order(steps[::-1], _kept(operations, region.results))
+    return Order(steps[::-1], _kept(operations, region.results), needed)
 
 
 def _overwritten(operation: Operation) -> list[Value]:
@@ -79,8 +80,9 @@ def _kept(operations: list[Operation], returned: list[Value]) -> set[Value]:
         onward: set[Any] = set()
         for result in operation.results:
             loops = uses[result] - {_UNROLLED_READER}
-            most = 1 if result in returned else 2
-            if result.size > UNROLLED and (_REPEATED in loops or len(loops) > most):
+            # What is returned gets stored anyway.
+            is_shared = len(uses[result]) > 1 if result in returned else len(loops) > 2
+            if result.size > UNROLLED and (_REPEATED in loops or is_shared):
                 kept.add(result)
             onward |= {result} if result in kept else uses[result]
         for k, value in enumerate(operation.inputs):
@@ -92,7 +94,9 @@ def _kept(operations: list[Operation], returned: list[Value]) -> set[Value]:
 def _uses_by(operation: Operation, k: int, onward: set[Any]) -> set[Any]:
     """The loops in which the operation's k-th input is read, given those that read its results."""
     name, size, given = operation.name, operation.results[0].size, operation.inputs[k].size
-    if name in ("dot_general", "case") or k >= len(operation.operands):
+    if name in ("dot_general", "reduce_window", "triangular_solve", "case") or k >= len(
+        operation.operands
+    ):
         return {_REPEATED}
     if name in ("broadcast_in_dim", "gather") and size > given:
         return {_REPEATED}

@@ -15,16 +15,15 @@ from wqljax.engines.kernel.arrays import (
     Shape,
     Stored,
     Unrolled,
-    for_each,
+    for_each_in_loop,
     indexable,
     positions,
-    stored,
     unravel,
 )
 from wqljax.engines.kernel.elementwise import add, convert
 from wqljax.engines.kernel.half_precision import node_type, rounded_to
 from wqljax.engines.kernel.indexing import Combine, padded, replaced
-from wqljax.engines.kernel.scalars import Code, Index, Node, where
+from wqljax.engines.kernel.scalars import Index, Node, where
 from wqljax.engines.kernel.stablehlo import Operation
 
 # Given a result's position and a term's, the term of each result.
@@ -76,27 +75,20 @@ def _fold(
 
     targets = [Stored.blank(code, shape, x.dtype) for x in results]
 
-    def write(some: list[Position]) -> None:
-        for at in some:
-            totals = code.repeat(count, lambda i, *x, at=at: step(x, at, unravel(code, i, extent)), initial)
-            for k, target in enumerate(targets):
-                target.write([(at, finished(totals[k], k))])
+    def write(at: Position) -> None:
+        totals = code.repeat(count, lambda i, *x: step(x, at, unravel(code, i, extent)), initial)
+        for k, target in enumerate(targets):
+            target.write([(at, finished(totals[k], k))])
 
-    _for_each_line(code, shape, write)
+    for_each_in_loop(code, shape, write)
     return list(targets)
-
-
-def _for_each_line(code: Code, shape: Shape, body: Callable[[list[Position]], None]) -> None:
-    """As `for_each`, for a body that is a loop itself and so is not worth unrolling."""
-    if math.prod(shape) <= 1:
-        body(positions(shape))
-    else:
-        code.repeat(math.prod(shape), lambda i: body([unravel(code, i, shape)]))
 
 
 def _is_sum(operation: Operation) -> bool:
     (region,) = operation.regions
-    return [(x.name, set(x.operands)) for x in region.operations] == [("add", set(region.arguments))]
+    return [(x.name, set(x.operands)) for x in region.operations] == [
+        ("add", set(region.arguments))
+    ]
 
 
 def _merged(rank: int, *parts: tuple[Sequence[int], Position], rest: Position) -> Position:
@@ -117,7 +109,9 @@ def _reduce(operation: Operation, operands: list[Array], combine: Combine) -> li
         return [x.at(_merged(len(shape), (axes, term), rest=at)) for x in sources]
 
     initial = [x.at(()) for x in operands[count:]]
-    return _fold(operation, sources, extent, initial, terms, None if _is_sum(operation) else combine)
+    return _fold(
+        operation, sources, extent, initial, terms, None if _is_sum(operation) else combine
+    )
 
 
 def _dot(operation: Operation, operands: list[Array], _: Combine) -> list[Array]:
@@ -134,7 +128,9 @@ def _dot(operation: Operation, operands: list[Array], _: Combine) -> list[Array]
     def terms(at: Position, term: Position) -> list[Node]:
         left, right = (
             x.at(_merged(len(x.shape), (batches[k], at[:shared]), (contracted[k], term), rest=own))
-            for k, (x, own) in enumerate(zip(operands, (at[shared:left_end], at[left_end:]), strict=True))
+            for k, (x, own) in enumerate(
+                zip(operands, (at[shared:left_end], at[left_end:]), strict=True)
+            )
         )
         return [convert(left, dtype) * convert(right, dtype)]
 
@@ -154,14 +150,22 @@ def _reduce_window(operation: Operation, operands: list[Array], combine: Combine
     for axis, length in enumerate(shape):
         is_line = window == replaced((1,) * len(shape), axis, length)
         is_plain = operation.results[0].shape == shape and set(strides + gaps + steps) == {1}
-        if count == 1 and is_line and is_plain and sum(map(any, padding)) == 1 and 0 in padding[axis]:
+        if (
+            count == 1
+            and is_line
+            and is_plain
+            and sum(map(any, padding)) == 1
+            and 0 in padding[axis]
+        ):
             return [_cumulative(operands[0], axis, padding[axis][0] == 0, initial[0], how)]
 
     sources, lows = list(map(indexable, operands[:count])), [low for low, _ in padding]
 
     def terms(at: Position, term: Position) -> list[Node]:
         place = tuple(i * s + j * g for i, s, j, g in zip(at, strides, term, gaps, strict=True))
-        return [padded(x, fill, place, lows, steps) for x, fill in zip(sources, initial, strict=True)]
+        return [
+            padded(x, fill, place, lows, steps) for x, fill in zip(sources, initial, strict=True)
+        ]
 
     return _fold(operation, sources, window, initial, terms, how)
 
@@ -196,11 +200,9 @@ def _cumulative(x: Array, axis: int, backward: bool, first: Node, combine: Combi
         target.write([(at, entry)])
         return [total]
 
-    def along(some: list[Position]) -> None:
-        for line in some:
-            code.repeat(length, functools.partial(write, line), [first])
-
-    _for_each_line(code, lines, along)
+    for_each_in_loop(
+        code, lines, lambda line: code.repeat(length, functools.partial(write, line), [first])
+    )
     return target
 
 
@@ -223,7 +225,10 @@ def _sort(operation: Operation, operands: list[Array], compare: Combine) -> list
                 swaps = precedes(b, a)
                 rows[here], rows[there] = _chosen(swaps, b, a), _chosen(swaps, a, b)
         columns = zip(*rows.values(), strict=True)
-        return [Unrolled(code, shape, x.dtype, nodes) for x, nodes in zip(operands, columns, strict=True)]
+        return [
+            Unrolled(code, shape, x.dtype, nodes)
+            for x, nodes in zip(operands, columns, strict=True)
+        ]
 
     ordered = [Stored.blank(code, shape, x.dtype).fill(x) for x in operands]
     before = [Stored.blank(code, shape, x.dtype) for x in operands]
@@ -233,7 +238,9 @@ def _sort(operation: Operation, operands: list[Array], compare: Combine) -> list
         start = k & -(2 * run)
         taken = where(k.eq(start), 0, taken)
         left, right = start + taken, k + run - taken
-        a, b = ([x.at(replaced(line, axis, i.min(length - 1))) for x in before] for i in (left, right))
+        a, b = (
+            [x.at(replaced(line, axis, i.min(length - 1))) for x in before] for i in (left, right)
+        )
         has_right = right < (start + 2 * run).min(length)
         takes_right = (taken >= run) | (has_right & precedes(b, a))
         for target, node in zip(ordered, _chosen(takes_right, b, a), strict=True):
@@ -241,13 +248,12 @@ def _sort(operation: Operation, operands: list[Array], compare: Combine) -> list
         return [taken + (~takes_right).to("index")]
 
     def merge_all(_: Node, run: Node) -> list[Node]:
-        def along(some: list[Position]) -> None:
-            for line in some:
-                code.repeat(length, functools.partial(merge, line, run), [code.index(0)])
+        def along(line: Position) -> None:
+            code.repeat(length, functools.partial(merge, line, run), [code.index(0)])
 
         for old, new in zip(before, ordered, strict=True):
             old.fill(new)
-        _for_each_line(code, lines, along)
+        for_each_in_loop(code, lines, along)
         return [2 * run]
 
     code.repeat((length - 1).bit_length(), merge_all, [code.index(1)])

@@ -121,6 +121,11 @@ class Node:
     def is_constant(self) -> bool:
         return self.op == "constant"
 
+    @property
+    def number(self) -> Any:
+        """Of a constant."""
+        return np.uint64(self.value).view(np.float64) if self.is_float else self.value
+
     def apply(self, op: str) -> "Node":
         return self.code.apply(op, self)
 
@@ -133,6 +138,8 @@ class Node:
             return self
         if dtype == "bool":
             return self.ne(0)
+        if self.is_constant and dtype[0] == "f" and not self.is_float and BITS[self.dtype] <= 32:
+            return self.code.constant(dtype, self.value)
         if not self.is_float and dtype[0] != "f" and BITS[dtype] == BITS[self.dtype]:
             return self.view(dtype)
         return self.code.apply("convert", self, dtype=dtype)

@@ -4,7 +4,8 @@ import collections
 import dataclasses
 from collections.abc import Iterator
 
-from wqljax.engines.kernel.scalars import Block, Branch, Buffer, Code, Exit, Loop, Node, Store
+from wqljax.engines.kernel.arrays import UNROLLED
+from wqljax.engines.kernel.scalars import Block, Branch, Buffer, Code, Loop, Node, Store
 from wqljax.engines.kernel.translate import Program
 
 # A guess at the turns of a loop whose bound is not a constant.
@@ -24,39 +25,43 @@ class Schedule:
     live: set[Node]
     # The nodes that may differ between runs.
     varying: set[Node]
+    # Those that a loop reads from outside it.
+    invariant: set[Node]
 
 
 def schedule(program: Program) -> Schedule:
     code, buffers = program.code, list(dict.fromkeys(program.arguments + program.results))
     results = list(map(buffers.index, program.results))
-    live, varying = _analysed(code, program.results)
+    live, varying, invariant = _analysed(code, program.results)
     if moved := _worth_moving(code.root, varying):
         for k, buffer in enumerate(buffers):
             if buffer in moved:
-                buffers[k] = _move_to_scratch(code, buffer, k < len(program.arguments), k in results)
-        live, varying = _analysed(code, [buffers[k] for k in results])
+                buffers[k] = _move_to_scratch(
+                    code, buffer, k < len(program.arguments), k in results
+                )
+        live, varying, invariant = _analysed(code, [buffers[k] for k in results])
     used = dict.fromkeys(buffer for buffer, *_ in _accesses(code.root))
     scratch, constants = ([x for x in used if x.kind == kind] for kind in ("scratch", "constant"))
-    return Schedule(code.root, buffers, results, scratch, constants, live, varying)
+    return Schedule(code.root, buffers, results, scratch, constants, live, varying, invariant)
 
 
-def blocks_in(block: Block) -> Iterator[Block]:
+def _blocks_in(block: Block) -> Iterator[Block]:
     yield block
     for statement in block.statements:
         if isinstance(statement, Loop):
-            yield from blocks_in(statement.block)
+            yield from _blocks_in(statement.block)
         elif isinstance(statement, Branch):
             for arm in statement.arms:
-                yield from blocks_in(arm.block)
+                yield from _blocks_in(arm.block)
 
 
-def _analysed(code: Code, results: list[Buffer]) -> tuple[set[Node], set[Node]]:
+def _analysed(code: Code, results: list[Buffer]) -> tuple[set[Node], ...]:
     readers = _keep_what_is_needed(code.root, results)
     nodes = sorted(readers, key=lambda node: node.order)
-    _place(nodes, readers)
-    for block in blocks_in(code.root):
+    invariant = _place(nodes, readers)
+    for block in _blocks_in(code.root):
         block.body.sort(key=lambda item: item.order)
-    return set(nodes), _varying(nodes)
+    return set(nodes), _varying(nodes), invariant
 
 
 def _keep_what_is_needed(root: Block, results: list[Buffer]) -> dict[Node, list[Block]]:
@@ -64,7 +69,7 @@ def _keep_what_is_needed(root: Block, results: list[Buffer]) -> dict[Node, list[
     with the blocks in which a statement reads it.
     """
     stores = collections.defaultdict(list)
-    for block in blocks_in(root):
+    for block in _blocks_in(root):
         block.body = []
         for statement in block.statements:
             if isinstance(statement, Store):
@@ -122,8 +127,12 @@ def _keep_what_is_needed(root: Block, results: list[Buffer]) -> dict[Node, list[
     return readers
 
 
-def _place(nodes: list[Node], readers: dict[Node, list[Block]]) -> None:
-    """Each node goes out of every loop that it can leave, and into a branch that alone needs it."""
+def _place(nodes: list[Node], readers: dict[Node, list[Block]]) -> set[Node]:
+    """Each node goes out of every loop that it can leave, and into a branch that alone needs it.
+
+    Returns the nodes that a loop reads from outside it.
+    """
+    invariant = set()
     for node in reversed(nodes):
         if node.op in ("constant", "carry", "result"):
             continue
@@ -136,6 +145,9 @@ def _place(nodes: list[Node], readers: dict[Node, list[Block]]) -> None:
         best.body.append(node)
         for arg in node.args:
             readers[arg].append(best)
+        if any(block.loop_depth > best.loop_depth for block in readers[node]):
+            invariant.add(node)
+    return invariant
 
 
 def _common_block(blocks: list[Block]) -> Block:
@@ -170,18 +182,49 @@ def _varying(nodes: list[Node]) -> set[Node]:
     return varying
 
 
-def _accesses(block: Block, turns: float = 1) -> Iterator[tuple[Buffer, Node | None, float]]:
-    """Each load and store, with its base index and a guess at how often it is made."""
+def _weighted(block: Block, turns: float = 1) -> Iterator[tuple[Block, float]]:
+    """Each block that matters, with a guess at how often it is run."""
+    yield block, turns
     for item in block.body:
-        if isinstance(item, Store):
-            yield item.buffer, item.base, turns * len(item.values)
-        elif isinstance(item, Loop):
-            yield from _accesses(item.block, turns * (item.turns or _USUAL_TURNS))
+        if isinstance(item, Loop):
+            yield from _weighted(item.block, turns * (item.turns or _USUAL_TURNS))
         elif isinstance(item, Branch):
             for arm in item.arms:
-                yield from _accesses(arm.block, turns)
-        elif not isinstance(item, Exit) and item.op == "load":
-            yield item.value.buffer, item.args[0] if item.args else None, turns
+                yield from _weighted(arm.block, turns)
+
+
+def share_in_table_loops(schedule: Schedule, *, diverging: bool = False) -> float:
+    """A guess at the share of the work that is in loops over long arrays.
+
+    With `diverging`, in those that some runs may enter while others do not.
+    """
+    inside = total = 0.0
+    for block, turns in _weighted(schedule.root):
+        owners = list(_owners(block))
+        counts = any(isinstance(owner, Loop) and (owner.turns or 0) > UNROLLED for owner in owners)
+        if diverging:
+            tests = (
+                x.exit.condition if isinstance(x, Loop) else x.arms[0].condition for x in owners
+            )
+            counts &= not schedule.varying.isdisjoint(tests)
+        inside, total = inside + counts * turns * len(block.body), total + turns * len(block.body)
+    return inside / (total or 1)
+
+
+def _owners(block: Block) -> Iterator[Loop | Branch]:
+    while block.owner is not None and block.parent is not None:
+        yield block.owner
+        block = block.parent
+
+
+def _accesses(root: Block) -> Iterator[tuple[Buffer, Node | None, float]]:
+    """Each load and store, with its base index and a guess at how often it is made."""
+    for block, turns in _weighted(root):
+        for item in block.body:
+            if isinstance(item, Store):
+                yield item.buffer, item.base, turns * len(item.values)
+            elif isinstance(item, Node) and item.op == "load":
+                yield item.value.buffer, item.args[0] if item.args else None, turns
 
 
 def _worth_moving(root: Block, varying: set[Node]) -> set[Buffer]:

@@ -97,12 +97,16 @@ class _Reader:
         for view in block.operations:
             source = view.operation
             name, given = source.name.partition(".")[2], source.attributes
-            attributes = {x.name: self._attribute(x.attr) for x in map(given.__getitem__, range(len(given)))}
+            attributes = {
+                x.name: self._attribute(x.attr) for x in map(given.__getitem__, range(len(given)))
+            }
             if name == "custom_call":
                 raise UnsupportedError(f"the operation {attributes['call_target_name']}")
             operands = [values[operand] for operand in source.operands]
             regions = [self._region(inner, values) for inner in source.regions]
-            operations.append(Operation(name, operands, define(source.results), attributes, regions))
+            operations.append(
+                Operation(name, operands, define(source.results), attributes, regions)
+            )
         return Region(arguments, operations[:-1], operations[-1].operands)
 
     def _copy(self, region: Region, copies: dict[Value, Value]) -> Region:
@@ -117,12 +121,16 @@ class _Reader:
                 function = self._function(old.attributes[_CALLS[old.name]])
                 inner = dict(zip(function.arguments, operands, strict=True))
                 yield from self._inlined(function, inner)
-                copies.update(zip(old.results, map(inner.__getitem__, function.results), strict=True))
+                copies.update(
+                    zip(old.results, map(inner.__getitem__, function.results), strict=True)
+                )
             elif old.name in _IDENTITIES or _keeps_type(old):
                 copies.update(zip(old.results, operands, strict=True))
             else:
                 regions = [self._copy(inner, copies) for inner in old.regions]
-                new = Operation(old.name, operands, _fresh(old.results, copies), old.attributes, regions)
+                new = Operation(
+                    old.name, operands, _fresh(old.results, copies), old.attributes, regions
+                )
                 _drop_unchanged(new)
                 yield new
 
@@ -212,7 +220,20 @@ def _array(source: Any) -> np.ndarray:
     dtype = NUMPY_TYPES[name]
     if source.is_splat:
         return np.broadcast_to(np.array(source.get_splat_value().value).astype(dtype), shape)
-    if name in ("bool", "bf16"):
-        # These have no buffer that NumPy can read.
-        return np.array([source[k] for k in range(len(source))], dtype).reshape(shape)
+    # NumPy cannot read the buffers of the next two types.
+    if name == "bool":
+        return np.array([source[k] for k in range(len(source))], bool).reshape(shape)
+    if name == "bf16":
+        return _bfloat16s(str(source).partition(">")[0]).reshape(shape)
     return np.array(source, dtype).reshape(shape)
+
+
+def _bfloat16s(text: str) -> np.ndarray:
+    """MLIR prints many as their bytes. Of a few, it prints a NaN or an infinity as its bits."""
+    dtype = NUMPY_TYPES["bf16"]
+    if '"' in text:
+        return np.frombuffer(bytes.fromhex(text.split('"')[1][2:]), dtype)
+    words = re.findall(r"-?\d[\w.+-]*", text)
+    return np.array(
+        [np.uint16(int(x, 16)).view(dtype) if "x" in x else float(x) for x in words], dtype
+    )

@@ -8,7 +8,13 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 
-from wqljax.engines.kernel import UnsupportedError, elementwise, indexing, reductions
+from wqljax.engines.kernel import (
+    UnsupportedError,
+    elementwise,
+    indexing,
+    linear_algebra,
+    reductions,
+)
 from wqljax.engines.kernel.arrays import (
     UNROLLED,
     Array,
@@ -23,13 +29,13 @@ from wqljax.engines.kernel.arrays import (
     storage_type,
     stored,
 )
-from wqljax.engines.kernel.half_precision import node_type
 from wqljax.engines.kernel.ordering import IN_REGISTERS, Order, order_of
 from wqljax.engines.kernel.scalars import Arm, Block, Buffer, Code, Node
 from wqljax.engines.kernel.stablehlo import Operation, Region, Value
 
 # They never need the length of an operand's first axis as a constant.
 _FOR_ANY_LENGTH = ("dynamic_slice", "dynamic_update_slice", "while", "case")
+_MOST_UNROLLED_NODES = 2_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +88,7 @@ class _Frame:
 
     def run(self) -> list[Array]:
         order = self._order(self._region)
+        self._live = {value: array for value, array in self._live.items() if value in order.needed}
         for operation, self._dying in order.steps:
             made = self._translate(operation)
             for value in self._dying:
@@ -97,6 +104,9 @@ class _Frame:
 
     def _translate(self, operation: Operation) -> Sequence[Array]:
         name, code, result = operation.name, self._code, operation.results[0]
+        for value in operation.operands if result.size <= UNROLLED else ():
+            if name not in ("dynamic_slice", "gather") and _is_too_long(self._live[value]):
+                self._live[value] = self._in_own_buffer(value)
         operands = [self._live[value] for value in operation.operands]
         if name in elementwise.NAMES and result.size <= UNROLLED:
             rule = elementwise.rule_for(operation)
@@ -117,22 +127,33 @@ class _Frame:
             return [getattr(indexing, name)(code, operation)]
         if name in reductions.RULES:
             return reductions.RULES[name](operation, operands, self._as_function(operation))
+        if name in linear_algebra.RULES:
+            return [linear_algebra.RULES[name](operation, *operands)]
+        if name == "concatenate":
+            return [indexing.concatenate(operation, *operands)]
         if result.size > UNROLLED:
             operands = list(map(indexable, operands))
         if name in indexing.VIEWS:
             return [indexing.VIEWS[name](operation, *operands)]
         if name in elementwise.NAMES:
             operands = [x if x.shape else filled(result.shape, x.dtype, x.at(())) for x in operands]
-            return [Elementwise(result.shape, result.dtype, elementwise.rule_for(operation), operands)]
+            return [
+                Elementwise(result.shape, result.dtype, elementwise.rule_for(operation), operands)
+            ]
         raise UnsupportedError(f"the operation {name}")
 
     def _as_function(self, operation: Operation) -> indexing.Combine:
         """The region with which an operation combines or compares entries."""
-        captured = [stored(self._live[x]) if x.size > UNROLLED else self._live[x].unrolled() for x in operation.inputs[len(operation.operands) :]]
+        captured = [
+            stored(self._live[x]) if x.size > UNROLLED else self._live[x].unrolled()
+            for x in operation.inputs[len(operation.operands) :]
+        ]
 
         def function(*nodes: Node) -> list[Node]:
             (region,) = operation.regions
-            given = [scalar(x, value.dtype) for x, value in zip(nodes, region.arguments, strict=True)]
+            given = [
+                scalar(x, value.dtype) for x, value in zip(nodes, region.arguments, strict=True)
+            ]
             frame = _Frame(self._code, self._order, region, given + captured, _reads(captured))
             return [array.at(()) for array in frame.run()]
 
@@ -177,14 +198,20 @@ class _Frame:
         """Whether the buffer may be overwritten. Its readers get copies, if those are smaller."""
         if not buffer.is_writable or buffer in self._protected:
             return False
-        readers = [x for x, array in self._live.items() if buffer in array.reads and x is not claimant]
+        readers = [
+            x for x, array in self._live.items() if buffer in array.reads and x is not claimant
+        ]
         if sum(value.size for value in readers) >= buffer.size:
             return False
         for value in readers:
-            self._live[value] = Stored.blank(self._code, value.shape, value.dtype).fill(self._live[value])
+            self._live[value] = Stored.blank(self._code, value.shape, value.dtype).fill(
+                self._live[value]
+            )
         return True
 
-    def _inner(self, region: Region, arguments: Sequence[Array], needed: Iterable[Array]) -> "_Frame":
+    def _inner(
+        self, region: Region, arguments: Sequence[Array], needed: Iterable[Array]
+    ) -> "_Frame":
         arrays = [*arguments, *(self._live[value] for value in region.captured)]
         return _Frame(self._code, self._order, region, arrays, self._protected | _reads(needed))
 
@@ -192,10 +219,14 @@ class _Frame:
         (test, body), values = operation.regions, operation.operands
         in_memory = [_needs_memory(self._live[value]) for value in values]
         pairs = list(zip(values, in_memory, strict=True))
-        initial = [node for x, is_stored in pairs if not is_stored for node in self._live[x].nodes()]
+        initial = [
+            node for x, is_stored in pairs if not is_stored for node in self._live[x].nodes()
+        ]
         homes = [self._claim(x, operation) if is_stored else None for x, is_stored in pairs]
         captured = operation.inputs[len(values) :]
-        needed = [x for value, x in self._live.items() if value not in self._dying or value in captured]
+        needed = [
+            x for value, x in self._live.items() if value not in self._dying or value in captured
+        ]
 
         def condition(*nodes: Node) -> Node:
             carries = self._assembled(values, homes, nodes)
@@ -203,7 +234,9 @@ class _Frame:
 
         def turn(*nodes: Node) -> list[Node]:
             frame = self._inner(body, self._assembled(values, homes, nodes), needed)
-            frame._homes = {x: home.buffer for x, home in zip(body.results, homes, strict=True) if home}
+            frame._homes = {
+                x: home.buffer for x, home in zip(body.results, homes, strict=True) if home
+            }
             return _deliver(frame.run(), homes)
 
         return self._assembled(values, homes, self._code.loop(initial, condition, turn))
@@ -247,6 +280,11 @@ class _Frame:
             home or Unrolled(self._code, x.shape, x.dtype, [next(rest) for _ in range(x.size)])
             for x, home in zip(values, homes, strict=True)
         ]
+
+
+def _is_too_long(array: Array) -> bool:
+    """To be unrolled, as it would be if operations with small results read all of it."""
+    return len(array.operations) * array.size > _MOST_UNROLLED_NODES
 
 
 def _needs_memory(array: Array) -> bool:

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from wqljax.core.policies import highest
+from wqljax.core.numerics import larger, ordered_reduce
 from wqljax.indexing import entry, with_entry
 from wqljax.mdps.spec import TaskSpec
 from wqljax.tabular.offers import with_next_offer
@@ -77,7 +76,9 @@ def weighted_values(v: Array, outcomes: Array, weights: Array, width: Any) -> Ar
     """[pairs] sums of weights·v[outcomes] over the first `width` rows, in their order."""
 
     def add_row(row: Array, total: Array) -> Array:
-        reached = v.at[entry(outcomes, row)].get(mode="promise_in_bounds")
+        reached = v.at[entry(outcomes, row)].get(
+            mode="promise_in_bounds", wrap_negative_indices=False
+        )
         return total + entry(weights, row).astype(v.dtype) * reached
 
     return lax.fori_loop(0, width, add_row, jnp.zeros(outcomes.shape[1:], v.dtype))
@@ -93,7 +94,8 @@ def iterate_values(
     """
 
     def values(q: Array) -> Array:
-        return jnp.append(jax.vmap(highest)(q.reshape(offered.shape), offered), 0)
+        legal = jnp.where(offered, q.reshape(offered.shape), -jnp.inf)
+        return jnp.append(ordered_reduce(larger, legal, axis=1), 0)
 
     def sweep(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         _, old, _, sweeps = carry

@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.scipy.special import ndtri
 
 from wqljax import checks
-from wqljax.core.gaussian import Gaussian
+from wqljax.core.gaussian import Gaussian, ndtri
 from wqljax.core.numerics import larger, ordered_reduce, ordered_sum
 from wqljax.core.policies import random_argmax
 from wqljax.core.posterior import Posterior

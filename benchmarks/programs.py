@@ -1,0 +1,38 @@
+"""What a sweep gives its engine, for the benchmarks that compile it without running it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import wqljax as wq
+from wqljax.cli.catalogue import AGENTS
+from wqljax.engines.select import Selector
+from wqljax.experiments.jobs import Job
+from wqljax.tabular.plan import plan_sweep
+from wqljax.tabular.sweep import jobs_of
+
+_POSTERIOR: Any = {"exploration": "posterior", "estimator": "posterior"}
+# Every built-in agent, and the two variants of WQL that have the most code.
+EVERY_AGENT: dict[str, Callable[[], Any]] = {
+    **AGENTS,
+    "prediction": wq.WassersteinTD,
+    "gaussian posterior": functools.partial(wq.WQL, **_POSTERIOR),
+    "particles posterior": functools.partial(wq.WQL, family="particles", **_POSTERIOR),
+}
+
+
+def job_of(agent: wq.Agent, mdp: wq.FiniteMDP, *, records: bool = False) -> Job:
+    """With epochs of 1,000 steps. `records` adds the greedy return and the posteriors."""
+    plan = plan_sweep(
+        agent,
+        mdp,
+        steps=1_000,
+        epoch_steps=1_000,
+        seeds=1,
+        grid=None,
+        settings=None,
+        reset_each_epoch=True,
+        greedy_return=records,
+        posteriors=records,
+    )
+    return jobs_of(plan, [wq.solve(mdp)], Selector())[0][1]
