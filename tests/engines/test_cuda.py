@@ -23,7 +23,7 @@ UNFLUSHED = re.compile(r"\b(add|sub|mul|div|sqrt)\.rn\.f32")
 @pytest.mark.skipif(sys.platform != "linux", reason="NVIDIA has no assembler for macOS")
 @pytest.mark.parametrize("name", EVERY_AGENT)
 def test_every_agents_kernel_assembles_and_rounds_exactly(name):
-    traced = job_of(EVERY_AGENT[name](), wq.mdps.chain()).traced.advance
+    traced = job_of(EVERY_AGENT[name](), wq.mdps.six_arms()).traced.advance
     for architecture in gpu_code.ARCHITECTURES:
         kernel = gpu_code.assembled(traced, architecture)
         assert f".target sm_{architecture}" in kernel.ptx

@@ -63,7 +63,7 @@ def test_the_same_bits_everywhere(name, monkeypatch, own_caches):
     # Else an agent whose runs diverge would never be tried in lanes.
     monkeypatch.setattr(cpu, "_MOST_DIVERGING_SHARE", 2)
     expected = sweep(AGENTS[name])
-    assert len(set(expected.q_mean.values[:, 0, 0])) == 37
+    assert len({table.tobytes() for table in expected.q_mean.values}) == 37
     for threads, width in ((1, 1), (3, None), (5, 9)):
         monkeypatch.setattr(cpu, "cpu_threads", lambda threads=threads: threads)
         xr.testing.assert_equal(sweep(AGENTS[name], batch_width=width), expected)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
@@ -69,7 +70,8 @@ def trace(function: RunFunction, shared: Any, run: Any, state: Any) -> Traced:
 
     # A new function each time, so that JAX cannot answer with a trace of older code.
     def flat(*leaves: Any) -> list[Any]:
-        made = function(*jax.tree.unflatten(structure, map(_with_keys, like, leaves)))
+        given = jax.tree.unflatten(structure, map(_with_keys, like, leaves))
+        made = jax.tree.map(jnp.asarray, function(*given))
         results.append(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), made))
         return [jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(made)]
 

@@ -13,6 +13,7 @@ from wqljax.engines.kernel.stablehlo import Operation, Region, Value
 IN_REGISTERS = 8
 # What reads an array once with constant indices, and what reads its entries again and again.
 _UNROLLED_READER, _REPEATED = "unrolled", "repeated"
+_MOST_ENTRIES_FOR_UNROLLED_READER = 8 * UNROLLED
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,4 +110,5 @@ def _uses_by(operation: Operation, k: int, onward: set[Any]) -> set[Any]:
         return {operation}
     if size <= UNROLLED:
         return {_UNROLLED_READER}
-    return {use if use == _UNROLLED_READER else (operation, use) for use in onward}
+    is_modest = given <= _MOST_ENTRIES_FOR_UNROLLED_READER
+    return {use if use == _UNROLLED_READER and is_modest else (operation, use) for use in onward}
