@@ -5,6 +5,8 @@ import jax
 import pytest
 
 import wqljax as wq
+from wqljax.engines.kernel import build
+from wqljax.engines.recent import Recent
 
 # Two on any machine, so that every sweep in the tests is split across devices.
 wq.use_cpu_devices(2)
@@ -21,8 +23,6 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 @pytest.fixture
 def compilations(monkeypatch):
     """A list that grows by one whenever XLA or the kernel generator compiles something."""
-    from wqljax.engines.kernel import build
-
     seen, scheduled = [], build.scheduled
 
     def listen(event, seconds, **details):
@@ -37,3 +37,16 @@ def compilations(monkeypatch):
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield seen
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def own_caches(monkeypatch, tmp_path):
+    """Empty caches. Call it to forget what is in memory, as a new process would."""
+
+    def forget():
+        monkeypatch.setattr(build, "_BY_PROGRAM", Recent())
+        monkeypatch.setattr(build, "_BY_DIGEST", Recent())
+
+    monkeypatch.setenv("WQLJAX_CACHE_DIR", str(tmp_path / "kernels"))
+    forget()
+    return forget

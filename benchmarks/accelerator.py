@@ -8,7 +8,8 @@ test fails or if anything is left undone for lack of time.
 
 import argparse
 import functools
-import statistics
+import importlib.util
+import math
 import subprocess
 import sys
 import time
@@ -19,23 +20,25 @@ from typing import Any
 import jax
 
 import wqljax as wq
-from benchmarks import numba_wql
+from benchmarks import cuda_wql
 from benchmarks.atari_speed import bare_rounds, bare_updates
+from wqljax.engines import processors
 from wqljax.mdps.paper import PAPER_TASKS
 
 CHECKOUT = Path(__file__).parent.parent
 MARKER = "backend"
-RUNS = (256, 1_024, 4_096, 16_384, 65_536)
+RUNS = (256, 512, 4_096, 16_384, 65_536)
 # Of the whole time. What the tests do not use goes to the timings.
-_TESTS_SHARE = 0.65
+_TESTS_SHARE = 0.55
 _LONGEST_TIMING = 8.0
-# Enough Numba runs for half a second.
-_NUMBA_RUNS = 64
+# Over all runs. Their results take 1.2 GB.
+_MOST_EPOCHS = 10**8
 _UPDATES_PER_ROUND = 8
 
-_SWEEPS_HEADING = """Optimistic Gaussian WQL on six_arms, in whole calls of `wq.sweep`
+_SWEEPS_HEADING = """Optimistic Gaussian WQL on six_arms, in whole calls of `wq.sweep`.
+Million steps a second. The hand-written CUDA kernel needs CuPy, and has one GPU.
 
-| runs | steps | million steps/s | Numba, one core | ratio | compile, s |"""
+| runs | kernel | vmap | kernel / vmap | by hand | kernel / by hand |"""
 _PDQN_HEADING = """PDQN on one device: Nature torso, batch 32, ten heads
 
 | updates a call | updates | updates/s | compile, s |"""
@@ -66,13 +69,15 @@ def seconds_of(run: Callable[[int], Any], count: int) -> float:
     return time.perf_counter() - began
 
 
-def timing(run: Callable[[int], Any], seconds: float) -> tuple[int, float, float]:
+def timing(
+    run: Callable[[int], Any], seconds: float, most: int = 10**9
+) -> tuple[int, float, float]:
     """The longest `run(count)` that fits: its count and its time, and the time spent compiling."""
     first = seconds_of(run, 1)
     count, took = 1, seconds_of(run, 1)
     compiling, left = max(first - took, 0), seconds - first - took
     # A short trial is mostly overhead, so its estimate is a safe one, and is made again.
-    while (longer := int(count * min(left, _LONGEST_TIMING) / took)) >= 2 * count:
+    while (longer := min(int(count * min(left, _LONGEST_TIMING) / took), most)) >= 2 * count:
         count, took = longer, seconds_of(run, longer)
         left -= took
     return count, took, compiling
@@ -81,26 +86,33 @@ def timing(run: Callable[[int], Any], seconds: float) -> tuple[int, float, float
 def sweep_rows(all_runs: list[int]) -> list[Row]:
     paper = PAPER_TASKS["six_arms"]
     agent, mdp = wq.WQL(q_min=paper.q_min, q_max=paper.q_max), paper.build()
-    compiled_loop = numba_wql.prepare(paper)
-    compiled_loop(1, paper.epoch_steps)
+    gpus = processors.nvidia_gpus()
 
-    def numba(runs: int) -> None:
-        compiled_loop(runs, paper.steps)
+    def sweep(engine: Any, runs: int, epochs: int) -> None:
+        lengths: Any = {"steps": epochs * paper.epoch_steps, "epoch_steps": paper.epoch_steps}
+        wq.sweep(agent, mdp, **lengths, seeds=runs, progress=False, engine=engine)
 
-    def sweep(runs: int, epochs: int) -> None:
-        steps = epochs * paper.epoch_steps
-        wq.sweep(agent, mdp, steps=steps, epoch_steps=paper.epoch_steps, seeds=runs, progress=False)
+    # A function of (runs, epochs) for each column that this machine can fill.
+    columns: dict[str, Callable[[int, int], Any]] = {"vmap": functools.partial(sweep, "vmap")}
+    if gpus or processors.on_cpu():
+        columns["kernel"] = functools.partial(sweep, "kernel")
+    if gpus and importlib.util.find_spec("cupy"):
+        by_hand = cuda_wql.prepare(paper)
+        columns["by hand"] = lambda runs, epochs: by_hand(runs, epochs * paper.epoch_steps)
 
     def row(runs: int, seconds: float) -> str:
-        before = seconds_of(numba, _NUMBA_RUNS)
-        epochs, took, compiling = timing(functools.partial(sweep, runs), seconds - 2 * before)
-        peer = _NUMBA_RUNS * paper.steps / statistics.mean([before, seconds_of(numba, _NUMBA_RUNS)])
-        steps = epochs * paper.epoch_steps
-        rate = runs * steps / took
-        return (
-            f"{runs:,} | {steps:,} | {rate / 1e6:,.1f} | {peer / 1e6:.1f} | {rate / peer:,.2f} | "
-            f"{compiling:.1f}"
+        rates = dict.fromkeys(("kernel", "vmap", "by hand"), math.nan)
+        for name, run in columns.items():
+            epochs, took, _ = timing(
+                functools.partial(run, runs), seconds / len(columns), _MOST_EPOCHS // runs
+            )
+            rates[name] = runs * epochs * paper.epoch_steps / took / 1e6
+        kernel, vmap, peer = rates.values()
+        cells = (
+            f"{x:,.2f}".replace("nan", "")
+            for x in (kernel, vmap, kernel / vmap, peer, kernel / peer)
         )
+        return f"{runs:,} | {' | '.join(cells)}"
 
     return [functools.partial(row, runs) for runs in all_runs]
 

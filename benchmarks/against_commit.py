@@ -1,6 +1,6 @@
 """Every agent's steps a second, as ratios to an earlier commit's in the same rounds.
 
-    python -m benchmarks.against_commit COMMIT [--runs N] [--rounds N] [--task NAME...] [--only TEXT]
+    python -m benchmarks.against_commit COMMIT [--runs N] [--rounds N] [--only TEXT...]
 
 It needs git. Each side is a process of its own that has compiled already, and they take turns.
 """

@@ -6,7 +6,6 @@ from typing import Any
 
 import wqljax as wq
 from wqljax.cli.catalogue import AGENTS
-from wqljax.engines.select import Selector
 from wqljax.experiments.jobs import Job
 from wqljax.tabular.plan import plan_sweep
 from wqljax.tabular.sweep import jobs_of
@@ -35,4 +34,4 @@ def job_of(agent: wq.Agent, mdp: wq.FiniteMDP, *, records: bool = False) -> Job:
         greedy_return=records,
         posteriors=records,
     )
-    return jobs_of(plan, [wq.solve(mdp)], Selector())[0][1]
+    return jobs_of(plan, [wq.solve(mdp)])[0][1]

@@ -1,17 +1,20 @@
 """Steps a second of a sweep, as ratios to a peer timed in the same rounds.
 
     python -m benchmarks.speed [--cpu-devices N] [--runs N] [--steps N] [--rounds N]
-                               [--forms | --agents | --particles | --planning | --posterior FAMILY]
+                               [--vector | --forms | --agents | --particles | --planning |
+                                --posterior FAMILY]
 
-The peer is a single-core Numba loop of the same algorithm. For --particles and --planning it is our
-Gaussian WQL, and for --agents it is MushroomRL, if that is installed. A shared machine's speed
-drifts, so every timing has the peer's on each side of it, and the table gives medians over the
-rounds. It runs from a bare checkout, on a GPU if JAX finds one.
+The peer is a single-core Numba loop of the same algorithm. For --vector it is hand-written AVX-512
+on every core, for --particles and --planning it is our Gaussian WQL, and for --agents it is
+MushroomRL, if that is installed. A shared machine's speed drifts, so every timing has the peer's on
+each side of it, and the table gives medians over the rounds. It runs from a bare checkout, on a GPU
+if JAX finds one.
 """
 
 import argparse
 import importlib.util
 import itertools
+import os
 import statistics
 import subprocess
 import sys
@@ -23,7 +26,7 @@ import jax
 import numpy as np
 
 import wqljax as wq
-from benchmarks import numba_posterior, numba_wql, plain_jax_wql
+from benchmarks import numba_posterior, numba_wql, plain_jax_wql, vector_wql
 from benchmarks.contestants import paper_agent
 from examples.q_learning import QLearning
 from wqljax.cli.catalogue import AGENTS
@@ -60,6 +63,9 @@ def mushroom_rl(paper: PaperTask, steps: int) -> Contender | None:
 
 
 def peer(paper: PaperTask, options: argparse.Namespace) -> Contender:
+    if options.vector:
+        by_hand = vector_wql.prepare(paper)
+        return Contender("hand-written AVX-512", by_hand, options.runs, options.steps, 1)
     if options.agents and (found := mushroom_rl(paper, options.steps // 10)):
         return found
     if options.particles or options.planning:
@@ -104,7 +110,7 @@ def contenders(task: str, options: argparse.Namespace) -> list[Contender]:
         return [sweeping(name, agent, paper, runs, steps) for name, agent in agents.items()]
 
     found = [sweeping("sweep, WQL", wq.WQL(**prior), paper, runs, steps)]
-    if options.sweep_only:
+    if options.sweep_only or options.vector:
         return found
     found.append(sweeping("sweep, a user's Q-learning", QLearning(), paper, runs, steps))
     # The slow peers get shorter runs: their rates do not depend on the length.
@@ -152,16 +158,18 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100_000)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--task", nargs="+", choices=PAPER_TASKS, default=TASKS)
-    parser.add_argument("--cpu-devices", type=int, help="default: one per core, then only one")
+    parser.add_argument("--cpu-devices", type=int, help="threads; default: one per core, then one")
     parser.add_argument("--sweep-only", action="store_true", help="time only WQL and Numba")
     instead = parser.add_mutually_exclusive_group().add_argument
+    instead("--vector", action="store_true", help="time WQL beside hand-written vector code")
     instead("--forms", action="store_true", help="time the 12 forms of WQL instead")
     instead("--agents", action="store_true", help="time every agent instead")
     instead("--particles", action="store_true", help="time particle WQL beside Gaussian WQL")
     instead("--planning", action="store_true", help="time Planning WQL beside WQL")
     instead("--posterior", choices=["gaussian", "particles"], help="time that family's PX-PE form")
     options = parser.parse_args()
-    wq.use_cpu_devices(options.cpu_devices)
+    # The hand-written peer gets as many threads as the sweep.
+    os.environ["OMP_NUM_THREADS"] = str(wq.use_cpu_devices(options.cpu_devices))
 
     devices = jax.local_devices()
     print(
@@ -173,7 +181,7 @@ def main() -> None:
     for task in options.task:
         measure(task, options)
     instead_of_peers = (options.forms, options.particles, options.planning, options.posterior)
-    if options.sweep_only or any(instead_of_peers):
+    if options.sweep_only or options.vector or any(instead_of_peers):
         return
     if not importlib.util.find_spec("mushroom_rl"):
         print("\nMushroomRL was not timed: install the `peers` extra.", flush=True)

@@ -134,7 +134,8 @@ RELEASED = {
     "static": "",
     "summarize": "results confidence",
     "sweep": "agent mdp * steps epoch_steps seeds grid settings reset_each_epoch greedy_return "
-    "posteriors average_loss track_states checkpoint checkpoint_seconds batch_width progress engine",
+    "posteriors average_loss track_states checkpoint checkpoint_seconds batch_width progress "
+    "engine",
     "testing.check_agent": "agent mdp",
     "use_cpu_devices": "count",
     "v_posterior": "q policy",

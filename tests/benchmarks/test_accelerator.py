@@ -24,7 +24,13 @@ arguments = ["--collect-only", "--disable-plugin-autoload", *accelerator.pytest_
 sys.exit(pytest.main(arguments))
 """
     collected = run_python("-c", script)
-    for name in ("test_streams", "test_simulator", "test_losses", "test_reference"):
+    for name in (
+        "test_streams",
+        "test_simulator",
+        "test_losses",
+        "test_reference",
+        "test_processors",
+    ):
         assert f"{name}.py::" in collected
 
 
@@ -62,6 +68,11 @@ def test_the_exit_status_tells_of_a_failure(
     assert said in capsys.readouterr().out
 
 
-def test_a_sweeps_row_gives_its_runs_and_steps():
+def test_a_sweeps_row_has_both_engines_and_their_ratio(monkeypatch):
+    def pretend(run, seconds, most):
+        run(1)
+        return 1, {"kernel": 0.001, "vmap": 0.004}[run.args[0]], 0
+
+    monkeypatch.setattr(accelerator, "timing", pretend)
     (row,) = accelerator.sweep_rows([4])
-    assert row(0).startswith("4 | 1,000 | ")
+    assert row(0) == "4 | 4.00 | 1.00 | 4.00 |  | "

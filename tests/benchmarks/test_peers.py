@@ -1,13 +1,18 @@
 """The speed benchmark is fair only if its peers do the same work. Nothing here checks a time."""
 
 import argparse
+import ctypes
+import shutil
+import subprocess
 
+import numpy as np
 import pytest
 
-from benchmarks import numba_posterior, numba_wql, plain_jax_wql, speed
+from benchmarks import cuda_wql, numba_posterior, numba_wql, plain_jax_wql, speed, vector_wql
 from benchmarks.reference import FORM, reference_rows
 from tests.support import run_python
 from wqljax.cli.catalogue import AGENTS
+from wqljax.engines.kernel import cpu
 from wqljax.mdps.paper import PAPER_TASKS
 
 
@@ -39,6 +44,39 @@ def test_plain_jax_is_wql():
     assert 100 * plain_jax_wql.prepare(paper)(seeds, paper.steps) == expected
 
 
+@pytest.mark.skipif(cpu.host().width < 16 or not shutil.which("cc"), reason="needs AVX-512 and cc")
+@pytest.mark.parametrize("task", ["river_swim", "six_arms"])
+def test_the_hand_written_vector_kernel_is_wql(task):
+    paper, (_, expected) = PAPER_TASKS[task], reference(task)
+    assert 100 * vector_wql.prepare(paper)(128, paper.steps) == expected
+
+
+_CUDA_ON_A_CPU = """
+#include <math.h>
+#define __device__
+#define __global__
+#define __powf powf
+struct { int x; } blockIdx, blockDim = {1}, threadIdx;
+extern "C" void enter(int block) { blockIdx.x = block; }
+"""
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+def test_so_is_the_hand_written_cuda_kernel_when_a_cpu_runs_it(tmp_path):
+    paper, (runs, expected) = PAPER_TASKS["six_arms"], reference("six_arms")
+    sizes, tables, start = vector_wql.padded_tables(paper)
+    (tmp_path / "peer.cc").write_text(_CUDA_ON_A_CPU + cuda_wql.source(sizes))
+    subprocess.run(
+        ["c++", "-O2", "-shared", "-fPIC", "peer.cc", "-o", "peer.so"], cwd=tmp_path, check=True
+    )
+    library, earned = ctypes.CDLL(tmp_path / "peer.so"), np.zeros(runs, np.float32)
+    task = (*(table.ctypes for table in tables), start, ctypes.c_float(paper.q_max), 100)
+    for run in range(runs):
+        library.enter(run)
+        library.sweep(*task, paper.steps, runs, earned.ctypes)
+    assert 100 * earned.mean() == expected
+
+
 def test_the_speed_script_reports_every_contender():
     flags = "--runs 2 --steps 1000 --rounds 1 --task chain --cpu-devices 2"
     printed = run_python("-m", "benchmarks.speed", *flags.split())
@@ -55,7 +93,7 @@ def test_the_speed_script_reports_every_contender():
     ],
 )
 def test_each_comparison_has_its_own_peer(mode, names):
-    unset = {"agents": False, "particles": False, "planning": False, "posterior": None}
+    unset = dict.fromkeys(("vector", "agents", "particles", "planning", "posterior"))
     options = argparse.Namespace(runs=2, steps=1_000, **unset | mode)
     timed = [speed.peer(PAPER_TASKS["chain"], options), *speed.contenders("chain", options)]
     assert [one.name.split(", ", 1)[1] for one in timed] == names

@@ -1,4 +1,4 @@
-"""A stand-in for cuda.bindings.driver. It runs the GPU's own LLVM IR on the CPU, thread by thread."""
+"""A stand-in for cuda.bindings.driver. It runs the GPU's LLVM IR on the CPU, thread by thread."""
 
 import contextlib
 import ctypes

@@ -1,4 +1,4 @@
-"""Each elementwise operation at its edges, against XLA, and the elementary functions against NumPy."""
+"""Each elementwise operation at its edges against XLA, and elementary functions against NumPy."""
 
 import itertools
 

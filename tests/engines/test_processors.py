@@ -1,4 +1,4 @@
-"""A run's bits are the same at any width, on any number of threads, and with any instruction set."""
+"""A run's bits are the same at any width, on any number of threads, with any instruction set."""
 
 import dataclasses
 import re
@@ -12,6 +12,7 @@ import wqljax as wq
 from benchmarks.programs import job_of
 from tests.engines import running
 from tests.support import random_task
+from wqljax.engines import processors
 from wqljax.engines.kernel import build, cpu
 
 
@@ -73,6 +74,18 @@ def test_the_same_bits_everywhere(name, monkeypatch, own_caches):
             xr.testing.assert_equal(
                 sweep(AGENTS[name], seeds=seeds), expected.isel(seed=range(seeds))
             )
+
+
+@pytest.mark.backend
+@pytest.mark.parametrize("name", AGENTS)
+def test_a_gpu_gives_the_bits_of_the_cpu(name, monkeypatch):
+    if not processors.nvidia_gpus():
+        pytest.skip("needs an NVIDIA GPU")
+    on_gpu = sweep(AGENTS[name])
+    assert on_gpu.attrs["engine"] == "cuda-kernel"
+    monkeypatch.setattr(processors, "nvidia_gpus", list)
+    monkeypatch.setattr(processors, "on_cpu", lambda: True)
+    xr.testing.assert_equal(on_gpu, sweep(AGENTS[name]))
 
 
 @pytest.mark.parametrize(

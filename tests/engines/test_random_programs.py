@@ -60,7 +60,7 @@ def new_number(choose, tables, numbers):
 
 
 def block(seed, depth, tables, numbers):
-    """Two tables and a number. The same seed gives the same program each time that JAX traces it."""
+    """Two tables and a number. The same seed gives the same program whenever JAX traces it."""
     generator, tables, numbers = random.Random(seed), list(tables), list(numbers)
 
     def choose(options):

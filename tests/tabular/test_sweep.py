@@ -98,7 +98,7 @@ def test_sums_stay_exact_over_an_epoch_of_millions_of_steps():
     assert results.online_return.item() == pytest.approx(0.1, rel=1e-5)
 
 
-def test_numeric_axes_compile_once_and_choices_once_each(compilations):
+def test_numeric_axes_compile_once_and_choices_once_each(compilations, own_caches):
     def count(mdp=CHAIN, steps=37, **grid):
         compilations.clear()
         agent = wq.WQL(q_min=0, q_max=400)
@@ -108,7 +108,8 @@ def test_numeric_axes_compile_once_and_choices_once_each(compilations):
     # One program each starts, advances and finishes the runs.
     assert count(delta=[0.1, 0.2, 0.3], q_max=[100, 200.5]) == 3
     assert count(step_size_power=[0, 0.5], steps=370) == 0
-    assert count(estimator=["optimistic", "mean"], delta=[0.1, 0.2]) == 3
+    # The estimator is no part of a start or a finish.
+    assert count(estimator=["optimistic", "mean"], delta=[0.1, 0.2]) == 1
     # Only the start knows a task's spec.
     assert count(wq.mdps.chain(slip=0.1, discount=0.9, horizon=10)) == 1
 

@@ -25,7 +25,6 @@ from wqljax.cli.setting_up import (
 from wqljax.cli.summary import crowded_scores, notable_states, sizes
 from wqljax.cli.tasks import find_state, find_task
 from wqljax.cli.words import plain
-from wqljax.engines.select import Selector
 from wqljax.experiments import pieces, reuse
 from wqljax.experiments.storage import FILE_NAME, results_file
 from wqljax.experiments.team import Team
@@ -41,7 +40,6 @@ def execute(options: argparse.Namespace) -> None:
     keep_compiled_code()
     with as_a_team(options.distributed) as team, printing_warnings():
         check_number("checkpoint_seconds", options.checkpoint_seconds, 0, math.inf, "[)")
-        selector = Selector(options.engine)
         mdp, paper = find_task(options)
         with checking_input() as warned:
             plan, notes = _plan(options, mdp, paper)
@@ -55,7 +53,7 @@ def execute(options: argparse.Namespace) -> None:
         rest = reuse.remainder(plan, results, file, options.engine)
         outputs.say_what_is_reused(results, plan, rest)
         if rest is not None:
-            results = _run(rest, selector, results, file, options.checkpoint_seconds, team)
+            results = _run(rest, results, file, options.checkpoint_seconds, team)
         elif any(":" in name for name in options.agent):
             print("If you have edited code that your agent only imports, choose another --out.")
         assert results is not None
@@ -67,12 +65,7 @@ def execute(options: argparse.Namespace) -> None:
 
 
 def _run(
-    plan: Plan,
-    selector: Selector,
-    earlier: xr.Dataset | None,
-    file: Path,
-    seconds: float,
-    team: Team,
+    plan: Plan, earlier: xr.Dataset | None, file: Path, seconds: float, team: Team
 ) -> xr.Dataset:
     most_at_once(plan)
     outputs.check_writable(file.parent)
@@ -83,7 +76,7 @@ def _run(
             if any(team.gather(bool(store.pieces))):
                 print(f"Resuming from the checkpoint in {folder}.", flush=True)
                 work = "Finished"
-            run = functools.partial(run_plan, plan, selector, store=store)
+            run = functools.partial(run_plan, plan, store=store)
             return outputs.run_and_save(run, earlier, file, work)
     except BaseException:
         # A checkpoint that holds nothing goes, unless another process may yet save into it.
@@ -131,6 +124,7 @@ def _plan(
         posteriors=options.posteriors or options.export_policy is not None,
         average_loss=options.average_loss,
         track_states=tracked,
+        engine=options.engine,
     )
     return plan.without_lone_agent_dim(), notes
 

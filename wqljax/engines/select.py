@@ -3,7 +3,6 @@
 import warnings
 from typing import Any
 
-from wqljax.checks import check_choice
 from wqljax.engines import processors
 from wqljax.engines.kernel import UnsupportedError, cpu, cuda
 from wqljax.engines.tracing import Compiled, Traced
@@ -16,8 +15,6 @@ class Selector:
     """For one sweep, which gives each warning once. `engine` is None for the fastest that works."""
 
     def __init__(self, engine: str | None = None) -> None:
-        if engine is not None:
-            check_choice("engine", engine, ENGINES)
         self._engine = engine
         self._warned: set[str] = set()
 
@@ -51,7 +48,7 @@ class Selector:
 
 
 class _GpuOrCpu:
-    """The CPU's kernel is the fallback, since a failed launch can leave a GPU unusable to JAX too."""
+    """The CPU's kernel is the fallback, since a failed launch can leave JAX without its GPU too."""
 
     def __init__(self, on_gpu: Compiled, on_cpu: Compiled, selector: Selector) -> None:
         self._current, self._on_cpu, self._selector = on_gpu, on_cpu, selector

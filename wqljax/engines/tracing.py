@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, Protocol
@@ -20,7 +21,7 @@ _FOR_ANY_LENGTH = ("dynamic_slice", "dynamic_update_slice", "while", "scan", "co
 _DESCRIPTIONS: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
 
 # JAX keeps the traces of a jitted helper, or of a function given to lax.cond, even after a constant
-# that it reads has changed. Within `with traces_of(name):` it reuses only those made under that name.
+# that it reads has changed. Under `with traces_of(name):` it reuses only that name's traces.
 traces_of = jax.make_user_context("")
 
 
@@ -77,8 +78,8 @@ def trace(function: RunFunction, shared: Any, run: Any, state: Any) -> Traced:
 
     arguments = list(map(raw_shape, like))
     stage = jax.jit(flat, keep_unused=True).trace(*arguments)
-    counts = (len(jax.tree.leaves(tree)) for tree in (shared, state))
-    return Traced(flat, stage, arguments, *counts, results[0])
+    shared_count, state_count = (len(jax.tree.leaves(tree)) for tree in (shared, state))
+    return Traced(flat, stage, arguments, shared_count, state_count, results[0])
 
 
 def raw_shape(like: Any) -> jax.ShapeDtypeStruct:
@@ -121,7 +122,8 @@ def _described(value: Any) -> Hashable:
 
 
 def _described_jaxpr(jaxpr: Any) -> Hashable:
-    numbers = {x: k for k, x in enumerate((*jaxpr.constvars, *jaxpr.invars))}
+    counter = itertools.count()
+    numbers = dict(zip((*jaxpr.constvars, *jaxpr.invars), counter, strict=False))
 
     def read(atoms: Any) -> Hashable:
         return tuple(
@@ -141,6 +143,5 @@ def _described_jaxpr(jaxpr: Any) -> Hashable:
             equation.ctx.threefry_partitionable,
         )
         equations.append((equation.primitive, settings, read(equation.invars), types))
-        for result in equation.outvars:
-            numbers[result] = (len(equations), len(numbers))
+        numbers.update(zip(equation.outvars, counter, strict=False))
     return len(jaxpr.invars), tuple(equations), read(jaxpr.outvars)

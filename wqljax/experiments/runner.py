@@ -15,7 +15,7 @@ from wqljax.experiments.archives import Arrays, part
 from wqljax.experiments.jobs import Batch, Job, Sheet
 from wqljax.experiments.memory import bytes_of
 
-# For one thread or device at a time. A CPU gains nothing from more; an accelerator must be kept busy.
+# For one thread or device at a time. A CPU gains nothing from more; an accelerator must stay busy.
 _MOST_RUNS_ON_CPU, _MOST_RUNS_ON_ACCELERATOR = 256, 65_536
 # A call may copy the states. That must take a small part of its half second.
 _STATE_BYTES_ON_CPU, _STATE_BYTES_ON_ACCELERATOR = 2**25, 2**29

@@ -56,7 +56,7 @@ class BuiltInAgent(abc.ABC):
 
 
 def _jit_unless_traced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiled for a plain Python loop; bare in a sweep, where jit could reuse an outdated trace."""
+    """Compiled for a plain Python loop; bare in a sweep, where jit could reuse an old trace."""
     compiled = jax.jit(function)
     return lambda *arguments: (function if checks.is_traced(arguments) else compiled)(*arguments)
 

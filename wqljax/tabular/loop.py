@@ -94,12 +94,11 @@ class Loop:
 
         def add_step(step: Array, carry: tuple[Run, _Sums, _Sums]) -> tuple[Run, _Sums, _Sums]:
             run, sums, lost = carry
-            inputs = _StepInputs(
-                *(step_keys(key, step) for key in agent_keys),
-                *step_bits(task_key, step),
-                (step == steps - 1) & self.reset_each_epoch,
-                None if noise_key is None else step_keys(noise_key, step),
-            )
+            act_key, update_key, next_key = (step_keys(key, step) for key in agent_keys)
+            is_cut = (step == steps - 1) & self.reset_each_epoch
+            noise = None if noise_key is None else step_keys(noise_key, step)
+            bits = step_bits(task_key, step)
+            inputs = _StepInputs(act_key, update_key, next_key, *bits, is_cut, noise)
             run, terms = _step(task, agent, inputs, run)
             return run, *_added(sums, lost, terms)
 

@@ -8,7 +8,8 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from wqljax.checks import check_count
+from wqljax.checks import check_choice, check_count
+from wqljax.engines.select import ENGINES
 from wqljax.experiments.batching import group_settings
 from wqljax.experiments.grid import MOST_RUNS, make_grid, make_seeds, with_settings
 from wqljax.experiments.layout import Layout, by_label, check_whole_epochs, has_labels
@@ -34,6 +35,8 @@ class Plan(Layout):
     average_loss: bool
     # By number, but for a name that the tasks number differently.
     track_states: tuple[int | str, ...]
+    # As the user asked. It is no part of the experiment, so runs of any engine count as done.
+    engine: str | None = None
 
     def tracked_in(self, mdp: FiniteMDP) -> tuple[int, ...]:
         return tuple(_number_in(mdp, state) for state in self.track_states)
@@ -79,7 +82,10 @@ def plan_sweep(
     posteriors: bool,
     average_loss: bool = False,
     track_states: Iterable[int | str] | None = None,
+    engine: str | None = None,
 ) -> Plan:
+    if engine is not None:
+        check_choice("engine", engine, ENGINES)
     agents = by_label("agent", agent, type(agent).__name__)
     tasks = by_label("task", mdp, getattr(mdp, "name", ""))
     for subject in agents.values():
@@ -126,6 +132,7 @@ def plan_sweep(
         posteriors=bool(posteriors),
         average_loss=bool(average_loss),
         track_states=tracked,
+        engine=engine,
     )
 
 

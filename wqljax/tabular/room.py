@@ -31,7 +31,7 @@ class _Needs(NamedTuple):
 
 
 def most_at_once(plan: Plan, wanted: int | None = None) -> int:
-    """The runs that a thread or device has room for. Raises if that is below one, or below `wanted`."""
+    """The runs that a thread or device has room for. Raises if that is below one, or `wanted`."""
     specs = dict.fromkeys(task.spec for task in plan.tasks.values())
     needs = [_needs(plan, group, spec) for spec in specs for group in plan.groups]
     # Smaller tasks and agents are padded to the largest.

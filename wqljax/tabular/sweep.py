@@ -112,27 +112,26 @@ def sweep(
             posteriors=posteriors,
             average_loss=average_loss,
             track_states=track_states,
+            engine=engine,
         )
         width = None if batch_width is None else check_count("batch_width", batch_width, 1, 2**20)
-        selector = Selector(engine)
         if team.size > 1:
             options = {"batch_width": width, "checkpoint": checkpoint is not None, "engine": engine}
             team.agree(plan.experiment_for_resuming(), **options)
         if checkpoint is None:
-            return run_plan(plan, selector, width, progress)
+            return run_plan(plan, width, progress)
 
         folder = Path(checkpoint).expanduser()
         with open_store(folder, plan.experiment_for_resuming(), checkpoint_seconds) as store:
             results = reuse.from_leader(_saved_beside(store, plan) if team.leads else None)
             if rest := reuse.remainder(plan, results, folder / FILE_NAME, engine):
-                results = reuse.joined(results, run_plan(rest, selector, width, progress, store))
+                results = reuse.joined(results, run_plan(rest, width, progress, store))
         assert results is not None
         return reuse.only_seeds(results, plan.seeds)
 
 
 def run_plan(
     plan: Plan,
-    selector: Selector,
     batch_width: int | None = None,
     progress: bool | None = None,
     store: Store | None = None,
@@ -141,7 +140,7 @@ def run_plan(
     with teamwork() as team, fixed_numerics(), traces_of(plan.code_digest()):
         room = most_at_once(plan, batch_width)
         solutions = [solve(mdp) for mdp in tasks]
-        jobs = jobs_of(plan, solutions, selector)
+        jobs = jobs_of(plan, solutions)
         # First, so that an agent that the chosen engine cannot run is refused before any work.
         for _, job in jobs:
             _ = job.compiled
@@ -173,8 +172,9 @@ def _saved_beside(store: Store, plan: Plan) -> xr.Dataset | None:
     return None
 
 
-def jobs_of(plan: Plan, solutions: list[Solution], selector: Selector) -> list[tuple[int, Job]]:
+def jobs_of(plan: Plan, solutions: list[Solution]) -> list[tuple[int, Job]]:
     """Each with its task's number."""
+    selector = Selector(plan.engine)
     return [
         (number, _job(plan, mdp, solution, group, selector))
         for number, (mdp, solution) in enumerate(zip(plan.tasks.values(), solutions, strict=True))

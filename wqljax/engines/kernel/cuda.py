@@ -61,7 +61,8 @@ def kernel_text(schedule: Schedule) -> str:
     return f"""{module}
 declare i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
 declare i32 @llvm.nvvm.read.ptx.sreg.tid.x()
-define ptx_kernel void @{ENTRY}(i64 %table, i64 %start, i64 %end, i64 %scratch, i64 %block_bytes) {FLUSHING} {{
+define ptx_kernel void @{ENTRY}(i64 %table, i64 %start, i64 %end, i64 %scratch, i64 %block_bytes)
+{FLUSHING} {{
 %block.32 = call i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()
 %thread.32 = call i32 @llvm.nvvm.read.ptx.sreg.tid.x()
 %block = zext i32 %block.32 to i64

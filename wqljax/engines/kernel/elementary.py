@@ -44,7 +44,7 @@ def _expm1_near_0(x: Node) -> Node:
 
 
 def log(x: Node) -> Node:
-    """With x = 2^octaves·(1 + f), ln(1 + f) is 2·artanh(s) at s = f / (2 + f). Also of a float64."""
+    """Also of a float64. With x = 2^octaves·(1 + f), ln(1 + f) is 2·artanh(f / (2 + f))."""
     integer, mantissa_bits, _ = _FORMATS[x.dtype]
     bits = x.view(integer)
     octaves = (bits - x.like(math.sqrt(0.5)).view(integer)) >> mantissa_bits

@@ -1,8 +1,8 @@
 """Print a scheduled program as an LLVM function of one run, or of a run in each vector lane.
 
-In lanes, a branch or a loop that runs may take differently is made under a mask. Every lane computes,
-and only those of the mask store or keep a result. No instruction has a fast-math flag, so LLVM
-may neither fuse nor reorder arithmetic, and the width changes no bit.
+In lanes, a branch or a loop that runs may take differently is made under a mask. Every lane
+computes, and only those of the mask store or keep a result. No instruction has a fast-math flag, so
+LLVM may neither fuse nor reorder arithmetic, and the width changes no bit.
 """
 
 import collections

@@ -98,7 +98,7 @@ class Text:
     def splat(
         self, element: str, name: str, lines: list[str] | None = None, after: int = -1
     ) -> str:
-        """A vector of the scalar. It is made after that one of `lines`; by default, at the entry."""
+        """A vector of the scalar, made after that one of `lines`; by default, at the entry."""
         kind, made = vector_type(element, self.width), f"%v{next(self._numbers)}"
         (lines or self._entry)[after] += (
             f"\n{made}.0 = insertelement {kind} poison, {element} {name}, i32 0"

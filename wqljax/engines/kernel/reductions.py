@@ -180,7 +180,8 @@ def _cumulative(x: Array, axis: int, backward: bool, first: Node, combine: Combi
     def step(line: Position, i: Index, total: Node) -> tuple[Position, Node, Node]:
         at = replaced(line, axis, length - 1 - i if backward else i)
         if combine is not None:
-            return at, *combine(total, x.at(at)) * 2
+            (total,) = combine(total, x.at(at))
+            return at, total, total
         total = add(total, x.at(at).to(total.dtype))
         return at, total, rounded_to(total.to(node_type(x.dtype)), x.dtype)
 
