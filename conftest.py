@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -11,12 +12,16 @@ from wqljax.engines.recent import Recent
 # Two on any machine, so that every sweep in the tests is split across devices.
 wq.use_cpu_devices(2)
 
-# Commands keep compiled code here and not in the home folder, and later tests reuse it.
-_COMPILED = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-os.environ["WQLJAX_CACHE_DIR"] = os.path.join(_COMPILED.name, "kernels")
-os.environ["JAX_COMPILATION_CACHE_DIR"] = _COMPILED.name
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-jax.config.update("jax_compilation_cache_dir", _COMPILED.name)
+# Tracing makes millions of objects that stay, and the default passes over them far too often.
+gc.set_threshold(50_000, 20, 20)
+
+# Compiled code is kept here and not in the home folder. Workers and commands inherit the folder.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _COMPILED = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    os.environ["WQLJAX_CACHE_DIR"] = os.path.join(_COMPILED.name, "kernels")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = _COMPILED.name
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 

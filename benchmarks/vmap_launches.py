@@ -47,16 +47,17 @@ def step_in(text: str, steps: int) -> Step:
     bodies = dict(re.findall(r"^%(\S+) \(.*?\{\n(.*?)^\}", text, re.M | re.S))
 
     def counts(line: str) -> np.ndarray:
-        kind = re.search(r" (fusion|custom-call|sort|copy|while|conditional|call)\(", line)
-        if kind is None or kind[1] in ("fusion", "custom-call", "sort", "copy"):
-            return np.array([bool(kind) and kind[1] != "copy", bool(kind) and kind[1] == "copy", 0])
+        found = re.search(r" (fusion|custom-call|sort|copy|while|conditional|call)\(", line)
+        kind = found[1] if found else ""
+        if kind not in ("while", "conditional", "call"):
+            return np.array([kind not in ("", "copy"), kind == "copy", 0])
         is_known = "known_trip_count" in line
         # The test of a loop with a known number of turns is never run.
         called = re.findall(
             rf"(?:body|to_apply{'' if is_known else '|condition'})=%([\w.-]+)", line
         )
         inner = sum(counts(x) for name in called for x in bodies[name].splitlines())
-        return inner + np.array([0, 0, kind[1] != "call" and not is_known])
+        return inner + np.array([0, 0, kind != "call" and not is_known])
 
     (loop,) = re.findall(rf'.* while\(.*"known_trip_count":\{{"n":"{steps}"\}}.*', text)
     return Step(*counts(loop).tolist())

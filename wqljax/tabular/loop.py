@@ -179,7 +179,8 @@ def _added(sums: _Sums, lost: _Sums, terms: _Sums) -> tuple[_Sums, _Sums]:
     totals = jax.tree.map(jnp.add, sums, terms)
 
     def rounded_away(term: Array, total: Array, before: Array) -> Array:
-        return term - (total - before) if term.dtype.kind == "f" else jnp.zeros_like(term)
+        is_float = jnp.issubdtype(term.dtype, jnp.floating)
+        return term - (total - before) if is_float else jnp.zeros_like(term)
 
     return totals, jax.tree.map(rounded_away, terms, totals, sums)
 

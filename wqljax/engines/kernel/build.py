@@ -57,7 +57,8 @@ class Buffers:
                     f"argument {k} has shape {np.shape(leaf)}, but was traced as {like}"
                 )
             is_state = k >= len(leaves) - traced.donated
-            self.arrays.append(np.require(leaf, like.dtype, "CAW" if is_state else "CA"))
+            needs: Any = "CAW" if is_state else "CA"
+            self.arrays.append(np.require(leaf, like.dtype, needs))
         self._results = list(map(raw_shape, jax.tree.leaves(traced.results)))
         for place, like in zip(kernel.results, self._results, strict=True):
             if place >= len(leaves):

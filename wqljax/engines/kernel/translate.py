@@ -53,9 +53,9 @@ def translate(main: Region, shared: int, donated: int) -> Program:
         buffer = Buffer("shared" if k < shared else "run", storage_type(value.dtype), value.shape)
         buffer.is_writable = k >= len(main.arguments) - donated
         buffer.is_resizable = value.size > IN_REGISTERS
-        array = Stored(code, value.shape, value.dtype, buffer)
+        given = Stored(code, value.shape, value.dtype, buffer)
         buffers.append(buffer)
-        arrays.append(array if buffer.is_resizable else array.unrolled())
+        arrays.append(given if buffer.is_resizable else given.unrolled())
 
     results: list[Buffer] = []
     for array in _Frame(code, functools.cache(order_of), main, arrays).run():
