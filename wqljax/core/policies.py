@@ -114,7 +114,7 @@ def leader_and_runner_up(scores: Array, mask: Any) -> tuple[Array, Array]:
 
 def greedy_policy(scores: Array, mask: Any) -> Array:
     best = _is_best(scores, mask).astype(scores.dtype)
-    return best / ordered_sum(best)
+    return best * (1 / ordered_sum(best))
 
 
 @jax.jit

@@ -1,7 +1,7 @@
 """Powers of visit counts, in plain arithmetic.
 
-On a CPU `pow` is a library call, which the lanes of a vector unit cannot share, and XLA's `exp` of
-a `log` is a long chain that a lone run must wait for.
+`pow` is a library call under XLA and takes float64 in a kernel, and `exp` of `log` is a longer chain
+for each step to wait for.
 """
 
 import math
@@ -24,10 +24,11 @@ def count_power(count: Array, exponent: Any) -> Array:
     """count^exponent for a count of at least 1, within 2e-6 for exponents of up to ±1."""
     if count.dtype != jnp.float32:
         return count**exponent
-    return _exp2(exponent * log2(count))
+    # So that the product is finite.
+    return _exp2(jnp.clip(exponent, -1e30, 1e30) * _log2(count))
 
 
-def log2(x: Array) -> Array:
+def _log2(x: Array) -> Array:
     """With x = 2^octave·m and m near 1, ln m is the series of 2·artanh((m - 1) / (m + 1))."""
     bits = lax.bitcast_convert_type(x, jnp.int32)
     octave = (bits - _ROOT_HALF_BITS) >> _MANTISSA_BITS
@@ -40,10 +41,11 @@ def log2(x: Array) -> Array:
 
 def _exp2(x: Array) -> Array:
     """The whole part goes into the float's exponent, and the rest into a Padé approximant."""
-    x = jnp.clip(x, -127, 128)
-    whole = lax.bitcast_convert_type(x + _ROUNDER, jnp.int32) - _ROUNDER.view(np.int32)
+    whole = lax.bitcast_convert_type(jnp.clip(x, -127, 128) + _ROUNDER, jnp.int32) - _ROUNDER.view(
+        np.int32
+    )
     scale = lax.bitcast_convert_type((whole + 127) << _MANTISSA_BITS, jnp.float32)
-    f = x - whole
+    f = x - lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
     even, odd = 1 + _LN_2**2 / 10 * (f * f), f * (_LN_2 / 2 + _LN_2**3 / 120 * (f * f))
     # XLA repeats cheap arithmetic in each reader, but not what ends in a division.
     return scale * (even + odd) / (even - odd)

@@ -51,6 +51,7 @@ class Traced:
     donated: int
     # The pytree of one run's results, keys included.
     results: Any
+    raw_results: list[jax.ShapeDtypeStruct]
 
     @functools.cached_property
     def key(self) -> Hashable:
@@ -79,15 +80,20 @@ def trace(function: RunFunction, shared: Any, run: Any, state: Any) -> Traced:
     arguments = list(map(raw_shape, like))
     stage = jax.jit(flat, keep_unused=True).trace(*arguments)
     shared_count, state_count = (len(jax.tree.leaves(tree)) for tree in (shared, state))
-    return Traced(flat, stage, arguments, shared_count, state_count, results[0])
+    return Traced(flat, stage, arguments, shared_count, state_count, results[0], stage.out_info)
 
 
 def raw_shape(like: Any) -> jax.ShapeDtypeStruct:
     """Of what an engine holds for an array, which for a key is its data."""
     if _is_key(like):
-        return jax.eval_shape(jax.random.key_data, like)
+        return _raw_key_shape(like.shape, like.dtype)
     like = like if hasattr(like, "dtype") else np.asarray(like)
     return jax.ShapeDtypeStruct(like.shape, jax.dtypes.canonicalize_dtype(like.dtype))
+
+
+@functools.cache
+def _raw_key_shape(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+    return jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(shape, dtype))
 
 
 def _is_key(leaf: Any) -> bool:

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from wqljax.engines.processors import on_cpu
 from wqljax.experiments.batching import Skeleton
 from wqljax.experiments.memory import bytes_of
 
-MOST_EPOCHS_PER_CALL, REPORT_BYTES_PER_CALL = 128, 2**16
+_REPORT_BYTES_PER_CALL = 2**16
 # A call may copy the state, so a large one gets more epochs: reports of up to this share of it.
 _STATE_BYTES_PER_REPORT_BYTE = 64
 
@@ -30,6 +31,13 @@ class Program(Protocol):
         """What is kept of the last state."""
 
 
+def epochs_per_call(report_bytes: int) -> int:
+    """A CPU's lone run would lose time between short calls. An accelerator has too many runs to
+    copy long reports.
+    """
+    return max(1, min(512 if on_cpu() else 128, _REPORT_BYTES_PER_CALL // report_bytes))
+
+
 def start(program: Program, skeleton: Skeleton, context: Any, run: Any, _: Any) -> Any:
     numbers, seed = run
     return program.start(context, skeleton.fill(numbers), seed)
@@ -47,7 +55,7 @@ def advance(
         return program.advance(context, skeleton.fill(numbers), state, epoch, steps)
 
     _, report = one_epoch.eval_shape(context, numbers, state, first)
-    room = max(1, min(MOST_EPOCHS_PER_CALL, REPORT_BYTES_PER_CALL // bytes_of(report)))
+    room = epochs_per_call(bytes_of(report))
     room = max(room, bytes_of(state) // (_STATE_BYTES_PER_REPORT_BYTE * bytes_of(report)))
     blank = jax.tree.map(lambda x: jnp.zeros((room, *x.shape), x.dtype), report)
 

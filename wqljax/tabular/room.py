@@ -8,7 +8,7 @@ from wqljax.core.particles import Particles
 from wqljax.engines import processors
 from wqljax.experiments.batching import Group
 from wqljax.experiments.memory import bytes_of, free_device_memory, free_host_memory, size_text
-from wqljax.experiments.phases import MOST_EPOCHS_PER_CALL, REPORT_BYTES_PER_CALL
+from wqljax.experiments.phases import epochs_per_call
 from wqljax.experiments.streams import GENERATOR
 from wqljax.mdps.spec import TaskSpec
 from wqljax.tabular.plan import Plan
@@ -81,7 +81,7 @@ def _needs(plan: Plan, group: Group, spec: TaskSpec) -> _Needs:
     epoch = 12 + 4 * plan.greedy_return + 16 * plan.average_loss
     epoch += 8 * len(plan.track_states) * spec.num_actions
     report = epoch + pairs * plan.greedy_return
-    reports = max(report, min(MOST_EPOCHS_PER_CALL * report, REPORT_BYTES_PER_CALL))
+    reports = report * epochs_per_call(report)
     working = _STATE_COPIES * state + _REPORT_COPIES * reports + 2 * final
     name = type(group.skeleton.fill(numbers)).__name__
     return _Needs(working, plan.epochs * epoch + final, state, name)

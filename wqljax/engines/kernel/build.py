@@ -18,7 +18,7 @@ from wqljax.engines.kernel.llvm_memory import scratch_offsets
 from wqljax.engines.kernel.schedule import Schedule, schedule
 from wqljax.engines.kernel.translate import translate
 from wqljax.engines.recent import Recent
-from wqljax.engines.tracing import Traced, raw_shape
+from wqljax.engines.tracing import Traced
 
 
 class Target(Hashable, Protocol):
@@ -59,8 +59,7 @@ class Buffers:
             is_state = k >= len(leaves) - traced.donated
             needs: Any = "CAW" if is_state else "CA"
             self.arrays.append(np.require(leaf, like.dtype, needs))
-        self._results = list(map(raw_shape, jax.tree.leaves(traced.results)))
-        for place, like in zip(kernel.results, self._results, strict=True):
+        for place, like in zip(kernel.results, traced.raw_results, strict=True):
             if place >= len(leaves):
                 self.arrays.append(np.empty((self.runs, *like.shape), like.dtype))
 
@@ -70,7 +69,7 @@ class Buffers:
         return np.array([addresses, [(*shape, 1)[0] for shape in shapes]], np.uint64).T.copy()
 
     def results(self) -> Any:
-        pairs = zip(self._kernel.results, self._results, strict=True)
+        pairs = zip(self._kernel.results, self._traced.raw_results, strict=True)
         return self._traced.unflatten(
             [self.arrays[k].reshape(self.runs, *x.shape) for k, x in pairs]
         )

@@ -25,7 +25,7 @@ _MOST_SCRATCH_BYTES_IN_LANES = 2**28
 # Shares of a program's work that are in loops over long arrays.
 _SHARE_WORTH_VECTORISING, _MOST_DIVERGING_SHARE = 0.25, 0.5
 # More than one, so that a slow core or a slow run holds up little.
-_TASKS_PER_THREAD = 4
+_TASKS_PER_THREAD = 16
 _CACHE_LINE = 64
 _LIBRARY_NUMBERS = itertools.count()
 

@@ -221,6 +221,7 @@ _SCATTER = (
 
 def _gather(operation: Operation, x: Array, indices: Array) -> Array:
     x, sizes = indexable(x, _MOST_CHOICES), operation.attributes["slice_sizes"]
+    indices = indexable(indices) if operation.results[0].size > UNROLLED else indices
     windows = _Windows(operation.attributes["dimension_numbers"], _GATHER, indices, len(x.shape))
 
     def entry(at: Position) -> Node:

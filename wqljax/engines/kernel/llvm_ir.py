@@ -29,6 +29,8 @@ _INSTRUCTIONS = {
 _INTRINSICS = {"abs": ("fabs", "", ""), "min": ("", "smin", "umin"), "max": ("", "smax", "umax")}
 # In lanes, an arm of up to this many nodes costs less than a test for skipping it.
 _SHORT_ARM = 16
+# LLVM turns a choice that it takes to be this lopsided into a branch.
+_AS_BRANCH = ', !prof !{!"branch_weights", i32 1, i32 1000}'
 
 
 class Module:
@@ -43,7 +45,7 @@ class Module:
         """Its arguments are those that `llvm_memory.Memory` describes."""
         text, pointer = Text(width, self._schedule.varying, self.declarations), f"ptr {self._space}"
         memory = llvm_memory.Memory(text, self._schedule, group, pointer)
-        _Printer(text, memory, self._schedule).block(self._schedule.root, None)
+        _Printer(text, memory, self._schedule, predicts=group == 1).block(self._schedule.root, None)
         self.functions.append(
             f"define internal void @{name}({pointer} %table, i64 %first, i64 %runs, "
             f"{pointer} %scratch, i64 %member) nounwind {FLUSHING} {attributes} "
@@ -59,8 +61,11 @@ class Module:
 class _Printer:
     """Carries and results pass through stack slots, which LLVM turns into registers."""
 
-    def __init__(self, text: Text, memory: llvm_memory.Memory, schedule: Schedule) -> None:
+    def __init__(
+        self, text: Text, memory: llvm_memory.Memory, schedule: Schedule, predicts: bool
+    ) -> None:
         self._text, self._memory, self._live = text, memory, schedule.live
+        self._predicts = predicts
         self._invariant = schedule.invariant
         self._mask_type = f"<{text.width} x i1>"
 
@@ -94,7 +99,8 @@ class _Printer:
         if op == "select":
             test = f"{text.type_of(node.args[0])} {text.value(node.args[0])}"
             chosen, otherwise = (text.value(arg, lanes) for arg in node.args[1:])
-            return text.let(f"select {test}, {kind} {chosen}, {kind} {otherwise}")
+            hint = _AS_BRANCH if self._predicts and _is_argmax_step(node) else ""
+            return text.let(f"select {test}, {kind} {chosen}, {kind} {otherwise}{hint}")
         values = [text.value(arg, lanes) for arg in node.args]
         if op in _INSTRUCTIONS:
             flag = " nsw" if source == "index" and op in ("add", "sub", "mul") else ""
@@ -107,11 +113,11 @@ class _Printer:
         return text.call(kind, f"{name}.{mangled(element_type(source), lanes)}", *arguments)
 
     def _hidden(self, node: Node, name: str) -> str:
-        """A random key is a sum of dozens of terms. If a loop adds its counter to one, LLVM spends
-        seconds on ways to regroup them, unless it cannot see where the key came from.
+        """Hide a random key, or its sum with a loop's counter, from LLVM's loop optimiser. That
+        spends seconds on ways to regroup their many terms, and finds only slower ones.
         """
         is_sum = node.op == "add" and node.dtype == "u32" and node not in self._text.varying
-        if is_sum and node in self._invariant:
+        if is_sum and (node in self._invariant or any(map(_is_step_counter, node.args))):
             return self._text.let(f'call i32 asm "", "=r,0"(i32 {name}) nounwind memory(none)')
         return name
 
@@ -199,6 +205,21 @@ class _Printer:
             self._text.define(
                 nodes[k], self._text.let(f"load {self._text.type_of(nodes[k])}, ptr {slot}")
             )
+
+
+def _is_step_counter(node: Node) -> bool:
+    """A loop over an array has a counter of the type "index", and must stay open to vectorising."""
+    return node.op == "bitcast" and (node.args[0].op, node.args[0].dtype) == ("carry", "i32")
+
+
+def _is_argmax_step(select: Node) -> bool:
+    """A lone run on a CPU branches on these. The processor then guesses the next action, and starts
+    on the next step size before this update is done.
+    """
+    test, chosen, _ = select.args
+    return (
+        select.dtype == "i32" and chosen.is_constant and test.op == "lt" and test.args[0].is_float
+    )
 
 
 def _conversion(source: str, target: str) -> str:

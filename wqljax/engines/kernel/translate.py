@@ -131,7 +131,7 @@ class _Frame:
             return [linear_algebra.RULES[name](operation, *operands)]
         if name == "concatenate":
             return [indexing.concatenate(operation, *operands)]
-        if result.size > UNROLLED:
+        if result.size > UNROLLED and name != "gather":
             operands = list(map(indexable, operands))
         if name in indexing.VIEWS:
             return [indexing.VIEWS[name](operation, *operands)]
