@@ -73,15 +73,18 @@ def check_size(agent: str, spec: TaskSpec) -> None:
 
 
 def weighted_values(v: Array, outcomes: Array, weights: Array, width: Any) -> Array:
-    """[pairs] sums of weights·v[outcomes] over the first `width` rows, in their order."""
+    """[pairs] sums of weights·v[outcomes] over the first `width` rows, in their order.
 
-    def add_row(row: Array, total: Array) -> Array:
+    The first row always counts, so its weights must be 0 if `width` is.
+    """
+
+    def terms(row: Any) -> Array:
         reached = v.at[entry(outcomes, row)].get(
             mode="promise_in_bounds", wrap_negative_indices=False
         )
-        return total + entry(weights, row).astype(v.dtype) * reached
+        return entry(weights, row).astype(v.dtype) * reached
 
-    return lax.fori_loop(0, width, add_row, jnp.zeros(outcomes.shape[1:], v.dtype))
+    return lax.fori_loop(1, width, lambda row, total: total + terms(row), terms(0))
 
 
 def iterate_values(
