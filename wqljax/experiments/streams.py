@@ -11,6 +11,7 @@ from jax import Array
 GENERATOR = "threefry2x32"
 
 
+@jax.jit
 def step_keys(key: Array, steps: Array) -> Array:
     """A key for each step. Threefry gives any two keys unrelated numbers, so counting is enough."""
     first, second = jax.random.key_data(key)
@@ -18,6 +19,7 @@ def step_keys(key: Array, steps: Array) -> Array:
     return jax.random.wrap_key_data(jnp.stack(counted, axis=-1), impl=GENERATOR)
 
 
+@jax.jit
 def step_bits(key: Array, step: Array) -> tuple[Array, Array]:
     """Two random words for a step."""
     first, second = jax.random.key_data(jax.random.fold_in(key, step))

@@ -173,6 +173,7 @@ def _step(task: Task, agent: Agent, inputs: _StepInputs, run: Run) -> tuple[Run,
     return Run(state, pending, length, jnp.where(ended, 0, earned), weight), terms
 
 
+@jax.jit
 def _added(sums: _Sums, lost: _Sums, terms: _Sums) -> tuple[_Sums, _Sums]:
     """Kahan summation: plain float32 totals drift over an epoch of millions of steps."""
     terms = jax.tree.map(jnp.add, terms, lost)
@@ -203,6 +204,7 @@ def _noise_key(task: Task, task_key: Array) -> Array | None:
     return jax.random.fold_in(task_key, jnp.uint32(_NOISE_BRANCH)) if is_noisy else None
 
 
+@jax.jit
 def _take(
     bits: Array, noise_key: Any, task: Task, observation: Array, action: Array, length: Array
 ) -> Transition:

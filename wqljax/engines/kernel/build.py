@@ -133,6 +133,7 @@ def optimised(
         builder.getModulePassManager() if is_thorough else llvm.create_new_module_pass_manager()
     )
     if not is_thorough:
+        passes.add_always_inliner_pass()
         passes.add_sroa_pass()
     passes.run(module, builder)
     return module

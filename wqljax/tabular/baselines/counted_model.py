@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -38,6 +39,7 @@ class CountedModel(NamedTuple):
         lists = jnp.zeros((spec.num_states + 1, offered.size), jnp.uint32)
         return cls(offered, lists[0], jnp.zeros(offered.size), lists, lists, jnp.int32(0))
 
+    @jax.jit
     def observe(self, transition: Transition) -> "CountedModel":
         num_states, num_actions = self.offered.shape
         pair = jnp.int32(transition.observation) * num_actions + jnp.int32(transition.action)
@@ -72,6 +74,7 @@ def check_size(agent: str, spec: TaskSpec) -> None:
         )
 
 
+@jax.jit
 def weighted_values(v: Array, outcomes: Array, weights: Array, width: Any) -> Array:
     """[pairs] sums of weights·v[outcomes] over the first `width` rows, in their order.
 
@@ -96,17 +99,19 @@ def iterate_values(
     `lax.cond`, which under vmap would always plan.
     """
 
-    def values(q: Array) -> Array:
-        legal = jnp.where(offered, q.reshape(offered.shape), -jnp.inf)
-        return jnp.append(ordered_reduce(larger, legal, axis=1), 0)
-
     def sweep(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         _, old, _, sweeps = carry
         q = backup(old)
-        v = values(q)
+        v = _state_values(q, offered)
         # Rounding can keep values moving for ever, by a few units in their last place.
         moves = abs(v - old) > jnp.maximum(tolerance, 4 * jnp.finfo(v.dtype).eps * abs(v))
         return q, v, moves.any() & (sweeps < _MOST_SWEEPS), sweeps + 1
 
-    first: tuple[Array, ...] = (q.ravel(), values(q), jnp.asarray(wanted), jnp.int32(0))
+    first: tuple[Array, ...] = (q.ravel(), _state_values(q, offered), jnp.asarray(wanted), jnp.int32(0))
     return lax.while_loop(lambda carry: carry[2], sweep, first)[0].reshape(q.shape)
+
+
+@jax.jit
+def _state_values(q: Array, offered: Array) -> Array:
+    legal = jnp.where(offered, q.reshape(offered.shape), -jnp.inf)
+    return jnp.append(ordered_reduce(larger, legal, axis=1), 0)
