@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from jax import lax
 
-from tests.engines.running import RUNS, assert_as_xla, at_both_widths, indices, whole_floats
+from tests.engines.running import RUNS, assert_as_xla, at_both_widths, indices, traced, whole_floats
+from wqljax.engines.kernel import build
 
 each_size = pytest.mark.parametrize("shape", [(2, 3), (5, 4), (13, 7)], ids=str)
 
@@ -19,6 +20,8 @@ def test_views(shape):
         rows, columns = shape
         return [
             x.T,
+            jnp.diagonal(x),
+            lax.empty(shape, x.dtype).at[:].set(x),
             x.reshape(columns, rows)[::-1, 1:],
             (x + 1).T.reshape(-1)[1::2],
             lax.broadcast_in_dim(x, (columns, 2, rows), (2, 0)),
@@ -75,6 +78,31 @@ def test_writes_out_of_range(shape, dtype):
 
     x = whole_floats(0, *shape).astype(dtype)
     assert_as_xla(function, x, indices(1, shape[1], 2), indices(2, shape[0], 13))
+
+
+STENCILS = {
+    "gather": lambda v: jnp.maximum(v[np.arange(50) // 2], v[np.arange(50)[::-1]]) + 1,
+    "pad": lambda v: jnp.pad(v, 1)[2:] - jnp.pad(v, 1)[:-2],
+    "reverse": lambda v: v[::-1][::-1][::-1][::-1][::-1] ^ 5,
+}
+
+
+@pytest.mark.parametrize("name", STENCILS)
+@pytest.mark.parametrize(
+    "read", [lambda v, i: v[i], lambda v, i: v[:25] + v[25:]], ids=["one", "all"]
+)
+def test_code_grows_only_in_step_with_a_python_loop(name, read):
+    def function(v, i):
+        for _ in range(60):
+            v = STENCILS[name](v)
+        return read(v, i)
+
+    batch = whole_floats(0, 50).astype(np.int32), indices(1, 50)
+    program = traced(function, batch)
+    assert len(build.scheduled(program, build.lowered(program)).live) < 60 * 200
+    with jax.disable_jit():
+        expected = function(*(jnp.asarray(x[0]) for x in batch))
+    np.testing.assert_array_equal(at_both_widths(function, *batch)[0], expected)
 
 
 def with_nans(x):

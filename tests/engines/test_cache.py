@@ -13,8 +13,10 @@ import pytest
 import xarray as xr
 
 import wqljax as wq
+from benchmarks.programs import EVERY_AGENT, job_of
 from tests.engines import running
 from tests.tabular.test_user_agents import BANDIT
+from wqljax.engines import tracing
 from wqljax.engines.kernel import cache
 from wqljax.indexing import entry, with_entry
 from wqljax.tabular import wtd_agent
@@ -148,11 +150,18 @@ AGENT = """
 import jax, jax.numpy as jnp, numpy as np
 ARM = 0
 ARMS = np.zeros(200, int)
+CONFIG = dict(arm=0)
 
 def arm():
     return jnp.int32(ARM)
 
-jitted_arm = jax.jit(arm)
+def configured(*unused):
+    return jnp.int32(CONFIG["arm"])
+
+def turn(carry, unused):
+    return configured(), None
+
+jitted_arm, kept_arm = jax.jit(arm), jax.checkpoint(configured)
 
 class Fixed:
     def init(self, key, spec):
@@ -174,7 +183,10 @@ fixed = __import__("wqljax").frozen(Fixed)()
     [
         "arm()",
         "jitted_arm()",
-        "jax.lax.cond(observation == 0, arm, arm)",
+        "kept_arm()",
+        "jax.lax.cond(observation == 0, configured, configured)",
+        "jax.lax.fori_loop(0, observation + 1, configured, observation)",
+        "jax.lax.scan(turn, observation, length=2)[0]",
         "jnp.asarray(ARMS)[observation]",
     ],
 )
@@ -185,6 +197,7 @@ def test_an_edited_constant_never_runs_stale_code(action, engine, tmp_path, monk
     notebook = importlib.import_module("notebook")
     for arm, regret in ((0, 3), (1, 2), (0, 3)):
         notebook.ARM, notebook.ARMS = arm, np.full(200, arm)
+        notebook.CONFIG["arm"] = arm
         results = wq.sweep(notebook.fixed, BANDIT, steps=10, epoch_steps=10, engine=engine)
         assert results.regret.item() == 10 * regret
 
@@ -216,3 +229,11 @@ def test_programs_that_differ_a_little_have_different_keys(functions):
     first, again, second = (running.traced(functions[k], (X,)).key for k in (0, 0, 1))
     assert first == again
     assert first != second
+
+
+@pytest.mark.parametrize("name", EVERY_AGENT)
+def test_a_built_in_agent_is_traced_only_once_in_a_sweep(name, monkeypatch):
+    scopes, trace = [], tracing._trace
+    monkeypatch.setattr(tracing, "_trace", lambda *given: scopes.append(given[-1]) or trace(*given))
+    assert job_of(EVERY_AGENT[name](), wq.mdps.chain()).traced
+    assert scopes == [None] * 3

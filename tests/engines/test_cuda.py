@@ -2,6 +2,7 @@
 
 import re
 import sys
+import time
 
 import jax.numpy as jnp
 import numpy as np
@@ -60,7 +61,11 @@ def test_a_sweep_is_checked_once_and_then_split_among_the_gpus(on_cpu, driver):
     assert driver.launches == 2 * [(0, 1, 0, 1)]
 
 
-def test_a_launch_runs_many_epochs(driver):
+def test_a_launch_runs_many_epochs_even_if_copies_are_slow(driver, monkeypatch):
+    # Each copy seems to take a second.
+    clock, copy = [0.0], driver.cuMemcpyHtoD
+    monkeypatch.setattr(time, "perf_counter", lambda: clock.append(clock[-1] + 1e-3) or clock[-1])
+    driver.cuMemcpyHtoD = lambda *given: clock.append(clock[-1] + 1) or copy(*given)
     sweep(seeds=1, steps=400, epoch_steps=2)
     assert len(driver.launches) < 20
 

@@ -14,7 +14,7 @@ from benchmarks.programs import job_of
 from tests.support import random_task, run_python
 from tests.tabular.test_user_agents import BANDIT, Greedy
 from wqljax.engines import processors
-from wqljax.engines.kernel import cpu
+from wqljax.engines.kernel import build, cpu
 
 
 class Solving(Greedy):
@@ -36,13 +36,18 @@ class Convolving(Greedy):
 
 class Complex(Greedy):
     def act(self, key, state, observation, mask=None):
-        return abs(state[observation] * 1j).argmax()
+        return abs(state[observation] * np.exp(1j * np.arange(3))).argmax()
 
 
 class Printing(Greedy):
     def update(self, key, state, transition):
         jax.debug.callback(lambda reward: None, transition.reward)
         return super().update(key, state, transition)
+
+
+class ByPlatform(Greedy):
+    def act(self, key, state, observation, mask=None):
+        return jax.lax.platform_dependent(state[observation], cpu=jnp.argmax, default=jnp.argmin)
 
 
 class SolvingAtFirst(Greedy):
@@ -74,7 +79,8 @@ def test_an_unknown_engine_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "cause", "engines"),
     [
-        (Solving, "the operation LuDecomposition", "vmap"),
+        (Solving, "the operation LuDecomposition, as in jnp.linalg.solve", "vmap"),
+        (ByPlatform, "the operation platform_dependent", "vmap"),
         (CallingBack, "the operation pure_callback", "vmap"),
         (Printing, "the operation debug_callback", "vmap"),
         (Convolving, "the operation convolution", "vmap"),
@@ -90,6 +96,22 @@ def test_a_fallback_warns_once_and_names_its_cause(kind, cause, engines):
     assert results.regret.values.tolist() == [[[3 + 2, 0]] * 3] * 2
     with pytest.raises(ValueError, match=message):
         run(kind(), engine="kernel")
+
+
+def test_a_fallback_gives_the_numbers_of_the_vmap_engine():
+    class Drawing(Solving):
+        def init(self, key, spec):
+            return jnp.exp(jax.random.normal(key, (1, 3)))
+
+    with pytest.warns(UserWarning, match="LuDecomposition"):
+        results = run(Drawing(), posteriors=True, seeds=20)
+    xr.testing.assert_identical(results, run(Drawing(), posteriors=True, seeds=20, engine="vmap"))
+
+
+def test_a_fault_in_the_generator_is_reported_and_stops_nothing(monkeypatch, own_caches):
+    monkeypatch.setattr(build, "translate", lambda *given: 1 / 0)
+    with pytest.warns(UserWarning, match="cannot run Greedy: compiling raised ZeroDivisionError"):
+        assert run(Greedy()).regret.values.tolist() == [[3 + 2, 0]] * 3
 
 
 def test_only_the_agent_that_needs_it_falls_back_and_a_refusal_comes_before_any_run(tmp_path):

@@ -1,7 +1,7 @@
 """Powers of visit counts, in plain arithmetic.
 
-`pow` is a library call under XLA and takes float64 in a kernel, and `exp` of `log` is a longer chain
-for each step to wait for.
+`pow` is a library call under XLA and takes float64 in a kernel, and `exp` of `log` is a longer
+chain for each step to wait for.
 """
 
 import math

@@ -29,8 +29,11 @@ class Selector:
             return Vmapped(traced)
         try:
             on_cpu = cpu.compile(traced, is_hot=is_hot)
-        except UnsupportedError as error:
-            problem = f"the kernel engine cannot run {subject}: it does not support {error}"
+        except Exception as error:
+            # Whatever the generator's fault, the vmap engine can still run valid JAX.
+            is_known = isinstance(error, UnsupportedError)
+            cause = f"it does not support {error}" if is_known else f"compiling raised {error!r}"
+            problem = f"the kernel engine cannot run {subject}: {cause}"
             self.fall_back(problem, "vmap engine, which is slower")
             return Vmapped(traced)
         return (
@@ -57,6 +60,10 @@ class _GpuOrCpu:
     @property
     def engine(self) -> str:
         return self._current.engine
+
+    @property
+    def copy_seconds(self) -> float:
+        return self._current.copy_seconds
 
     def __call__(self, shared: Any, run: Any, state: Any, /) -> Any:
         try:

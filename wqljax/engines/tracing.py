@@ -4,8 +4,10 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import os
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from pathlib import Path
 from typing import Any, Protocol
 
 import jax
@@ -13,16 +15,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Literal
 
+import wqljax
+
 # function(shared, run, state). All runs get `shared`, and each has its own `run` and `state`.
 RunFunction = Callable[[Any, Any, Any], Any]
 
 # These work alike for any length of a table, so that tasks of many sizes can share a kernel.
+# `Kernel.fits` then checks the lengths that its generator did rely on.
 _FOR_ANY_LENGTH = ("dynamic_slice", "dynamic_update_slice", "while", "scan", "cond", "jit")
 _DESCRIPTIONS: weakref.WeakKeyDictionary[Any, Hashable] = weakref.WeakKeyDictionary()
 
-# JAX keeps the traces of a jitted helper, or of a function given to lax.cond, even after a constant
-# that it reads has changed. Under `with traces_of(name):` it reuses only that name's traces.
-traces_of = jax.make_user_context("")
+# Under `with _scope(value):` JAX reuses only the traces that it made under that value.
+_scope = jax.make_user_context(None)
+_LIBRARIES = tuple(f" at {Path(x.__file__ or '').parent}{os.sep}" for x in (jax, wqljax))
 
 
 class Compiled(Protocol):
@@ -34,6 +39,10 @@ class Compiled(Protocol):
     @property
     def workers(self) -> int:
         """The threads or devices that divide a batch."""
+
+    @property
+    def copy_seconds(self) -> float:
+        """What the last call spent on moving states to and from a device, whatever its length."""
 
     def __call__(self, shared: Any, run: Any, state: Any, /) -> Any:
         """`run` and `state` have a leading axis over the batch. `state` may be overwritten."""
@@ -67,13 +76,40 @@ def trace(function: RunFunction, shared: Any, run: Any, state: Any) -> Traced:
     """`run` and `state` give one run's shapes. A Python int in `shared` is the bound of a loop: a
     kernel takes it as data, and the vmap engine as a constant.
     """
+    traced = _trace(function, shared, run, state, None)
+    # JAX keeps the trace of a jitted helper, or of a function given to lax.cond, even after a
+    # constant that it reads has changed. Avoiding that costs all of JAX's own traces too.
+    if any(map(_is_users, itertools.islice(jaxprs_in(traced.stage.jaxpr), 1, None))):
+        return _trace(function, shared, run, state, object())
+    return traced
+
+
+def jaxprs_in(jaxpr: Any) -> Iterator[Any]:
+    """The jaxpr itself, and then each that lies within it, once."""
+    found = [getattr(jaxpr, "jaxpr", jaxpr)]
+    seen = set(found)
+    for outer in found:
+        yield outer
+        for value in (x for equation in outer.eqns for x in equation.params.values()):
+            for part in value if isinstance(value, tuple) else (value,):
+                if hasattr(part, "eqns") and (inner := getattr(part, "jaxpr", part)) not in seen:
+                    seen.add(inner)
+                    found.append(inner)
+
+
+def _is_users(jaxpr: Any) -> bool:
+    return not any(folder in jaxpr.debug_info.func_src_info for folder in _LIBRARIES)
+
+
+def _trace(function: RunFunction, shared: Any, run: Any, state: Any, scope: object) -> Traced:
     like, structure = jax.tree.flatten((shared, run, state))
     results = []
 
     # A new function each time, so that JAX cannot answer with a trace of older code.
     def flat(*leaves: Any) -> list[Any]:
         given = jax.tree.unflatten(structure, map(_with_keys, like, leaves))
-        made = jax.tree.map(jnp.asarray, function(*given))
+        with _scope(scope):
+            made = jax.tree.map(jnp.asarray, function(*given))
         results.append(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), made))
         return [jax.random.key_data(x) if _is_key(x) else x for x in jax.tree.leaves(made)]
 

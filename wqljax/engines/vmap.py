@@ -17,7 +17,7 @@ _COMPILED: Recent[Any] = Recent()
 class Vmapped:
     """XLA compiles it for each size of batch and each loop bound, at the first call with them."""
 
-    engine = "vmap"
+    engine, copy_seconds = "vmap", 0.0
 
     def __init__(self, traced: Traced) -> None:
         self._traced, self.workers = traced, len(jax.local_devices())

@@ -11,6 +11,7 @@ import numpy as np
 
 from wqljax.engines.select import Selector
 from wqljax.engines.tracing import Compiled, Traced, raw_shape, trace
+from wqljax.engines.vmap import Vmapped
 from wqljax.experiments import checkpoints, phases
 from wqljax.experiments.archives import Arrays, prefixed
 from wqljax.experiments.batching import Group
@@ -18,6 +19,8 @@ from wqljax.experiments.phases import Program
 
 # Control comes back to Python about this often, for the progress bar and for Ctrl-C.
 _SECONDS_PER_CALL = 0.5
+# Or less often, if each call copies large states to a GPU and back.
+_WORK_PER_COPY = 10
 
 
 T = TypeVar("T")
@@ -46,8 +49,8 @@ class Job:
     # Whether the numbers are the same at any width under vmap too, as they are in a kernel.
     any_width: bool = False
     selector: Selector = dataclasses.field(default_factory=Selector)
-    # The engines that have made its runs so far, those in a checkpoint included.
-    engines: set[str] = dataclasses.field(default_factory=set)
+    # The engines that have made its runs, those in a checkpoint included.
+    engines_so_far: set[str] = dataclasses.field(default_factory=set)
 
     @property
     def runs(self) -> int:
@@ -74,11 +77,14 @@ class Job:
         name = type(self.group.skeleton.fill(self.inputs(np.intp(0))[0])).__name__
         compile = functools.partial(self.selector.compile, subject=name)
         start, advance, finish = self.traced
-        return Phases(compile(start, is_hot=False), compile(advance), compile(finish, is_hot=False))
+        steps = compile(advance)
+        if steps.engine == "vmap":
+            return Phases(Vmapped(start), steps, Vmapped(finish))
+        return Phases(compile(start, is_hot=False), steps, compile(finish, is_hot=False))
 
     @property
-    def engine(self) -> set[str]:
-        """What makes its runs now. It is two engines if only a start or a finish needs vmap."""
+    def engines_in_use(self) -> set[str]:
+        """There are two if only a start or a finish needs vmap."""
         return {self.compiled.advance.engine} | ({x.engine for x in self.compiled} & {"vmap"})
 
     def span(self, first: int, count: int) -> Any:
@@ -157,7 +163,7 @@ class Batch:
         count = min(self._wanted, job.epochs - self._done)
         span = job.span(self._done, count)
         self._states, reports = job.compiled.advance(span, self._numbers, self._states)
-        job.engines.update(job.engine)
+        job.engines_so_far.update(job.engines_in_use)
         count = min(count, jax.tree.leaves(reports)[0].shape[1])
         curves, finals = job.digest(self._to_host(reports, slice(count))), {}
         if self._done + count == job.epochs:
@@ -165,8 +171,10 @@ class Batch:
         self._sheet.write(self.runs, self._done, curves, finals)
         self._done += count
         self._on_epochs(count * len(self.runs))
+        copying = job.compiled.advance.copy_seconds
+        seconds = min(max(_SECONDS_PER_CALL, _WORK_PER_COPY * copying), seconds_between_saves)
+        pace = seconds / (time.perf_counter() - began - copying)
         # A short call says little about the speed, so growth is limited.
-        pace = min(_SECONDS_PER_CALL, seconds_between_saves) / (time.perf_counter() - began)
         self._wanted = int(np.clip(count * pace, 1, 32 * count))
 
     def snapshot(self) -> tuple[int, Arrays]:

@@ -61,7 +61,7 @@ class Ledger:
         job, is_finished = self._job, epochs == self._job.epochs
         setting, seed = np.divmod(runs, len(job.seeds))
         state = None if is_finished else checkpoints.layout_of(job.state_shapes)
-        made_by = origin() | engine_attribute(job.engines)
+        made_by = origin() | engine_attribute(job.engines_so_far)
         about: Any = {"task": self._task, "epochs": epochs, "state": state, "origin": made_by}
         file = self._store.write(job.group.positions[setting], job.seeds[seed], arrays, **about)
         if self._under_way is not None:
@@ -98,8 +98,8 @@ def take_stock(store: Store, jobs: list[tuple[int, Job]]) -> Stocktaking:
     origins = []
     for (_, job), ledger in zip(jobs, ledgers, strict=True):
         for stored in (store.pieces[number].origin for number in ledger.pieces_in_use()):
-            job.engines.update(engines_in(stored))
-            origins.append((stored, origin() | engine_attribute(job.engine)))
+            job.engines_so_far.update(engines_in(stored))
+            origins.append((stored, origin() | engine_attribute(job.engines_in_use)))
     warn_of_other_origins(store.folder, origins)
     if unusable:
         warnings.warn(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import warnings
 from pathlib import Path
 from typing import TypeVar
 
@@ -65,7 +66,7 @@ def remainder(
     missing = plan.seeds[~np.isin(plan.seeds, earlier["seed"])]
     if not len(missing):
         if engine and not all(name.endswith(engine) for name in engines_in(earlier.attrs)):
-            warn_of_other_origins(file, [(earlier.attrs, {"engine": engine})])
+            _warn_of_other_engine(earlier, engine)
         return None
     warn_of_other_origins(file, [(earlier.attrs, origin())])
     return dataclasses.replace(plan, seeds=missing)
@@ -78,11 +79,18 @@ def joined(earlier: xr.Dataset | None, fresh: xr.Dataset) -> xr.Dataset:
     both = xr.concat(
         [earlier, fresh], "seed", data_vars="minimal", coords="minimal", compat="override"
     )
-    warn_of_other_origins(
-        "the stored results", [(earlier.attrs, engine_attribute(engines_in(fresh.attrs)))]
-    )
+    if engines_in(earlier.attrs) not in (set(), engines_in(fresh.attrs)):
+        _warn_of_other_engine(earlier, fresh.attrs["engine"])
     engines = engine_attribute(engines_in(earlier.attrs) | engines_in(fresh.attrs))
     return _relabelled(both.assign_attrs(fresh.attrs | engines))
+
+
+def _warn_of_other_engine(earlier: xr.Dataset, engine: str) -> None:
+    warnings.warn(
+        f"the stored runs are kept, though their engine was {earlier.attrs['engine']} and is now "
+        f"{engine}. They are as valid, but engines round differently, so single runs may differ",
+        stacklevel=4,
+    )
 
 
 def only_seeds(results: xr.Dataset, seeds: np.ndarray) -> xr.Dataset:

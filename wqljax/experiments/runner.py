@@ -71,7 +71,7 @@ def run_job(
         workers = job.compiled.advance.workers
         is_narrowed = job.any_width and len(runs) < job.runs
         fit = _even_width(len(runs), width, workers) if is_narrowed else width
-        is_vmapped = "vmap" in job.engine
+        is_vmapped = "vmap" in job.engines_in_use
         # XLA drops a batch axis of length 1, and the scalar code that is left rounds differently.
         fit = max(fit, 2) if is_vmapped else fit
         size = fit * min(workers, math.ceil(len(runs) / fit))

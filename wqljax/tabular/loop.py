@@ -97,10 +97,11 @@ class Loop:
             act_key, update_key, next_key = (step_keys(key, step) for key in agent_keys)
             is_cut = (step == steps - 1) & self.reset_each_epoch
             noise = None if noise_key is None else step_keys(noise_key, step)
-            bits = step_bits(task_key, step)
-            inputs = _StepInputs(act_key, update_key, next_key, *bits, is_cut, noise)
+            outcome, start = step_bits(task_key, step)
+            inputs = _StepInputs(act_key, update_key, next_key, outcome, start, is_cut, noise)
             run, terms = _step(task, agent, inputs, run)
-            return run, *_added(sums, lost, terms)
+            sums, lost = _added(sums, lost, terms)
+            return run, sums, lost
 
         run, sums, _ = lax.fori_loop(0, steps, add_step, (run, _no_sums(task), _no_sums(task)))
         report = {

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import math
-import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -47,11 +46,6 @@ class Plan(Layout):
     def experiment_for_resuming(self) -> str:
         """A user's agent stays the same after an edit elsewhere in its script, as to the seeds."""
         return self._described(describe_for_resuming)
-
-    def code_digest(self) -> str:
-        """It changes with an edit to the user's code, or to a constant that the code names."""
-        described = json.dumps(describe_for_resuming([self.agents, self.grid.given]))
-        return "".join(sorted(set(re.findall(r'"source_sha256": "(\w+)"', described))))
 
     def _described(self, describe: Callable[[Any], Any]) -> str:
         options = ("steps", "epoch_steps", "reset_each_epoch", "greedy_return", "posteriors")

@@ -13,7 +13,6 @@ import xarray as xr
 
 from wqljax.checks import check_count
 from wqljax.engines.select import Selector
-from wqljax.engines.tracing import traces_of
 from wqljax.experiments import reuse
 from wqljax.experiments.archives import Arrays
 from wqljax.experiments.batching import Group
@@ -137,7 +136,7 @@ def run_plan(
     store: Store | None = None,
 ) -> xr.Dataset:
     tasks = list(plan.tasks.values())
-    with teamwork() as team, fixed_numerics(), traces_of(plan.code_digest()):
+    with teamwork() as team, fixed_numerics():
         room = most_at_once(plan, batch_width)
         solutions = [solve(mdp) for mdp in tasks]
         jobs = jobs_of(plan, solutions)
@@ -151,7 +150,7 @@ def run_plan(
         title = f"{plan.runs:,} runs of {plan.steps:,} steps"
         bar = functools.partial(progress_bar, title, show=team.leads and progress)
         all_arrays = run_jobs(jobs, width, store, bar)
-        engines = team.gather([name for _, job in jobs for name in job.engines])
+        engines = team.gather([name for _, job in jobs for name in job.engines_so_far])
     _void_diverged_runs(all_arrays, plan.runs)
     outcomes = [(task, job.group, x) for (task, job), x in zip(jobs, all_arrays, strict=True)]
     results = assemble_results(plan, outcomes, list(map(uniform_return, tasks)), solutions, width)

@@ -32,8 +32,10 @@ class Array:
     def __init__(self, code: Code, shape: Shape, dtype: str) -> None:
         self.code, self.shape, self.dtype, self.size = code, shape, dtype, math.prod(shape)
         self.reads: dict[Buffer, bool] = {}
-        # The elementwise operations that computing an entry takes.
-        self.operations: frozenset[object] = frozenset()
+        # What computing an entry takes: each operation, after the views that lead to it.
+        self.operations: frozenset[tuple[object, ...]] = frozenset()
+        # How many calls deep that goes.
+        self.depth = 0
 
     def at(self, position: Position) -> Node:
         raise NotImplementedError
@@ -151,6 +153,10 @@ class Lazy(Array):
         self.is_free = is_free and all(x.is_free for x in sources)
         self.is_flat = keeps_places and all(x.is_flat for x in sources)
         self.operations = self.operations.union(*(x.operations for x in sources))
+        if not keeps_places:
+            self.operations = frozenset((entry, *path) for path in self.operations)
+        self.operations |= set() if is_free else {(entry,)}
+        self.depth = 1 + max((x.depth for x in sources), default=0)
         for source in sources:
             for buffer, is_own_place in source.reads.items():
                 self.reads[buffer] = keeps_places and is_own_place and self.reads.get(buffer, True)
@@ -172,7 +178,7 @@ class Elementwise(Lazy):
         super().__init__(
             sources[0].code, shape, dtype, entry, sources, is_free=False, keeps_places=True
         )
-        self.operations |= {entry}
+        self.depth = max(x.depth + (not isinstance(x, Elementwise)) for x in sources)
         self._chain = [x for x in sources if isinstance(x, Elementwise)]
 
     def at(self, position: Position) -> Node:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import jax
+import jaxlib
 import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
@@ -18,7 +19,7 @@ from wqljax.engines.kernel.llvm_memory import scratch_offsets
 from wqljax.engines.kernel.schedule import Schedule, schedule
 from wqljax.engines.kernel.translate import translate
 from wqljax.engines.recent import Recent
-from wqljax.engines.tracing import Traced
+from wqljax.engines.tracing import Traced, jaxprs_in
 
 
 class Target(Hashable, Protocol):
@@ -104,8 +105,9 @@ def kernel_for(traced: Traced, target: Target) -> Kernel:
 
 def lowered(traced: Traced) -> Any:
     """The StableHLO module. For a TPU, JAX writes all that it can in standard operations."""
-    if callback := _callback_in(traced.stage.jaxpr):
-        raise UnsupportedError(f"the operation {callback}")
+    for jaxpr in jaxprs_in(traced.stage.jaxpr):
+        for equation in jaxpr.eqns:
+            _check_portable(equation)
     try:
         return traced.stage.lower(lowering_platforms=("tpu",)).compiler_ir("stablehlo")
     except NotImplementedError as error:
@@ -146,19 +148,17 @@ def llvm_target(triple: str) -> llvm.Target:
     return llvm.Target.from_triple(triple)
 
 
-def _callback_in(jaxpr: Any) -> str | None:
-    """The name of an operation that calls back into Python."""
-    for equation in jaxpr.eqns:
-        name = equation.primitive.name
-        if name.endswith("callback") or name == "debug_print":
-            return name
-        inner = (x for x in jax.tree.leaves(list(equation.params.values())) if hasattr(x, "eqns"))
-        if found := next(filter(None, map(_callback_in, inner)), None):
-            return found
-    return None
+def _check_portable(equation: Any) -> None:
+    name = equation.primitive.name
+    if name.endswith("callback") or name == "debug_print":
+        raise UnsupportedError(f"the operation {name}")
+    # The kernel would take the TPU's branch.
+    if name == "platform_index" and {"cpu", "cuda", "tpu"} & {*jax.tree.leaves(equation.params)}:
+        raise UnsupportedError("the operation platform_dependent")
 
 
 @functools.cache
 def _generator_digest() -> str:
     sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
-    return f"{hashlib.sha256(sources).hexdigest()} {llvmlite.__version__} {jax.__version__}"
+    versions = (library.__version__ for library in (llvmlite, jax, jaxlib))
+    return " ".join([hashlib.sha256(sources).hexdigest(), *versions])

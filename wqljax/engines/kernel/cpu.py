@@ -121,7 +121,7 @@ def compile(traced: Traced, *, is_hot: bool = True) -> "CpuKernel":
 
 
 class CpuKernel:
-    engine = "cpu-kernel"
+    engine, copy_seconds = "cpu-kernel", 0.0
 
     def __init__(self, traced: Traced, target: Cpu) -> None:
         self._traced, self._kernel = traced, build.kernel_for(traced, target)

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -91,20 +92,21 @@ class GpuKernel:
 
     def __init__(self, traced: Traced, devices: Sequence[Any], on_cpu: Compiled) -> None:
         self._traced, self._devices, self._on_cpu = traced, devices, on_cpu
-        self.workers = len(devices)
+        self.workers, self.copy_seconds = len(devices), 0.0
 
     def __call__(self, shared: Any, run: Any, state: Any, /) -> Any:
-        runs = len(jax.tree.leaves((run, state))[0])
-        shares = [x for x in np.array_split(np.arange(runs), self.workers) if len(x)]
+        runs, began = len(jax.tree.leaves((run, state))[0]), time.perf_counter()
+        size = math.ceil(runs / self.workers)
+        shares = [slice(first, first + size) for first in range(0, runs, size)]
 
         gpus = list(map(_device, self._devices[: len(shares)]))
         kernels = [build.kernel_for(self._traced, gpu.target) for gpu in gpus]
         for gpu, kernel in zip(gpus, kernels, strict=True):
             if kernel not in gpu.checked:
-                self._check(gpu, kernel, shared, (run, state), runs)
+                self._check(gpu, kernel, shared, (run, state))
                 gpu.checked.add(kernel)
 
-        def launch(gpu: _Device, kernel: build.Kernel, rows: np.ndarray) -> Any:
+        def launch(gpu: _Device, kernel: build.Kernel, rows: slice) -> Any:
             return gpu.run(kernel, self._traced, (shared, *_rows_of((run, state), rows)))
 
         pool = ThreadPoolExecutor(len(shares), "wqljax-gpu")
@@ -112,13 +114,13 @@ class GpuKernel:
             parts = list(pool.map(launch, gpus, kernels, shares))
         finally:
             pool.shutdown(wait=False)
-        return parts[0] if len(parts) == 1 else jax.tree.map(lambda *x: np.concatenate(x), *parts)
+        whole = parts[0] if len(parts) == 1 else jax.tree.map(lambda *x: np.concatenate(x), *parts)
+        self.copy_seconds = time.perf_counter() - began - max(gpu.busy_seconds for gpu in gpus)
+        return whole
 
-    def _check(
-        self, gpu: "_Device", kernel: build.Kernel, shared: Any, own: Any, runs: int
-    ) -> None:
+    def _check(self, gpu: "_Device", kernel: build.Kernel, shared: Any, own: Any) -> None:
         shared = jax.tree.map(lambda x: min(x, _TRIAL_STEPS) if isinstance(x, int) else x, shared)
-        rows = np.arange(min(runs, _TRIAL_RUNS))
+        rows = slice(_TRIAL_RUNS)
         found = gpu.run(kernel, self._traced, (shared, *_rows_of(own, rows)))
         expected = self._on_cpu(shared, *_rows_of(own, rows))
         for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
@@ -129,9 +131,9 @@ class GpuKernel:
                 )
 
 
-def _rows_of(tree: Any, rows: np.ndarray) -> Any:
+def _rows_of(tree: Any, rows: slice) -> Any:
     """A copy."""
-    return jax.tree.map(lambda x: np.asarray(x)[rows], tree)
+    return jax.tree.map(lambda x: np.asarray(x)[rows].copy(), tree)
 
 
 class _Device:
@@ -156,6 +158,8 @@ class _Device:
             raise GpuError(f"it needs compute capability 7.5 or later, not {major}.{minor}")
         self.target = Gpu(older[0])
         self.checked: set[build.Kernel] = set()
+        # Of the last launches.
+        self.busy_seconds = 0.0
         self._function = functools.cache(self._load)
 
     def run(self, kernel: build.Kernel, traced: Traced, arguments: Any) -> Any:
@@ -173,13 +177,15 @@ class _Device:
             for address, array in ((table, buffers.table(addresses)), *given):
                 if array.size:
                     self._call("cuMemcpyHtoD", address, array.ctypes.data, array.nbytes)
+            function, began = self._function(kernel), time.perf_counter()
             for start in range(0, buffers.runs, blocks * BLOCK):
                 end = min(start + blocks * BLOCK, buffers.runs)
                 values = (table, start, end, scratch, block_bytes)
                 shape = (math.ceil((end - start) / BLOCK), 1, 1, BLOCK, 1, 1)
                 parameters = values, (ctypes.c_uint64,) * len(values)
-                self._call("cuLaunchKernel", self._function(kernel), *shape, 0, 0, parameters, 0)
+                self._call("cuLaunchKernel", function, *shape, 0, 0, parameters, 0)
             self._call("cuCtxSynchronize")
+            self.busy_seconds = time.perf_counter() - began
             for k in kernel.results:
                 if arrays[k].size:
                     self._call(

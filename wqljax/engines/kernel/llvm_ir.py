@@ -80,7 +80,9 @@ class _Printer:
         for item in items:
             if isinstance(item, Node):
                 if item.op != "load":
-                    self._text.define(item, self._hidden(item, self._compute(item)))
+                    self._text.define(
+                        item, self._hidden_from_loop_optimiser(item, self._compute(item))
+                    )
                 elif loads := rows.pop((item.args, item.value.buffer, item.value.version), None):
                     self._memory.load(loads)
             elif isinstance(item, Store):
@@ -112,7 +114,7 @@ class _Printer:
         arguments = [(kind, value) for value in values] + [("i1", "false")] * (op == "ctlz")
         return text.call(kind, f"{name}.{mangled(element_type(source), lanes)}", *arguments)
 
-    def _hidden(self, node: Node, name: str) -> str:
+    def _hidden_from_loop_optimiser(self, node: Node, name: str) -> str:
         """Hide a random key, or its sum with a loop's counter, from LLVM's loop optimiser. That
         spends seconds on ways to regroup their many terms, and finds only slower ones.
         """

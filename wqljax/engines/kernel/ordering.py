@@ -109,6 +109,6 @@ def _uses_by(operation: Operation, k: int, onward: set[Any]) -> set[Any]:
     if not is_view:
         return {operation}
     if size <= UNROLLED:
-        return {_UNROLLED_READER}
+        return {operation if name in ("dynamic_slice", "gather") else _UNROLLED_READER}
     is_modest = given <= _MOST_ENTRIES_FOR_UNROLLED_READER
     return {use if use == _UNROLLED_READER and is_modest else (operation, use) for use in onward}

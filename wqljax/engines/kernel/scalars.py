@@ -14,10 +14,14 @@ from typing import Any, Literal
 
 import numpy as np
 
+from wqljax.engines.kernel import UnsupportedError
+
 # "index" is a signed position in an array, which never overflows.
 BITS = {"bool": 1, "index": 32, "f32": 32, "f64": 64} | {
     f"{kind}{bits}": bits for kind in "iu" for bits in (8, 16, 32, 64)
 }
+# LLVM would take minutes over more.
+_MOST_NODES = 200_000
 COMPARISONS = ("lt", "le", "eq", "ne")
 _ON_INTEGERS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "xor", *COMPARISONS)},
@@ -249,6 +253,8 @@ class Code:
     def node(self, op: str, dtype: str, args: tuple[Node, ...], value: Any = None) -> Node:
         key = (op, dtype, args, value)
         if (found := self._nodes.get(key)) is None:
+            if len(self._nodes) >= _MOST_NODES:
+                raise UnsupportedError(f"programs of more than {_MOST_NODES:,} scalar operations")
             scope = self.root
             for arg in args:
                 scope = arg.scope if arg.scope.depth > scope.depth else scope

@@ -160,7 +160,10 @@ def _common_block(blocks: list[Block]) -> Block:
 
 
 def _varying(nodes: list[Node]) -> set[Node]:
-    """A counter is the same in all runs that are still in its loop, even if they leave apart."""
+    """The nodes that may differ between runs.
+
+    A loop's counter is not among them: it is the same in all runs that are still in the loop.
+    """
     dependants = collections.defaultdict(list)
     for node in nodes:
         sources = list(node.args)

@@ -24,6 +24,11 @@ NUMPY_TYPES: dict[str, Any] = {
 MOST_ENTRIES = 2**31 - 1
 _CALLS = {"call": "callee", "composite": "decomposition"}
 _IDENTITIES = ("optimization_barrier", "sharding_constraint")
+_LINEAR_ALGEBRA = {
+    "LuDecomposition": "solve, inv and det",
+    "Qr": "qr and lstsq",
+    "Eigh": "eigh and svd",
+}
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -97,16 +102,14 @@ class _Reader:
         for view in block.operations:
             source = view.operation
             name, given = source.name.partition(".")[2], source.attributes
-            attributes = {
-                x.name: self._attribute(x.attr) for x in map(given.__getitem__, range(len(given)))
-            }
+            # The types come first, since MLIR aborts on reading a constant of some that we lack.
+            results, entries = define(source.results), map(given.__getitem__, range(len(given)))
+            attributes = {x.name: self._attribute(x.attr) for x in entries}
             if name == "custom_call":
-                raise UnsupportedError(f"the operation {attributes['call_target_name']}")
+                name, attributes = _standard_form(attributes["call_target_name"], results)
             operands = [values[operand] for operand in source.operands]
             regions = [self._region(inner, values) for inner in source.regions]
-            operations.append(
-                Operation(name, operands, define(source.results), attributes, regions)
-            )
+            operations.append(Operation(name, operands, results, attributes, regions))
         return Region(arguments, operations[:-1], operations[-1].operands)
 
     def _copy(self, region: Region, copies: dict[Value, Value]) -> Region:
@@ -124,6 +127,9 @@ class _Reader:
                 copies.update(
                     zip(old.results, map(inner.__getitem__, function.results), strict=True)
                 )
+            elif old.name == "case" and len(old.regions) == 1:
+                yield from self._inlined(arm := old.regions[0], copies)
+                copies.update(zip(old.results, [copies[x] for x in arm.results], strict=True))
             elif old.name in _IDENTITIES or _keeps_type(old):
                 copies.update(zip(old.results, operands, strict=True))
             else:
@@ -133,6 +139,17 @@ class _Reader:
                 )
                 _drop_unchanged(new)
                 yield new
+
+
+def _standard_form(target: str, results: list[Value]) -> tuple[str, dict[str, Any]]:
+    """The operation that does what a custom call does."""
+    if target != "AllocateBuffer":
+        source = (
+            f", as in jnp.linalg.{_LINEAR_ALGEBRA[target]}" if target in _LINEAR_ALGEBRA else ""
+        )
+        raise UnsupportedError(f"the operation {target}{source}")
+    zero = np.zeros((), NUMPY_TYPES[results[0].dtype])
+    return "constant", {"value": np.broadcast_to(zero, results[0].shape)}
 
 
 def _fresh(values: list[Value], copies: dict[Value, Value]) -> list[Value]:

@@ -33,9 +33,12 @@ from wqljax.engines.kernel.ordering import IN_REGISTERS, Order, order_of
 from wqljax.engines.kernel.scalars import Arm, Block, Buffer, Code, Node
 from wqljax.engines.kernel.stablehlo import Operation, Region, Value
 
-# They never need the length of an operand's first axis as a constant.
+# They never need the length of an operand's first axis as a constant. `Traced.key` leaves out
+# the lengths that only such operations see, and a kernel says which it did need.
 _FOR_ANY_LENGTH = ("dynamic_slice", "dynamic_update_slice", "while", "case")
-_MOST_UNROLLED_NODES = 2_000
+_MOST_UNROLLED_NODES, _MOST_REPEATS = 2_000, 3
+# Well within Python's limit on recursion.
+_DEEPEST = 40
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +101,9 @@ class _Frame:
                     is_small = isinstance(array, Lazy) and array.size <= UNROLLED
                     self._live[value] = array.unrolled() if is_small else array
             for value in operation.results:
-                if value in order.kept and value in self._live and not self._live[value].is_free:
+                if value in self._live and _is_worth_storing(
+                    self._live[value], value in order.kept
+                ):
                     self._live[value] = self._in_own_buffer(value)
         return [self._live[value] for value in self._region.results]
 
@@ -282,8 +287,15 @@ class _Frame:
         ]
 
 
+def _is_worth_storing(array: Array, is_often_read: bool) -> bool:
+    """Also if its entries repeat much work, as after a stencil that is applied again and again."""
+    distinct = {path[-1] for path in array.operations}
+    repeats = len(array.operations) > _MOST_REPEATS * len(distinct)
+    return (is_often_read and not array.is_free) or repeats or array.depth > _DEEPEST
+
+
 def _is_too_long(array: Array) -> bool:
-    """To be unrolled, as it would be if operations with small results read all of it."""
+    """Whether to compute it in a loop, before operations with small results unroll all of it."""
     return len(array.operations) * array.size > _MOST_UNROLLED_NODES
 
 

@@ -107,7 +107,12 @@ def iterate_values(
         moves = abs(v - old) > jnp.maximum(tolerance, 4 * jnp.finfo(v.dtype).eps * abs(v))
         return q, v, moves.any() & (sweeps < _MOST_SWEEPS), sweeps + 1
 
-    first: tuple[Array, ...] = (q.ravel(), _state_values(q, offered), jnp.asarray(wanted), jnp.int32(0))
+    first: tuple[Array, ...] = (
+        q.ravel(),
+        _state_values(q, offered),
+        jnp.asarray(wanted),
+        jnp.int32(0),
+    )
     return lax.while_loop(lambda carry: carry[2], sweep, first)[0].reshape(q.shape)
 
 
