@@ -1,5 +1,5 @@
 // Optimistic Gaussian WQL written by hand for CUDA, with a thread for each run. It takes the
-// liberties of vector_wql.c. S, A and K are the numbers of states, actions and outcomes.
+// liberties of vector_wql.cc. S, A and K are the numbers of states, actions and outcomes.
 
 __device__ inline unsigned draw(unsigned &x) {
   x ^= x << 13, x ^= x >> 17, x ^= x << 5;

@@ -4,8 +4,8 @@
                                [--vector | --forms | --agents | --particles | --planning |
                                 --posterior FAMILY]
 
-The peer is a single-core Numba loop of the same algorithm. For --vector it is hand-written AVX-512
-on every core, for --particles and --planning it is our Gaussian WQL, and for --agents it is
+The peer is a single-core Numba loop of the same algorithm. For --vector it is hand-written vector
+code on every core, for --particles and --planning it is our Gaussian WQL, and for --agents it is
 MushroomRL, if that is installed. A shared machine's speed drifts, so every timing has the peer's on
 each side of it, and the table gives medians over the rounds. It runs from a bare checkout, on a GPU
 if JAX finds one.
@@ -65,7 +65,7 @@ def mushroom_rl(paper: PaperTask, steps: int) -> Contender | None:
 def peer(paper: PaperTask, options: argparse.Namespace) -> Contender:
     if options.vector:
         by_hand = vector_wql.prepare(paper)
-        return Contender("hand-written AVX-512", by_hand, options.runs, options.steps, 1)
+        return Contender("hand-written vector code", by_hand, options.runs, options.steps, 1)
     if options.agents and (found := mushroom_rl(paper, options.steps // 10)):
         return found
     if options.particles or options.planning:

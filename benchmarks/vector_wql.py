@@ -1,9 +1,10 @@
-"""Build and call vector_wql.c, the hand-written peer on every core. It needs AVX-512 and OpenMP."""
+"""Build and call vector_wql.cc, the hand-written peer on every core. It needs g++ with OpenMP."""
 
 import ctypes
 import functools
 import subprocess
 import tempfile
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import numpy as np
 from wqljax.mdps.paper import PaperTask
 from wqljax.mdps.simulator import Simulator
 
-# The runs that the C code keeps in flight.
+# The most runs that the C++ code keeps in flight.
 BATCH = 64
 
 
@@ -32,23 +33,29 @@ def padded_tables(paper: PaperTask) -> tuple[list[int], list[np.ndarray], int]:
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
-    source = Path(__file__).with_suffix(".c")
+def _compiled(vectors: int, gather: int) -> Callable[..., float]:
+    source = Path(__file__).with_suffix(".cc")
+    flags = ["-O3", "-march=native", "-fno-strict-aliasing", "-fopenmp", "-shared", "-fPIC"]
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
-        subprocess.run(["cc", *flags, source, "-o", f"{folder}/peer.so", "-lm"], check=True)
-        return ctypes.CDLL(f"{folder}/peer.so")
+        words = ["g++", *flags, f"-DG={vectors}", f"-DGATHER={gather}", str(source)]
+        subprocess.run([*words, "-o", f"{folder}/peer.so"], check=True)
+        sweep = ctypes.CDLL(f"{folder}/peer.so").sweep
+    sweep.restype = ctypes.c_double
+    return sweep
 
 
 def prepare(paper: PaperTask) -> Callable[[int, int], float]:
-    """A function of (runs, steps) that returns the mean reward a step."""
-    (sizes, tables, start), sweep = padded_tables(paper), _library().sweep
+    """A function of (runs, steps) that returns the mean reward a step, from the fastest build."""
+    sizes, tables, start = padded_tables(paper)
     rest = (start, ctypes.c_float(paper.q_max), paper.build().horizon)
-    sweep.restype = ctypes.c_double
 
-    def run(runs: int, steps: int) -> float:
+    def run(sweep: Callable[..., float], runs: int, steps: int) -> float:
         if runs % BATCH:
             raise ValueError(f"the hand-written kernel needs a multiple of {BATCH} runs")
         return sweep(*sizes, *(table.ctypes for table in tables), *rest, steps, runs)
 
-    return run
+    def seconds(sweep: Callable[..., float]) -> float:
+        return min(timeit.repeat(lambda: run(sweep, 2 * BATCH, 10_000), number=1, repeat=5))
+
+    builds = (_compiled(vectors, gather) for vectors in (2, 4) for gather in (0, 1))
+    return functools.partial(run, min(builds, key=seconds))

@@ -4,6 +4,7 @@ import argparse
 import ctypes
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -12,7 +13,6 @@ from benchmarks import cuda_wql, numba_posterior, numba_wql, plain_jax_wql, spee
 from benchmarks.reference import FORM, reference_rows
 from tests.support import run_python
 from wqljax.cli.catalogue import AGENTS
-from wqljax.engines.kernel import cpu
 from wqljax.mdps.paper import PAPER_TASKS
 
 
@@ -44,7 +44,7 @@ def test_plain_jax_is_wql():
     assert 100 * plain_jax_wql.prepare(paper)(seeds, paper.steps) == expected
 
 
-@pytest.mark.skipif(cpu.host().width < 16 or not shutil.which("cc"), reason="needs AVX-512 and cc")
+@pytest.mark.skipif(not shutil.which("g++") or sys.platform != "linux", reason="needs OpenMP")
 @pytest.mark.parametrize("task", ["river_swim", "six_arms"])
 def test_the_hand_written_vector_kernel_is_wql(task):
     paper, (_, expected) = PAPER_TASKS[task], reference(task)
