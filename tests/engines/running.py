@@ -13,17 +13,20 @@ from wqljax.engines.tracing import trace
 # Two full vectors of 8 or one of 16, and a part of another.
 RUNS = 19
 HOST = cpu.host()
+# 16 lanes use gathers and scatters, and 8 do not. LLVM compiles either for any processor.
+OTHER_WIDTH = dataclasses.replace(HOST, width=8 if HOST.width == 16 else 16)
+EACH_WIDTH = (HOST, OTHER_WIDTH)
 
 
 def other_processors():
-    """Older instruction sets that this machine runs too, at their own widths."""
+    """The other width, and older instruction sets that this machine runs too."""
     features = llvm.get_host_cpu_features()
     older = {"avx2": ("haswell", 8), "sse4.2": ("nehalem", 4)}
-    return {
-        feature: dataclasses.replace(HOST, name=name, features="", width=width)
+    return [OTHER_WIDTH] + [
+        dataclasses.replace(HOST, name=name, features="", width=width)
         for feature, (name, width) in older.items()
         if features.get(feature)
-    }
+    ]
 
 
 def traced(function, batch, shared=()):
@@ -61,20 +64,19 @@ def assert_same_bits(found, expected):
             np.testing.assert_array_equal(*signs, f"the signs of result {k}")
 
 
-def at_both_widths(function, *batch, shared=()):
+def at_both_widths(function, *batch, shared=(), targets=(HOST,)):
     """The kernel's results, which must be the same in lanes and alone."""
     program = traced(function, batch, shared)
-    found = by_kernel(program, batch, shared)
-    assert_same_bits(by_kernel(program, batch, shared, in_lanes=False), found)
+    found = by_kernel(program, batch, shared, in_lanes=False)
+    for target in targets:
+        assert_same_bits(by_kernel(program, batch, shared, target), found)
     return found
 
 
-def assert_as_xla(function, *batch, shared=(), **tolerances):
+def assert_as_xla(function, *batch, shared=(), targets=(HOST,), **tolerances):
     """With no tolerances, to the bit."""
-    found, expected = (
-        at_both_widths(function, *batch, shared=shared),
-        by_xla(function, batch, shared),
-    )
+    found = at_both_widths(function, *batch, shared=shared, targets=targets)
+    expected = by_xla(function, batch, shared)
     if not tolerances:
         return assert_same_bits(found, expected)
     for k, pair in enumerate(zip(*map(jax.tree.leaves, (found, expected)), strict=True)):

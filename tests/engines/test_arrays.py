@@ -8,7 +8,15 @@ import numpy as np
 import pytest
 from jax import lax
 
-from tests.engines.running import RUNS, assert_as_xla, at_both_widths, indices, traced, whole_floats
+from tests.engines.running import (
+    EACH_WIDTH,
+    RUNS,
+    assert_as_xla,
+    at_both_widths,
+    indices,
+    traced,
+    whole_floats,
+)
 from wqljax.engines.kernel import build
 
 each_size = pytest.mark.parametrize("shape", [(2, 3), (5, 4), (13, 7)], ids=str)
@@ -55,9 +63,8 @@ def test_reads_out_of_range(shape, dtype):
         ]
 
     x = whole_floats(0, *shape).astype(jnp.dtype(dtype))
-    assert_as_xla(
-        function, x, indices(1, shape[1], 2), indices(2, shape[0], 13), shared=(jnp.array(x[3]),)
-    )
+    batch = x, indices(1, shape[1], 2), indices(2, shape[0], 13)
+    assert_as_xla(function, *batch, shared=(jnp.array(x[3]),), targets=EACH_WIDTH)
 
 
 @each_size
@@ -77,7 +84,8 @@ def test_writes_out_of_range(shape, dtype):
         ]
 
     x = whole_floats(0, *shape).astype(dtype)
-    assert_as_xla(function, x, indices(1, shape[1], 2), indices(2, shape[0], 13))
+    batch = x, indices(1, shape[1], 2), indices(2, shape[0], 13)
+    assert_as_xla(function, *batch, targets=EACH_WIDTH)
 
 
 STENCILS = {

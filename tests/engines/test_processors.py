@@ -68,7 +68,7 @@ def test_the_same_bits_everywhere(name, monkeypatch, own_caches):
     for threads, width in ((1, 1), (3, None), (5, 9)):
         monkeypatch.setattr(cpu, "cpu_threads", lambda threads=threads: threads)
         xr.testing.assert_equal(sweep(AGENTS[name], batch_width=width), expected)
-    for target in running.other_processors().values():
+    for target in running.other_processors():
         monkeypatch.setattr(cpu, "host", lambda target=target: target)
         for seeds in (37, 2):
             xr.testing.assert_equal(

@@ -107,7 +107,7 @@ def check(seed):
 
         return lax.fori_loop(0, 3, step, state)
 
-    running.assert_as_xla(program, *batch, shared=shared)
+    running.assert_as_xla(program, *batch, shared=shared, targets=running.EACH_WIDTH)
 
 
 @pytest.mark.parametrize("seed", range(36))

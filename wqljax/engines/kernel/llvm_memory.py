@@ -15,6 +15,9 @@ from wqljax.engines.kernel.schedule import Schedule
 
 # With a group of 16, every buffer in scratch memory then starts a cache line.
 _ALIGNMENT = 8
+# Narrower vector units have slow gathers or none, and no scatters. An access for each lane is
+# quicker there than what LLVM makes of them.
+_LEAST_WIDTH_FOR_GATHERS = 16
 
 
 def item_bytes(buffer: Buffer) -> int:
@@ -57,7 +60,7 @@ class Memory:
 
     def __init__(self, text: Text, schedule: Schedule, group: int, pointer: str) -> None:
         self._text, self._schedule, self._group, self._pointer = text, schedule, group, pointer
-        self._width = text.width
+        self._width, self._has_gathers = text.width, text.width >= _LEAST_WIDTH_FOR_GATHERS
         self._indices = vector_type("i32", text.width)
         every = schedule.buffers + schedule.scratch + schedule.constants
         self._tags = {buffer: f"!tbaa !{2 * k + 2}" for k, buffer in enumerate(every)}
@@ -186,28 +189,31 @@ class Memory:
         """Nothing is read outside the span of `wanted`, which lies within the buffer."""
         text, width, element = self._text, self._width, _stored_type(buffer)
         found: dict[int, str] = {}
-        starts: list[str] = []
+        starts = functools.cache(lambda: self._each_lane(indices))
+
+        def gather(offset: int, element: str) -> str:
+            if not self._has_gathers:
+                return self._load_each(self._places(buffer, starts(), offset), element)
+            if item_bytes(buffer) < 4:
+                return self._gather_narrow(buffer, indices, offset)
+            return self._gather(self._pointers(buffer, indices, offset), element)
+
         for offset in wanted:
             if offset in found:
                 continue
             near = sum(offset <= other < offset + 4 for other in wanted) * self._has_rows(buffer)
             if near > 1 and wanted[-1] - wanted[0] >= 3:
-                first, starts = min(offset, wanted[-1] - 3), starts or self._each_lane(indices)
-                found.update(enumerate(self._load_rows(buffer, starts, first), first))
+                first = min(offset, wanted[-1] - 3)
+                found.update(enumerate(self._load_rows(buffer, starts(), first), first))
             elif near > 1 and offset + 1 in wanted:
-                kind, pairs = (
-                    f"<{2 * width} x {element}>",
-                    self._gather(self._pointers(buffer, indices, offset), "i64"),
-                )
+                kind, pairs = f"<{2 * width} x {element}>", gather(offset, "i64")
                 both = text.let(f"bitcast <{width} x i64> {pairs} to {kind}")
                 for k in (0, 1):
                     found[offset + k] = text.shuffle(
                         kind, both, "poison", [*range(k, 2 * width, 2)]
                     )
-            elif item_bytes(buffer) < 4:
-                found[offset] = self._gather_narrow(buffer, indices, offset)
             else:
-                found[offset] = self._gather(self._pointers(buffer, indices, offset), element)
+                found[offset] = gather(offset, element)
         return found
 
     def _gather(self, pointers: tuple[str, str], element: str) -> str:
@@ -247,12 +253,30 @@ class Memory:
         places = (text.let(f"getelementptr i32, ptr {slot}, i32 {k}") for k in range(self._width))
         return [text.let(f"load volatile i32, ptr {place}") for place in places]
 
+    def _places(self, buffer: Buffer, starts: list[str], offset: int) -> list[str]:
+        """Each lane's address, as a load or a store spells it."""
+        start = f"{_stored_type(buffer)}, ptr {self._address(buffer, None, offset)}"
+        addresses = [self._text.let(f"getelementptr {start}, i32 {index}") for index in starts]
+        return [f"ptr {x}, align {item_bytes(buffer)}, {self._tags[buffer]}" for x in addresses]
+
+    def _load_each(self, places: list[str], element: str) -> str:
+        text, kind, found = self._text, vector_type(element, self._width), "poison"
+        for lane, place in enumerate(places):
+            entry = text.let(f"load {element}, {place}")
+            found = text.let(f"insertelement {kind} {found}, {element} {entry}, i32 {lane}")
+        return found
+
+    def _store_each(self, places: list[str], element: str, value: str) -> None:
+        text, kind = self._text, vector_type(element, self._width)
+        for lane, place in enumerate(places):
+            entry = text.let(f"extractelement {kind} {value}, i32 {lane}")
+            text.add(f"store {element} {entry}, {place}")
+
     def _load_rows(self, buffer: Buffer, starts: list[str], offset: int) -> list[str]:
         """Four neighbouring entries: a short load for each lane, and then 4 x 4 transpositions."""
         text, width, element = self._text, self._width, _stored_type(buffer)
-        start, kind = self._address(buffer, None, offset), vector_type(element, width)
-        rows = [text.let(f"getelementptr {element}, ptr {start}, i32 {index}") for index in starts]
-        rows = [text.let(f"load <4 x {element}>, ptr {row}, align 4") for row in rows]
+        kind, places = vector_type(element, width), self._places(buffer, starts, offset)
+        rows = [text.let(f"load <4 x {element}>, {place}") for place in places]
 
         def joined(parts: list[str]) -> str:
             if len(parts) == 1:
@@ -274,6 +298,7 @@ class Memory:
     ) -> None:
         text, width, stored = self._text, self._width, _stored_type(buffer)
         together = 2 if self._has_rows(buffer) else 1
+        starts = None if self._has_gathers or mask else self._each_lane(indices)
         for first in range(0, len(values), together):
             (value, *second), element = values[first : first + together], stored
             if second:
@@ -281,6 +306,9 @@ class Memory:
                 both = text.shuffle(vector_type(stored, width), value, second[0], lanes)
                 element = "i64"
                 value = text.let(f"bitcast <{2 * width} x {stored}> {both} to <{width} x i64>")
+            if starts:
+                self._store_each(self._places(buffer, starts, offset + first), element, value)
+                continue
             text.call(
                 "void",
                 f"masked.scatter.{mangled(element, width)}.v{width}p0",
