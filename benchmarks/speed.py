@@ -18,6 +18,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -178,8 +179,11 @@ def main() -> None:
     )
     print("| task | what | million steps/s | ratio to the task's last row (range) | compile, s |")
     print("|---|---|--:|--:|--:|")
-    for task in options.task:
-        measure(task, options)
+    # With an empty cache, so that the last column is the time to compile, not to load.
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ["WQLJAX_CACHE_DIR"] = empty
+        for task in options.task:
+            measure(task, options)
     instead_of_peers = (options.forms, options.particles, options.planning, options.posterior)
     if options.sweep_only or options.vector or any(instead_of_peers):
         return
