@@ -23,7 +23,7 @@ import wqljax as wq
 from benchmarks import cuda_wql
 from benchmarks.atari_speed import bare_rounds, bare_updates
 from wqljax.engines import processors
-from wqljax.mdps.paper import PAPER_TASKS
+from wqljax.mdps.tasks.paper import PAPER_TASKS
 
 CHECKOUT = Path(__file__).parent.parent
 MARKER = "backend"

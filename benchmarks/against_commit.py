@@ -22,8 +22,8 @@ from typing import Any
 import wqljax as wq
 from benchmarks.contestants import paper_agent
 from examples.q_learning import QLearning
-from wqljax.cli.catalogue import AGENTS
-from wqljax.mdps.paper import PAPER_TASKS
+from wqljax.mdps.tasks.paper import PAPER_TASKS
+from wqljax.registry import TABULAR_AGENTS
 
 CHECKOUT = Path(__file__).parent.parent
 # Planning is slow enough that these take as long with a share of the runs.
@@ -31,7 +31,7 @@ _SHARES = {"mbie_eb": 8, "psrl": 8}
 
 
 def agents(task: str) -> dict[str, wq.Agent]:
-    found = {name: paper_agent(name, task) for name in AGENTS}
+    found = {name: paper_agent(name, task) for name in TABULAR_AGENTS}
     found |= {"prediction": wq.WassersteinTD(), "a user's Q-learning": QLearning()}
     policies = ("optimistic", "posterior")
     for form in itertools.product(("gaussian", "particles"), policies, ("mean", *policies)):

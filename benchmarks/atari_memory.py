@@ -15,7 +15,7 @@ import psutil
 import wqljax as wq
 from wqljax.cli.main import count
 from wqljax.deep import atari
-from wqljax.experiments.storage import SO_FAR
+from wqljax.experiments.results import SO_FAR
 
 _EPOCHS_TO_FILL, _EPOCHS = 4, 8
 

@@ -21,7 +21,7 @@ from jax import Array
 import wqljax as wq
 from wqljax.deep import atari
 from wqljax.deep.atari import compiled
-from wqljax.deep.atari.frame_replay import Transitions
+from wqljax.deep.replay.host import Transitions
 
 # The preset and its emulators.
 SETUPS = {"fast": ("fast", 32), "paper-32": ("paper", 32), "paper": ("paper", 1)}

@@ -19,7 +19,7 @@ from concurrent.futures import ProcessPoolExecutor
 import wqljax as wq
 from benchmarks import numba_wql
 from wqljax import sweep
-from wqljax.mdps.paper import PaperTask
+from wqljax.mdps.tasks.paper import PaperTask
 
 SIZES = range(20, 131, 10)
 _Q_MAX, _EPOCH_STEPS = 100, 1_000

@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 import wqljax as wq
-from wqljax.cli.catalogue import AGENTS
 from wqljax.experiments.grid import settings_of, with_settings
-from wqljax.mdps.paper import PAPER_TASKS
-from wqljax.tabular.baselines.paper import paper_settings
+from wqljax.mdps.tasks.paper import PAPER_TASKS
+from wqljax.registry import TABULAR_AGENTS
+from wqljax.tabular.agents.paper import paper_settings
 
 Settings = dict[str, Any]
 
@@ -33,7 +33,7 @@ class Contestant(NamedTuple):
 
 def paper_agent(name: str, task: str, **changes: Any) -> wq.Agent:
     """The agent of that command-line name, with the paper's prior and settings for `task`."""
-    agent, paper = AGENTS[name](), PAPER_TASKS[task]
+    agent, paper = TABULAR_AGENTS[name](), PAPER_TASKS[task]
     prior = {"q_min": paper.q_min, "q_max": paper.q_max} if "q_min" in settings_of(agent) else {}
     return with_settings(agent, prior | paper_settings(agent, task) | changes)
 

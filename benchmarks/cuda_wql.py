@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.vector_wql import padded_tables
-from wqljax.mdps.paper import PaperTask
+from wqljax.mdps.tasks.paper import PaperTask
 
 _BLOCK = 32
 

@@ -16,8 +16,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 import wqljax as wq
+from wqljax.analysis.plots import figures
 from wqljax.experiments.grid import with_settings
-from wqljax.experiments.plots import figures, lines
 
 # Each arm's folder, the preset's agent that it starts from, its changes, and its largest size.
 DEEP_SEA_ARMS: dict[str, tuple[str, str, dict[str, Any], int]] = {
@@ -104,7 +104,7 @@ def deep_sea_report(runs: dict[str, dict[int, xr.Dataset]], picture: Path) -> li
             )
             firsts.append(first)
         style, places = (
-            lines.line_style(rank),
+            figures.line_style(rank),
             np.array(list(by_size)) + 0.9 * (rank - (len(runs) - 1) / 2),
         )
         middle = np.array([np.median(first) for first in firsts])

@@ -15,12 +15,12 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 import wqljax as wq
+from wqljax.analysis.plots import figures
+from wqljax.analysis.statistics import mean_and_interval
 from wqljax.cli.main import count
 from wqljax.deep import atari
-from wqljax.deep.atari.emulators import FRAMES_PER_STEP
-from wqljax.experiments.plots import figures, lines
-from wqljax.experiments.statistics import mean_and_interval
-from wqljax.experiments.storage import latest_results_file
+from wqljax.deep.envs.atari import FRAMES_PER_STEP
+from wqljax.experiments.results import latest_results_file
 
 GAMES = ("Asterix-v5", "Breakout-v5", "Enduro-v5")
 LABELS = {
@@ -92,7 +92,7 @@ def report(out: Path) -> list[str]:
                 table += _rows(f"{game} | {label}", ours.get((game, arm)), theirs)
         axes.update_datalim([(0, 0)])
         axes.set_xlim(0)
-        lines.style_axes(axes, "evaluation score", "frames")
+        figures.style_axes(axes, "evaluation score", "frames")
         figures.set_title(axes, game, "mean of the seeds that got so far, 95% interval")
     (handles["the authors' scores"],) = panels[0].plot([], [], "o", color="0.3", fillstyle="none")
     figures.add_legend(panels[0], handles, inside=False)
@@ -101,7 +101,7 @@ def report(out: Path) -> list[str]:
 
 
 def _draw(axes: Axes, rank: int, ours: xr.DataArray | None, theirs: dict[int, int]) -> Any:
-    style: dict[str, Any] = lines.line_style(rank) | {"marker": "."}
+    style: dict[str, Any] = figures.line_style(rank) | {"marker": "."}
     # Rings of different sizes, since two agents' scores often coincide.
     frames, scores = list(theirs), list(theirs.values())
     axes.plot(frames, scores, "o", color=style["color"], fillstyle="none", ms=6 + 2.5 * rank)

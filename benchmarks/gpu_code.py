@@ -17,7 +17,7 @@ from typing import NamedTuple
 from benchmarks.programs import EVERY_AGENT, job_of
 from wqljax.engines.kernel import build, cuda
 from wqljax.engines.tracing import Traced
-from wqljax.mdps.paper import PAPER_TASKS
+from wqljax.mdps.tasks.paper import PAPER_TASKS
 
 ARCHITECTURES = (80, 90)
 

@@ -19,7 +19,7 @@ import jax
 
 import wqljax as wq
 from benchmarks.large_tasks import MODELS, garnet
-from wqljax.cli.catalogue import find_agent
+from wqljax.cli.agents import find_agent
 from wqljax.cli.main import count
 
 EPOCH_STEPS = 1_000

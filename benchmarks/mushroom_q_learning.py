@@ -9,7 +9,7 @@ from mushroom_rl.environments import FiniteMDP
 from mushroom_rl.policy import EpsGreedy
 from mushroom_rl.utils.parameters import Parameter
 
-from wqljax.mdps.paper import PaperTask
+from wqljax.mdps.tasks.paper import PaperTask
 
 
 def prepare(paper: PaperTask) -> Callable[[int, int], float]:

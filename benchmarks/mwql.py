@@ -16,8 +16,8 @@ from jax import Array
 
 import wqljax as wq
 from benchmarks.stored import stored_sweep
-from wqljax.indexing import entry
-from wqljax.mdps.paper import PAPER_TASKS
+from wqljax.mdps.tasks.paper import PAPER_TASKS
+from wqljax.pytrees import entry
 
 BONUS_SCALES = [1.0, 0.1, 0.01, 1e-3, 1e-4, 1e-5]
 

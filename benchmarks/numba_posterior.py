@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks.numba_wql import as_arrays
 from wqljax.core.few_action_wins import CDF, DENSITY, REACH, node_count
 from wqljax.core.numerics import unit_legendre
-from wqljax.mdps.paper import PaperTask
+from wqljax.mdps.tasks.paper import PaperTask
 
 PARTICLES = 20
 _compiled: Any = numba.njit(fastmath=True, error_model="numpy")

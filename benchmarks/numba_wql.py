@@ -7,7 +7,7 @@ import numba
 import numpy as np
 
 import wqljax as wq
-from wqljax.mdps.paper import PaperTask
+from wqljax.mdps.tasks.paper import PaperTask
 
 
 def as_arrays(paper: PaperTask) -> tuple:

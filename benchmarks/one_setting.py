@@ -18,9 +18,9 @@ import xarray as xr
 import wqljax as wq
 from benchmarks.stored import stored_sweep
 from benchmarks.task_families import FAMILIES
-from wqljax.cli.catalogue import AGENTS
 from wqljax.experiments.grid import with_settings
-from wqljax.mdps.paper import PAPER_TASKS
+from wqljax.mdps.tasks.paper import PAPER_TASKS
+from wqljax.registry import TABULAR_AGENTS
 
 Settings = dict[str, Any]
 
@@ -110,7 +110,7 @@ class Benchmark(NamedTuple):
         return max(2, self.seeds // 4) if name in _SLOW else self.seeds
 
     def _scores(self, name: str, settings: Settings, trial: Trial, seeds: range) -> np.ndarray:
-        agent, scores = with_settings(AGENTS[name](), settings), []
+        agent, scores = with_settings(TABULAR_AGENTS[name](), settings), []
         # One width for choosing and reporting, so that they share compiled code.
         width = 1 if name in (*_SLOW, "planning_wql") else 32
         options = {"steps": trial.steps, "epoch_steps": trial.epoch_steps, "batch_width": width}
@@ -138,7 +138,7 @@ def _markdown(rows: Iterable[Iterable[str]]) -> str:
 def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Score agents with one setting for all tasks.")
     parser.add_argument("--families", action="store_true", help="report on generated tasks")
-    parser.add_argument("--agent", nargs="+", choices=AGENTS, metavar="NAME")
+    parser.add_argument("--agent", nargs="+", choices=TABULAR_AGENTS, metavar="NAME")
     parser.add_argument("--seeds", type=int, help="default: 64, and 16 for each family instance")
     parser.add_argument("--quick", action="store_true", help="only short runs on chain")
     parser.add_argument("--out", type=Path, default=Path("results/one_setting"))
@@ -146,7 +146,7 @@ def main(words: list[str] | None = None) -> None:
 
     nine = {"chain": Trial([wq.mdps.chain()], 10_000)} if options.quick else nine_tasks()
     trials = family_tasks(_REPORTED_INSTANCES) if options.families else nine
-    names = options.agent or (_FAMILY_AGENTS if options.families else list(AGENTS))
+    names = options.agent or (_FAMILY_AGENTS if options.families else list(TABULAR_AGENTS))
     choosing = Benchmark(options.out, 64)
     reporting = Benchmark(options.out, options.seeds or (16 if options.families else 64))
     chosen = {name: choosing.choose(name, nine) for name in names}

@@ -19,7 +19,7 @@ import wqljax as wq
 from benchmarks.contestants import Contestant, contestants, is_slow
 from benchmarks.paper_report import Outcome, write_report
 from benchmarks.stored import stored_sweep
-from wqljax.mdps.paper import PAPER_TASKS
+from wqljax.mdps.tasks.paper import PAPER_TASKS
 
 
 class Stage(NamedTuple):

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from wqljax.mdps.paper import PaperTask
+from wqljax.mdps.tasks.paper import PaperTask
 
 
 def prepare(paper: PaperTask) -> Callable[[int, int], float]:

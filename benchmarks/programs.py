@@ -5,15 +5,15 @@ from collections.abc import Callable
 from typing import Any
 
 import wqljax as wq
-from wqljax.cli.catalogue import AGENTS
 from wqljax.experiments.jobs import Job
+from wqljax.registry import TABULAR_AGENTS
 from wqljax.tabular.plan import plan_sweep
 from wqljax.tabular.sweep import jobs_of
 
 _POSTERIOR: Any = {"exploration": "posterior", "estimator": "posterior"}
 # Every built-in agent, and the two variants of WQL that have the most code.
 EVERY_AGENT: dict[str, Callable[[], Any]] = {
-    **AGENTS,
+    **TABULAR_AGENTS,
     "prediction": wq.WassersteinTD,
     "gaussian posterior": functools.partial(wq.WQL, **_POSTERIOR),
     "particles posterior": functools.partial(wq.WQL, family="particles", **_POSTERIOR),

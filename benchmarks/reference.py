@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import wqljax as wq
 from benchmarks.contestants import paper_agent
-from wqljax.mdps.paper import PAPER_TASKS
+from wqljax.mdps.tasks.paper import PAPER_TASKS
 
 FORM = ("family", "exploration", "estimator")
 

@@ -30,8 +30,8 @@ import wqljax as wq
 from benchmarks import numba_posterior, numba_wql, plain_jax_wql, vector_wql
 from benchmarks.contestants import paper_agent
 from examples.q_learning import QLearning
-from wqljax.cli.catalogue import AGENTS
-from wqljax.mdps.paper import PAPER_TASKS, PaperTask
+from wqljax.mdps.tasks.paper import PAPER_TASKS, PaperTask
+from wqljax.registry import TABULAR_AGENTS
 
 TASKS = ("river_swim", "six_arms", "taxi")
 # Enough for half a second of Numba's optimistic WQL.
@@ -83,7 +83,7 @@ def peer(paper: PaperTask, options: argparse.Namespace) -> Contender:
 def contenders(task: str, options: argparse.Namespace) -> list[Contender]:
     paper, runs, steps = PAPER_TASKS[task], options.runs, options.steps
     if options.agents:
-        named = {name: paper_agent(name, task) for name in AGENTS}
+        named = {name: paper_agent(name, task) for name in TABULAR_AGENTS}
         named["prediction"] = wq.WassersteinTD()
         # Planning is slow enough that an eighth of the runs takes as long.
         few = dict.fromkeys(("mbie_eb", "psrl"), max(1, runs // 8))

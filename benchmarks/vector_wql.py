@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from wqljax.mdps.paper import PaperTask
 from wqljax.mdps.simulator import Simulator
+from wqljax.mdps.tasks.paper import PaperTask
 
 # The most runs that the C++ code keeps in flight.
 BATCH = 64

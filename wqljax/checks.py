@@ -3,6 +3,7 @@
 Values that JAX is tracing cannot be inspected, so they pass; their shapes are still checked.
 """
 
+import difflib
 import inspect
 import math
 import numbers
@@ -12,8 +13,6 @@ from typing import Any
 
 import jax
 import numpy as np
-
-from wqljax.names import unknown_name
 
 # Wide enough for thousands of probabilities that were normalised in float32.
 SUM_TOLERANCE = 1e-5
@@ -111,3 +110,15 @@ def check_index(name: str, value: Any, size: int) -> None:
     index = np.asarray(value)
     if index.ndim or index.dtype.kind not in "iu" or not 0 <= index < size:
         raise ValueError(f"{name} must be one integer from 0 to {size - 1}, got {value!r}")
+
+
+# MERGED: Help with mistyped names. It imports no JAX, so the command line can answer at once.
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
+    """The message for a mistyped name: the nearest known one, then all of them."""
+    known = list(known)
+    lowered = {choice.lower(): choice for choice in known}
+    nearest = difflib.get_close_matches(str(name).lower(), lowered, n=1)
+    hint = f"; did you mean {lowered[nearest[0]]!r}?" if nearest else "."
+    return f"unknown {kind} {name!r}{hint} Choose from: {', '.join(known) or 'nothing'}"

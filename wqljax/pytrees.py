@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
+import jax.numpy as jnp
+from jax import Array, lax
 
 T = TypeVar("T")
 
@@ -73,3 +75,26 @@ def register_fields(cls: type, leaves: Sequence[str], statics: Sequence[str] = (
         return assemble(cls, **dict(zip([*leaves, *statics], [*children, *fixed], strict=True)))
 
     jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+
+
+# MERGED: Reads and writes at indices that are known to be in range, for the inner loop.
+
+
+@jax.jit
+def entry(table: Any, *index: Any) -> Array:
+    """`table[index]`."""
+    rest = table.shape[len(index) :]
+    block = lax.dynamic_slice(table, _corner(table, index), (1,) * len(index) + rest)
+    return lax.squeeze(block, range(len(index)))
+
+
+@jax.jit
+def with_entry(table: Array, value: Array, *index: Any) -> Array:
+    """`table.at[index].set(value)`."""
+    block = lax.expand_dims(value, range(len(index)))
+    return lax.dynamic_update_slice(table, block, _corner(table, index))
+
+
+def _corner(table: Any, index: tuple[Any, ...]) -> list[Array]:
+    # Unsigned indices need no wrapping from the end, and half the clamping.
+    return [jnp.asarray(at, jnp.uint32) for at in (*index, *[0] * (table.ndim - len(index)))]

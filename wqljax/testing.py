@@ -11,8 +11,7 @@ import numpy as np
 from wqljax.experiments.batching import group_settings
 from wqljax.experiments.runner import fixed_numerics
 from wqljax.mdps.model import FiniteMDP
-from wqljax.tabular.preflight import check_shapes
-from wqljax.tabular.protocol import Agent, Transition, check_protocol
+from wqljax.tabular.protocol import Agent, Transition, check_protocol, check_shapes
 from wqljax.tabular.sweep import sweep
 
 __all__ = ["check_agent"]

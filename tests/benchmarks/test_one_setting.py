@@ -9,15 +9,15 @@ import xarray as xr
 import wqljax as wq
 from benchmarks import one_setting
 from benchmarks.task_families import FAMILIES
-from wqljax.cli.catalogue import AGENTS
 from wqljax.experiments.grid import with_settings
 from wqljax.mdps.solver import uniform_return
+from wqljax.registry import TABULAR_AGENTS
 
 
 def test_every_rival_has_candidates_and_planning_wql_has_none():
-    assert set(one_setting.CANDIDATES) == set(AGENTS) - {"planning_wql"}
+    assert set(one_setting.CANDIDATES) == set(TABULAR_AGENTS) - {"planning_wql"}
     for name, candidates in one_setting.CANDIDATES.items():
-        agents = [with_settings(AGENTS[name](), settings) for settings in candidates]
+        agents = [with_settings(TABULAR_AGENTS[name](), settings) for settings in candidates]
         assert len(set(agents)) == len(candidates) > 2
 
 

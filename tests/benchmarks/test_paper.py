@@ -10,7 +10,7 @@ import wqljax as wq
 from benchmarks import paper
 from benchmarks.contestants import FORMS, contestants
 from benchmarks.paper_report import verdict
-from wqljax.mdps.paper import PAPER_TASKS
+from wqljax.mdps.tasks.paper import PAPER_TASKS
 
 
 def test_the_quick_form_resumes_after_a_stop_and_draws_both_figures(tmp_path, monkeypatch):

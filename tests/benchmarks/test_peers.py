@@ -13,8 +13,8 @@ import pytest
 from benchmarks import cuda_wql, numba_posterior, numba_wql, plain_jax_wql, speed, vector_wql
 from benchmarks.reference import FORM, reference_rows
 from tests.support import run_python
-from wqljax.cli.catalogue import AGENTS
-from wqljax.mdps.paper import PAPER_TASKS
+from wqljax.mdps.tasks.paper import PAPER_TASKS
+from wqljax.registry import TABULAR_AGENTS
 
 
 def reference(task, family="gaussian", policy="optimistic"):
@@ -107,4 +107,7 @@ def test_each_comparison_has_its_own_peer(mode, names):
 
 def test_every_agent_is_timed():
     options = argparse.Namespace(agents=True, runs=2, steps=1_000)
-    assert [one.name for one in speed.contenders("taxi", options)] == [*AGENTS, "prediction"]
+    assert [one.name for one in speed.contenders("taxi", options)] == [
+        *TABULAR_AGENTS,
+        "prediction",
+    ]

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from wqljax.core.powers import count_power
+from wqljax.core.numerics import count_power
 
 COUNTS = np.float32(np.unique(np.geomspace(1, 2**32, 3_000).round()))
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, special, stats
 
 import wqljax as wq
-from wqljax.core.even_particles import EvenParticles
+from wqljax.core.particles import EvenParticles
 
 # The accuracy that posterior_policy promises for Gaussians.
 TOLERANCE = 5e-3

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import wqljax as wq
-from wqljax.deep.environment import make_task
+from wqljax.deep.envs.gymnax import make_task
 from wqljax.deep.loop import Loop
 
 # The first must be downloaded, and the others have continuous actions.

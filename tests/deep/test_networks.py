@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import wqljax as wq
-from wqljax.deep.encodings import OneHot
+from wqljax.deep.spec import OneHot
 
 deep = wq.deep
 

@@ -4,7 +4,7 @@ import pytest
 import scipy.stats
 
 import wqljax as wq
-from wqljax.deep.encodings import OneHot, decode
+from wqljax.deep.spec import OneHot, decode
 
 deep = wq.deep
 

@@ -6,7 +6,7 @@ import pytest
 
 import wqljax as wq
 from wqljax.deep.rebuilding import rebuild
-from wqljax.experiments.provenance import describe_for_resuming
+from wqljax.experiments.identity import describe_for_resuming
 
 deep = wq.deep
 

@@ -18,8 +18,8 @@ from tests.engines import running
 from tests.tabular.test_user_agents import BANDIT
 from wqljax.engines import tracing
 from wqljax.engines.kernel import cache
-from wqljax.indexing import entry, with_entry
-from wqljax.tabular import wtd_agent
+from wqljax.pytrees import entry, with_entry
+from wqljax.tabular.agents import wql as wtd_agent
 
 X = np.arange(19, dtype=np.float32)
 

@@ -4,7 +4,7 @@ import types
 import jax
 import pytest
 
-from wqljax.experiments import memory
+from wqljax.experiments import resources as memory
 
 
 @pytest.mark.parametrize(

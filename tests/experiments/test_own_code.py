@@ -2,7 +2,7 @@ import linecache
 
 import pytest
 
-from wqljax.experiments.provenance import describe_for_resuming
+from wqljax.experiments.identity import describe_for_resuming
 
 SCRIPT = """
 import flax.linen as nn

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import wqljax as wq
-from wqljax.experiments.provenance import describe
+from wqljax.experiments.identity import describe
 
 
 def test_built_in_classes_are_named_without_their_inner_module():

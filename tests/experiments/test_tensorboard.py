@@ -1,7 +1,7 @@
 import pytest
 
 from wqljax.experiments.grid import make_grid
-from wqljax.experiments.tensorboard import TensorBoardLogs
+from wqljax.experiments.reporting import TensorBoardLogs
 
 
 @pytest.mark.parametrize("label", ["../../up", "é" * 300, "a/b\\c"])

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import wqljax as wq
 from tests.mdps.reference import dense_task, outcomes_of
 from tests.support import ROOT
-from wqljax.mdps import text_files
+from wqljax.mdps.io import csv as text_files
 
 EXAMPLE = ROOT / "examples" / "machine_repair.csv"
 TEXT = EXAMPLE.read_text()

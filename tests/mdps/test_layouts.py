@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import wqljax as wq
 from tests.mdps.reference import dense_task
-from wqljax.mdps.arrays import AmbiguousLayoutWarning
+from wqljax.mdps.io.arrays import AmbiguousLayoutWarning
 
 pytestmark = pytest.mark.filterwarnings("error::wqljax.mdps.arrays.AmbiguousLayoutWarning")
 from_arrays = wq.FiniteMDP.from_arrays

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import wqljax as wq
 from tests.mdps.reference import DenseTask, dense_task
-from wqljax.mdps import linear, returns, solver
+from wqljax.mdps import returns, solver
 
 from_arrays = wq.FiniteMDP.from_arrays
 small_tasks = pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_a_large_connected_task_is_solved_iteratively(monkeypatch, paying):
     task = dense_task(0, 1_050, 2, terminals=5, discount=0.8)
     if paying == "in one state":
         task.rewards[1:] = 0
-    attempts = spy_on(monkeypatch, linear, "_solve_iteratively")
+    attempts = spy_on(monkeypatch, returns, "_solve_iteratively")
     q, solution = task.optimal_q(), wq.solve(task.build())
     assert_close(solution.q, q)
     assert_close(q[np.arange(1_050), solution.policy], q.max(axis=1))
@@ -93,11 +93,11 @@ def test_a_large_connected_task_is_solved_iteratively(monkeypatch, paying):
 @pytest.mark.parametrize("is_narrow", [True, False], ids=["at once", "after iteration stalls"])
 def test_a_large_ring_is_solved_directly(monkeypatch, is_narrow):
     if not is_narrow:
-        monkeypatch.setattr(linear, "_is_narrow", lambda system: False)
+        monkeypatch.setattr(returns, "_is_narrow", lambda system: False)
     states, discount = 1_200, 0.999
     transitions = np.roll(np.eye(states), 1, axis=1)[:, None]
     mdp = from_arrays(transitions, np.eye(states)[:, -1:], discount=discount)
-    attempts = spy_on(monkeypatch, linear, "_solve_iteratively")
+    attempts = spy_on(monkeypatch, returns, "_solve_iteratively")
     steps_to_reward = np.arange(states)[::-1]
     assert_close(wq.solve(mdp).v, discount**steps_to_reward / (1 - discount**states))
     if is_narrow:

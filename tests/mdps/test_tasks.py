@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import wqljax as wq
 from tests.mdps.reference import outcomes_of
-from wqljax.mdps.paper import PAPER_TASKS
+from wqljax.mdps.tasks.paper import PAPER_TASKS
 
 UP, DOWN, LEFT, RIGHT = range(4)
 NAMES = ["chain", "river_swim", "six_arms", "taxi"]

@@ -10,8 +10,8 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import wqljax as wq
-from wqljax.cli.catalogue import AGENTS
-from wqljax.tabular.wtd_agent import WTDAgent
+from wqljax.registry import TABULAR_AGENTS
+from wqljax.tabular.agents.wql import WTDAgent
 
 AVAILABLE = np.array([[0, 1, 1], [1, 0, 0], [0, 1, 0], [0, 0, 0]], bool)
 OPTIONS = {"steps": 400, "epoch_steps": 200, "greedy_return": True, "posteriors": True}
@@ -53,7 +53,7 @@ class Maskless(Heedless):
         return state[observation].argmax()
 
 
-FORMS = {name: make() for name, make in AGENTS.items()} | {
+FORMS = {name: make() for name, make in TABULAR_AGENTS.items()} | {
     "td": wq.WassersteinTD(epsilon=0.5, policy=[2, 0, 1, 0]),
     "posterior": wq.WQL(exploration="posterior", estimator="posterior"),
     "particle_mean": wq.WQL(family="particles", exploration="posterior", estimator="mean"),

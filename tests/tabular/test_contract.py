@@ -7,11 +7,13 @@ import pytest
 import wqljax as wq
 from tests.support import FORMS
 from wqljax.cli import main
-from wqljax.cli.catalogue import AGENTS
-from wqljax.tabular.built_in import BuiltInAgent
+from wqljax.registry import TABULAR_AGENTS
+from wqljax.tabular.agents.base import BuiltInAgent
 
 EVERY_AGENT = {"-".join(form.values()): wq.WQL(**form) for form in FORMS}
-EVERY_AGENT |= {name: make() for name, make in AGENTS.items() if name not in ("wql", "pwql")}
+EVERY_AGENT |= {
+    name: make() for name, make in TABULAR_AGENTS.items() if name not in ("wql", "pwql")
+}
 EVERY_AGENT |= {"cooling_ql": wq.QLearning(exploration="cooling"), "td": wq.WassersteinTD()}
 KINDS = sorted({type(agent) for agent in EVERY_AGENT.values()}, key=str)
 
@@ -25,7 +27,7 @@ def test_no_agent_is_left_out_of_this_suite_or_the_help():
     exported = [getattr(wq, name) for name in wq.__all__]
     classes = [kind for kind in exported if isinstance(kind, type)]
     assert {kind for kind in classes if issubclass(kind, BuiltInAgent)} == set(KINDS)
-    assert set(AGENTS) <= set(main._AGENT_HELP.replace(",", "").split())
+    assert set(TABULAR_AGENTS) <= set(main._AGENT_HELP.replace(",", "").split())
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.__name__)

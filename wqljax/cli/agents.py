@@ -1,16 +1,19 @@
 """The agents that the flags of `wqljax run` ask for, and where their settings come from."""
 
 import argparse
+import importlib
+import os
+import sys
 from typing import Any
 
-from wqljax.checks import check_choice
-from wqljax.cli.assignments import parse_settings, split_settings
-from wqljax.cli.catalogue import AGENTS, find_agent
+from wqljax.checks import check_choice, unknown_name
+from wqljax.cli.parsing import parse_settings, split_settings
 from wqljax.experiments.grid import settings_of, with_settings
 from wqljax.mdps.model import FiniteMDP
-from wqljax.mdps.paper import PaperTask
-from wqljax.tabular.baselines.paper import paper_settings
-from wqljax.tabular.protocol import Agent
+from wqljax.mdps.tasks.paper import PaperTask
+from wqljax.registry import TABULAR_AGENTS
+from wqljax.tabular.agents.paper import paper_settings
+from wqljax.tabular.protocol import Agent, check_protocol
 
 
 def choose_agents(
@@ -21,7 +24,7 @@ def choose_agents(
     if len(set(names)) < len(names):
         raise ValueError("--agent names the same agent twice")
     found = {name: find_agent(name) for name in names}
-    shared, own = split_settings(parse_settings(options.set), grid, found, AGENTS)
+    shared, own = split_settings(parse_settings(options.set), grid, found, TABULAR_AGENTS)
 
     # The paper's values were picked for its discount.
     as_in_paper = paper is not None and mdp.discount == paper.build().discount
@@ -97,3 +100,36 @@ def _describe_prior(ends: dict[str, float], settings: dict[str, Any], grid: dict
 
     low, high = describe("q_min"), describe("q_max")
     return low if low == high else f"q_min {low}, q_max {high}"
+
+
+# MERGED: The agents that the command line knows by name.
+
+
+def find_agent(name: str) -> Agent:
+    """A built-in name, or MODULE:NAME for an agent, or its class, in the user's own module."""
+    if ":" not in name:
+        key = name.lower().replace("-", "_")
+        if key not in TABULAR_AGENTS:
+            raise ValueError(unknown_name("agent", name, TABULAR_AGENTS))
+        return TABULAR_AGENTS[key]()
+    module_name, _, attribute = name.partition(":")
+    if not all(part.isidentifier() for part in module_name.split(".")):
+        raise ValueError(f"write your agent as MODULE:CLASS, like my_agents:Sarsa, not {name!r}")
+    import_from_here()
+    try:
+        module = importlib.import_module(module_name)
+    except ImportError as error:
+        raise ValueError(f"cannot import {module_name!r} for --agent {name}: {error}") from None
+    if not hasattr(module, attribute):
+        classes = [key for key, value in vars(module).items() if isinstance(value, type)]
+        raise ValueError(unknown_name(f"agent in {module_name}:", attribute, classes))
+    found = getattr(module, attribute)
+    agent = found() if isinstance(found, type) else found
+    check_protocol(agent)
+    return agent
+
+
+def import_from_here() -> None:
+    """An installed command, unlike `python -m`, does not look in the working folder."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())

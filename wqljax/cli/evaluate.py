@@ -9,18 +9,18 @@ from typing import Any
 
 import xarray as xr
 
-from wqljax.cli.deep_flags import given, refuse
+from wqljax.analysis.labels import run_label
+from wqljax.analysis.statistics import mean_and_interval
+from wqljax.cli.parsing import given, refuse
 from wqljax.cli.tables import print_table, with_margin
 from wqljax.deep import atari
-from wqljax.deep.atari.emulators import FRAMES_PER_STEP
 from wqljax.deep.atari.evaluation import EPISODES, EPSILON
 from wqljax.deep.atari.video import VIDEO_SECONDS
-from wqljax.deep.environment import make_task
+from wqljax.deep.envs.atari import FRAMES_PER_STEP
+from wqljax.deep.envs.gymnax import make_task
 from wqljax.deep.policy import evaluate, load_policy
 from wqljax.deep.presets import DEEP_SEA, Preset, preset
 from wqljax.experiments import checkpoints
-from wqljax.experiments.labels import run_label
-from wqljax.experiments.statistics import mean_and_interval
 
 
 def execute(options: argparse.Namespace) -> None:

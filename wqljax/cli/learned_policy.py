@@ -3,10 +3,9 @@
 import numpy as np
 import xarray as xr
 
-from wqljax.mdps.lookahead import offered
+from wqljax.mdps.io.policy_export import check_policy_file, export_policy
 from wqljax.mdps.model import FiniteMDP
-from wqljax.mdps.policy_files import check_policy_file, export_policy
-from wqljax.mdps.solver import evaluate_policy, solve
+from wqljax.mdps.solver import evaluate_policy, offered, solve
 from wqljax.tabular.plan import Plan
 
 

@@ -5,7 +5,7 @@ import math
 
 from wqljax.checks import check_count
 from wqljax.mdps.model import FiniteMDP
-from wqljax.mdps.paper import PaperTask
+from wqljax.mdps.tasks.paper import PaperTask
 from wqljax.tabular.plan import SHORTEST_DEFAULT_EPOCH, default_epoch_steps
 
 _FEWEST_EPOCHS = 100

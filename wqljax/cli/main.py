@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import wqljax
+from wqljax.checks import unknown_name
 from wqljax.cli.words import count, plain
-from wqljax.names import unknown_name
 
 _POSITIONAL = ("command", "task", "env", "folder", "folders")
 _TASK_HELP = (

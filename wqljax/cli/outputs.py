@@ -13,7 +13,7 @@ from wqljax.cli.plot import draw, picture_beside
 from wqljax.cli.tables import print_scores
 from wqljax.experiments import reuse
 from wqljax.experiments.layout import Layout
-from wqljax.experiments.storage import save_results
+from wqljax.experiments.results import save_results
 from wqljax.experiments.team import Team, teamwork
 from wqljax.files import drafts_of
 

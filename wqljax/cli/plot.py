@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from wqljax.analysis.labels import grid_dims, is_training
+from wqljax.analysis.plots import MOST_CURVES, plot_curves, plot_heatmap, plot_posteriors
 from wqljax.checks import check_choice
 from wqljax.cli.setting_up import printing_warnings
 from wqljax.cli.tables import print_scores
 from wqljax.cli.words import state_meant
-from wqljax.experiments.labels import grid_dims, is_training
-from wqljax.experiments.plots import MOST_CURVES, plot_curves, plot_heatmap, plot_posteriors
-from wqljax.experiments.storage import FILE_NAME, latest_results_file, load_results, results_file
+from wqljax.experiments.results import FILE_NAME, latest_results_file, load_results, results_file
 
 _BEST_SHOWN = 12
 _RECORDED_BY = {

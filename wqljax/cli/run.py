@@ -12,24 +12,23 @@ import xarray as xr
 from wqljax.checks import check_number
 from wqljax.cli import outputs
 from wqljax.cli.agents import choose_agents
-from wqljax.cli.assignments import parse_grid
 from wqljax.cli.cluster import as_a_team
 from wqljax.cli.learned_policy import check_exportable, export_learned_policy
 from wqljax.cli.lengths import choose_lengths
+from wqljax.cli.parsing import parse_grid
 from wqljax.cli.setting_up import (
     checking_input,
     keep_compiled_code,
     printing_warnings,
     use_every_core,
 )
-from wqljax.cli.summary import crowded_scores, notable_states, sizes
-from wqljax.cli.tasks import find_state, find_task
+from wqljax.cli.tasks import crowded_scores, find_state, find_task, notable_states, sizes
 from wqljax.cli.words import plain
 from wqljax.experiments import pieces, reuse
-from wqljax.experiments.storage import FILE_NAME, results_file
+from wqljax.experiments.results import FILE_NAME, results_file
 from wqljax.experiments.team import Team
 from wqljax.mdps.model import FiniteMDP
-from wqljax.mdps.paper import PaperTask
+from wqljax.mdps.tasks.paper import PaperTask
 from wqljax.tabular.plan import Plan, plan_sweep
 from wqljax.tabular.room import most_at_once
 from wqljax.tabular.sweep import run_plan

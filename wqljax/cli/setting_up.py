@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import jax
 
 from wqljax.cli.words import plain
-from wqljax.experiments.devices import use_cpu_devices
+from wqljax.experiments.resources import use_cpu_devices
 from wqljax.files import cache_folder
 
 

@@ -5,14 +5,13 @@ import math
 from collections.abc import Sequence
 
 from wqljax.cli.setting_up import printing_warnings
-from wqljax.cli.summary import notable_states, sizes
 from wqljax.cli.tables import print_table
-from wqljax.cli.tasks import find_task
+from wqljax.cli.tasks import find_task, notable_states, sizes
 from wqljax.cli.words import plain
+from wqljax.mdps.io.gymnasium import action_labels
+from wqljax.mdps.io.policy_export import check_policy_file, export_policy
 from wqljax.mdps.model import FiniteMDP
-from wqljax.mdps.policy_files import check_policy_file, export_policy
 from wqljax.mdps.solver import Solution, solve, uniform_return
-from wqljax.mdps.toy_text import action_labels
 
 _STATES_SHOWN = 20
 

@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from wqljax.analysis.labels import each_point, is_training, recorded_name
+from wqljax.analysis.statistics import mean_and_interval, nan_notice, summarize
 from wqljax.cli.words import plain
-from wqljax.experiments.labels import each_point, is_training, recorded_name
-from wqljax.experiments.statistics import mean_and_interval, nan_notice, summarize
 
 
 def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

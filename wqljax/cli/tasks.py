@@ -8,16 +8,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from wqljax import mdps
-from wqljax.checks import check_choice, check_count, check_flags
-from wqljax.cli.assignments import parse_grid
-from wqljax.cli.catalogue import import_from_here
-from wqljax.cli.words import count, state_meant
-from wqljax.mdps.model import FiniteMDP
-from wqljax.mdps.paper import PAPER_TASKS, PaperTask
-from wqljax.mdps.text_files import read_text
+from wqljax.checks import check_choice, check_count, check_flags, unknown_name
+from wqljax.cli.agents import import_from_here
+from wqljax.cli.parsing import parse_grid
+from wqljax.cli.words import count, plain, state_meant
+from wqljax.mdps.io.csv import read_text
+from wqljax.mdps.model import FiniteMDP, first_few, landmarks
+from wqljax.mdps.solver import solve, uniform_return
+from wqljax.mdps.tasks.paper import PAPER_TASKS, PaperTask
 from wqljax.mdps.validation import start_probabilities
-from wqljax.names import unknown_name
 
 _BUILT_IN = (*PAPER_TASKS, "deep_sea", "garnet", "grid_world")
 _SUGGESTED = (*_BUILT_IN, "FrozenLake-v1", "CliffWalking-v1", "Taxi-v4")
@@ -152,3 +154,39 @@ def _horizon(word: str) -> int | None:
 def _is_same(mdp: FiniteMDP, other: FiniteMDP) -> bool:
     one, two = mdp._describe(), other._describe()
     return all(one[part] == two[part] for part in ("sha256", "horizon"))
+
+
+# MERGED: What a task is, in a few lines.
+
+# With the uniform return this many best returns below, twice the best cost still scores 0.9.
+_FAR_BELOW = 10
+
+
+def sizes(mdp: FiniteMDP) -> str:
+    horizon = "no horizon" if mdp.horizon is None else f"horizon {mdp.horizon}"
+    return f"{mdp.num_states} states, {mdp.num_actions} actions, discount {mdp.discount}, {horizon}"
+
+
+def notable_states(mdp: FiniteMDP, *, in_full: bool = False) -> list[str]:
+    """A line for each kind. Of a task without names, only the start."""
+    if mdp.state_names is None:
+        first, *others = np.flatnonzero(mdp.initial)
+        return [f"Start: one of {len(others) + 1:,} states" if others else f"Start: {first}"]
+    lines = []
+    for kind, names in landmarks(mdp).items():
+        listed = ", ".join(names if in_full else first_few(names))
+        lines.append(plain(f"{kind.replace('_', ' ').capitalize()}: {listed}"))
+    return lines
+
+
+def crowded_scores(mdp: FiniteMDP) -> list[str]:
+    """A line if a random walk with no time limit costs so much that any agent scores 1."""
+    if mdp.horizon is not None or not (uniform := uniform_return(mdp)) < 0:
+        return []
+    best = solve(mdp).episode_return
+    if not best - uniform > _FAR_BELOW * abs(best):
+        return []
+    return [
+        f"Warning: with no horizon the uniform policy's return is {uniform:,.6g} and the best "
+        f"{best:,.6g}, so even a poor agent scores near 1. Give --horizon, or compare by regret"
+    ]

@@ -17,7 +17,7 @@ from wqljax.cli.train_atari import AtariJob
 from wqljax.cli.train_gymnax import GymnaxJob
 from wqljax.deep.atari.training import ONE_PROCESS
 from wqljax.experiments import checkpoints, reuse
-from wqljax.experiments.storage import FILE_NAME
+from wqljax.experiments.results import FILE_NAME
 
 
 def execute(options: argparse.Namespace) -> None:

@@ -6,14 +6,12 @@ from typing import Any
 
 import xarray as xr
 
-from wqljax.cli.assignments import parse_settings
-from wqljax.cli.deep_flags import agents_and_grid, given, refuse
-from wqljax.deep.agent import DeepAgent
-from wqljax.deep.atari.emulators import FRAMES_PER_STEP
-from wqljax.deep.atari.game import Game
+from wqljax.cli.parsing import agents_and_grid, given, parse_settings, refuse
+from wqljax.deep.agents.base import DeepAgent
 from wqljax.deep.atari.plan import Plan, length_text, plan_training
 from wqljax.deep.atari.presets import preset
 from wqljax.deep.atari.training import CHECKPOINT_SECONDS, check_start, run_training
+from wqljax.deep.envs.atari import FRAMES_PER_STEP, Game
 from wqljax.schedules import Linear
 
 _PRESET_FLAGS = ("steps", "epoch_steps", "num_envs", "eval_episodes", "eval_steps")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import xarray as xr
 
-from wqljax.cli.deep_flags import agents_and_grid, given, refuse
+from wqljax.cli.parsing import agents_and_grid, given, refuse
 from wqljax.deep.plan import Plan, plan_training
 from wqljax.deep.presets import preset
 from wqljax.deep.training import CHECKPOINT_SECONDS, choose_width, run_training

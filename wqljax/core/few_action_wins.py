@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from wqljax.core.even_particles import EvenParticles
 from wqljax.core.numerics import (
     computed_once,
     larger,
@@ -19,6 +18,7 @@ from wqljax.core.numerics import (
     smaller,
     unit_legendre,
 )
+from wqljax.core.particles import EvenParticles
 
 MOST_ACTIONS = 8
 # A Gaussian is taken to end this many stds from its mean.

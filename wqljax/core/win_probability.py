@@ -9,7 +9,6 @@ import numpy as np
 from jax import Array, lax
 
 from wqljax.core import few_action_wins
-from wqljax.core.even_particles import EvenParticles
 from wqljax.core.gaussian import Gaussian
 from wqljax.core.numerics import (
     ordered_cumsum,
@@ -18,7 +17,7 @@ from wqljax.core.numerics import (
     safe_sqrt,
     unit_legendre,
 )
-from wqljax.core.particles import Particles
+from wqljax.core.particles import EvenParticles, Particles
 from wqljax.core.posterior import Posterior
 
 # Up to this many particles, comparing all pairs beats a binary search.

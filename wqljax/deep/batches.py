@@ -14,7 +14,7 @@ from wqljax.deep.plan import Plan
 from wqljax.deep.results import Finished
 from wqljax.experiments.archives import Arrays
 from wqljax.experiments.long_runs import RunBatch, state_shapes
-from wqljax.experiments.memory import bytes_of, free_device_memory, free_host_memory, size_text
+from wqljax.experiments.resources import bytes_of, free_device_memory, free_host_memory, size_text
 
 # On a CPU, vmap gains only while the batch's networks stay in the cache.
 _CPU_NETWORK_BYTES = 2**18

@@ -11,15 +11,15 @@ from pathlib import Path
 
 import numpy as np
 
-from wqljax.deep.agent import DeepAgent
+from wqljax.deep.agents.base import DeepAgent
 from wqljax.deep.index import Batches, with_all_runs
 from wqljax.deep.spec import Spec
 from wqljax.experiments import checkpoints
 from wqljax.experiments.grid import make_seeds, recorded_seeds
+from wqljax.experiments.identity import describe_for_resuming
 from wqljax.experiments.layout import Layout
-from wqljax.experiments.provenance import describe_for_resuming
+from wqljax.experiments.reporting import TensorBoardLogs
 from wqljax.experiments.team import Team, teamwork
-from wqljax.experiments.tensorboard import TensorBoardLogs
 
 Folder = str | os.PathLike[str]
 

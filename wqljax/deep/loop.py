@@ -10,12 +10,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from wqljax.core.particles import Particles
-from wqljax.deep.agent import AgentState, DeepAgent
-from wqljax.deep.encodings import encode
-from wqljax.deep.environment import Task, play
-from wqljax.deep.replay import Replay
-from wqljax.deep.spec import Batch
-from wqljax.experiments.streams import GENERATOR, step_keys
+from wqljax.core.rng import GENERATOR, step_keys
+from wqljax.deep.agents.base import AgentState, DeepAgent
+from wqljax.deep.envs.gymnax import Task, play
+from wqljax.deep.replay.device import Replay
+from wqljax.deep.spec import Batch, encode
 
 WRAPPER_RULE = "a wrapper that changes observations must change info['final_observation'] too"
 

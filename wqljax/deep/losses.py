@@ -11,13 +11,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from wqljax.checks import check_choice, check_index
-from wqljax.core.barycenters import v_posterior, wtd_target
-from wqljax.core.distance import wasserstein_squared
 from wqljax.core.gaussian import Gaussian
 from wqljax.core.numerics import as_floats
 from wqljax.core.particles import Particles
 from wqljax.core.policies import mean_policy, optimistic_policy, posterior_policy
 from wqljax.core.posterior import AnyPosterior, check_one_state, check_same_family
+from wqljax.core.wtd import v_posterior, wasserstein_squared, wtd_target
 
 ESTIMATORS = ("mean", "optimistic", "posterior")
 # Up to this many particles, counting ranks is several times quicker than XLA's sort on a CPU.

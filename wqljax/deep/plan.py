@@ -11,12 +11,12 @@ import jax
 import numpy as np
 
 from wqljax.checks import check_count, check_number
-from wqljax.deep.agent import DeepAgent
-from wqljax.deep.environment import Task, make_task
+from wqljax.deep.agents.base import DeepAgent
+from wqljax.deep.envs.gymnax import Task, make_task
 from wqljax.experiments.batching import group_settings
 from wqljax.experiments.grid import make_grid, make_seeds, with_settings
+from wqljax.experiments.identity import describe_for_resuming
 from wqljax.experiments.layout import Layout, by_label, check_whole_epochs, has_labels
-from wqljax.experiments.provenance import describe_for_resuming
 from wqljax.experiments.runner import fixed_numerics
 
 MOST_TRAININGS = 100_000

@@ -11,16 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from wqljax.checks import check_count, check_number
+from wqljax.checks import check_count, check_number, unknown_name
 from wqljax.core.posterior import Posterior
-from wqljax.deep.agent import AgentState, DeepAgent
-from wqljax.deep.environment import Task, make_task, play
+from wqljax.deep.agents.base import AgentState, DeepAgent
+from wqljax.deep.envs.gymnax import Task, make_task, play
 from wqljax.deep.loop import Stream, stream_keys
 from wqljax.deep.rebuilding import rebuild
 from wqljax.deep.spec import Spec
 from wqljax.experiments import checkpoints
 from wqljax.experiments.runner import fixed_numerics
-from wqljax.names import unknown_name
 from wqljax.pytrees import frozen
 
 

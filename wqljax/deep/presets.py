@@ -5,14 +5,13 @@ from typing import Any
 
 import xarray as xr
 
-from wqljax.checks import check_choice, check_count, check_number
-from wqljax.deep.agent import DeepAgent
-from wqljax.deep.baselines import BootstrappedDQN, DoubleDQN
-from wqljax.deep.prior_pull import PriorPull
-from wqljax.deep.torsos import MLP, MinAtar
+from wqljax.checks import check_choice, check_count, check_number, unknown_name
+from wqljax.deep.agents.base import DeepAgent
+from wqljax.deep.agents.baselines import BootstrappedDQN, DoubleDQN
+from wqljax.deep.agents.pdqn import PDQN, GaussianDQN
+from wqljax.deep.agents.regularizer import PriorPull
+from wqljax.deep.networks import MLP, MinAtar
 from wqljax.deep.training import train
-from wqljax.deep.wasserstein_dqn import PDQN, GaussianDQN
-from wqljax.names import unknown_name
 from wqljax.schedules import Linear
 
 DEEP_SEA = "DeepSea-bsuite"

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from wqljax.deep.baselines import BootstrappedDQN, DoubleDQN
-from wqljax.deep.torsos import MLP, MinAtar, Nature
-from wqljax.deep.wasserstein_dqn import PDQN, GaussianDQN
+from wqljax.deep.agents.baselines import BootstrappedDQN, DoubleDQN
+from wqljax.deep.agents.pdqn import PDQN, GaussianDQN
+from wqljax.deep.networks import MLP, MinAtar, Nature
 from wqljax.experiments.grid import settings_of, with_settings
-from wqljax.experiments.provenance import describe, differences
+from wqljax.experiments.identity import describe, differences
 from wqljax.schedules import Linear
 
 # Only these are ever built from a file.

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import xarray as xr
 
-from wqljax.deep.environment import Task, play
+from wqljax.core.rng import GENERATOR
+from wqljax.deep.envs.gymnax import Task, play
 from wqljax.deep.plan import Plan
 from wqljax.experiments.archives import Arrays
 from wqljax.experiments.batching import Group
 from wqljax.experiments.layout import Layout, Outcome, as_dataset, merge
-from wqljax.experiments.streams import GENERATOR
 
 CURVES = ("online_return", "greedy_return", "episodes", "loss", "spread")
 _EPOCH, _TRACKED = ("epoch",), ("epoch", "tracked_state", "action")

@@ -9,24 +9,23 @@ from typing import Any
 
 import xarray as xr
 
+from wqljax.analysis.labels import run_label
+from wqljax.analysis.statistics import nan_notice
 from wqljax.checks import check_count, check_number
-from wqljax.deep.agent import DeepAgent
+from wqljax.deep.agents.base import DeepAgent
 from wqljax.deep.batches import fitting_width, in_plan_order, make_batches
-from wqljax.deep.encodings import PROMISES
 from wqljax.deep.folders import Folder, claim_checkpoints, open_logs
 from wqljax.deep.index import Batches
 from wqljax.deep.loop import WRAPPER_RULE
 from wqljax.deep.plan import Plan, plan_training
 from wqljax.deep.results import CURVES, assemble_results, assemble_states
+from wqljax.deep.spec import PROMISES
 from wqljax.experiments import checkpoints
 from wqljax.experiments.archives import Arrays
-from wqljax.experiments.labels import run_label
 from wqljax.experiments.long_runs import Course, RunBatch, run_batches
-from wqljax.experiments.progress import progress_bar
+from wqljax.experiments.reporting import TensorBoardLogs, progress_bar
 from wqljax.experiments.runner import fixed_numerics
-from wqljax.experiments.statistics import nan_notice
 from wqljax.experiments.team import teamwork
-from wqljax.experiments.tensorboard import TensorBoardLogs
 
 CHECKPOINT_SECONDS = 60.0
 

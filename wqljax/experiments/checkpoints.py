@@ -18,7 +18,7 @@ import numpy as np
 
 import wqljax
 from wqljax.experiments.archives import Arrays, pack, unpack
-from wqljax.experiments.provenance import changes_beyond_seeds, in_brief
+from wqljax.experiments.identity import changes_beyond_seeds, in_brief
 from wqljax.files import write_whole
 
 # Version 2 may have batches added for more seeds, and parts in .npz files. Without either, 1 stays.

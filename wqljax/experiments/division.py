@@ -11,9 +11,9 @@ from wqljax.experiments.archives import Arrays, part, prefixed
 from wqljax.experiments.jobs import Job
 from wqljax.experiments.ledger import take_stock
 from wqljax.experiments.pieces import Store
-from wqljax.experiments.progress import Bar
+from wqljax.experiments.reporting import Bar
 from wqljax.experiments.runner import Share, run_job
-from wqljax.experiments.stopping import deferred_signals
+from wqljax.experiments.signals import deferred_signals
 from wqljax.experiments.team import MESSAGE_BYTES, Team, teamwork
 
 

@@ -12,8 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from wqljax.checks import check_count
-from wqljax.names import unknown_name
+from wqljax.checks import check_count, unknown_name
 
 # Results use these names themselves.
 RESERVED_NAMES = frozenset(

@@ -12,8 +12,8 @@ import xarray as xr
 from wqljax.engines.processors import cpu_model, on_cpu
 from wqljax.experiments.batching import Group
 from wqljax.experiments.grid import Grid, recorded_seeds
-from wqljax.experiments.provenance import origin
-from wqljax.experiments.storage import FORMAT_VERSION
+from wqljax.experiments.identity import origin
+from wqljax.experiments.results import FORMAT_VERSION
 
 # A task's number, a group of settings, and their arrays [settings, seeds, ...].
 Outcome = tuple[int, Group, dict[str, np.ndarray]]

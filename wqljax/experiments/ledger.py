@@ -10,14 +10,14 @@ import numpy as np
 
 from wqljax.experiments import checkpoints
 from wqljax.experiments.archives import Arrays, unpack
-from wqljax.experiments.jobs import Job
-from wqljax.experiments.pieces import Piece, Store
-from wqljax.experiments.provenance import (
+from wqljax.experiments.identity import (
     engine_attribute,
     engines_in,
     origin,
     warn_of_other_origins,
 )
+from wqljax.experiments.jobs import Job
+from wqljax.experiments.pieces import Piece, Store
 
 
 class Ledger:

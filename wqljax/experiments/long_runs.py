@@ -22,7 +22,7 @@ from jax import Array
 from wqljax.experiments import checkpoints
 from wqljax.experiments.archives import Arrays, part, prefixed
 from wqljax.experiments.batching import Group, Skeleton
-from wqljax.experiments.progress import Bar
+from wqljax.experiments.reporting import Bar
 from wqljax.experiments.runner import fixed_numerics
 from wqljax.experiments.team import teamwork
 

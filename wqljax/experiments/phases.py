@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from wqljax.engines.processors import on_cpu
 from wqljax.experiments.batching import Skeleton
-from wqljax.experiments.memory import bytes_of
+from wqljax.experiments.resources import bytes_of
 
 _REPORT_BYTES_PER_CALL = 2**16
 # A call may copy the state, so a large one gets more epochs: reports of up to this share of it.

@@ -23,7 +23,7 @@ import numpy as np
 from wqljax.checks import check_number
 from wqljax.experiments import checkpoints
 from wqljax.experiments.archives import Arrays, pack, unpack
-from wqljax.experiments.provenance import changes_beyond_seeds
+from wqljax.experiments.identity import changes_beyond_seeds
 from wqljax.experiments.team import teamwork
 from wqljax.files import drafts_of, write_whole
 

@@ -10,14 +10,14 @@ import numpy as np
 import xarray as xr
 
 from wqljax.experiments.grid import make_seeds, recorded_seeds
-from wqljax.experiments.layout import Layout
-from wqljax.experiments.provenance import (
+from wqljax.experiments.identity import (
     engine_attribute,
     engines_in,
     origin,
     warn_of_other_origins,
 )
-from wqljax.experiments.storage import load_results
+from wqljax.experiments.layout import Layout
+from wqljax.experiments.results import load_results
 from wqljax.experiments.team import teamwork
 
 AnyPlan = TypeVar("AnyPlan", bound=Layout)

@@ -13,7 +13,7 @@ import numpy as np
 from wqljax.engines import processors
 from wqljax.experiments.archives import Arrays, part
 from wqljax.experiments.jobs import Batch, Job, Sheet
-from wqljax.experiments.memory import bytes_of
+from wqljax.experiments.resources import bytes_of
 
 # For one thread or device at a time. A CPU gains nothing from more; an accelerator must stay busy.
 _MOST_RUNS_ON_CPU, _MOST_RUNS_ON_ACCELERATOR = 256, 65_536

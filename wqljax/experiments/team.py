@@ -15,8 +15,8 @@ import jax
 import numpy as np
 
 from wqljax.experiments.archives import Arrays, pack, unpack
+from wqljax.experiments.identity import differences, in_brief
 from wqljax.experiments.lifeline import Lifeline
-from wqljax.experiments.provenance import differences, in_brief
 
 MESSAGE_BYTES = 2**23
 _LONGEST_PAUSE = 0.1

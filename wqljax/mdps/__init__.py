@@ -1,7 +1,7 @@
 """Finite tasks: their model, sampling, exact solutions, readers and the built-in ones."""
 
-from wqljax.mdps.generated import deep_sea, garnet
-from wqljax.mdps.grids import grid_world
-from wqljax.mdps.tasks import chain, river_swim, six_arms, taxi
+from wqljax.mdps.tasks.generated import deep_sea, garnet
+from wqljax.mdps.tasks.grid_world import grid_world
+from wqljax.mdps.tasks.paper import chain, river_swim, six_arms, taxi
 
 __all__ = ["chain", "deep_sea", "garnet", "grid_world", "river_swim", "six_arms", "taxi"]

@@ -6,17 +6,17 @@ import hashlib
 import json
 import os
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 import scipy.sparse
 
 from wqljax.checks import check_choice, check_count, check_discount
 from wqljax.mdps import validation
-from wqljax.mdps.landmarks import first_few, landmarks
-from wqljax.mdps.naming import Names
-from wqljax.mdps.npz import read_npz
+from wqljax.mdps.graphs import reachable
+from wqljax.mdps.io.npz import read_npz
 from wqljax.mdps.spec import TaskSpec
+from wqljax.mdps.validation import Names
 
 
 class Outcomes(NamedTuple):
@@ -113,7 +113,7 @@ class FiniteMDP:
         FiniteMDP('task', 10000 states, 2 actions, discount=0.99, horizon=100)
         """
         # The readers build on this module, so they are imported on use.
-        from wqljax.mdps.arrays import read_arrays
+        from wqljax.mdps.io.arrays import read_arrays
 
         return read_arrays(
             transitions,
@@ -156,7 +156,7 @@ class FiniteMDP:
             horizon: the steps after which an episode is cut off, or None for no limit.
             name: what results and plots call the task. By default, the file's, less its ending.
         """
-        from wqljax.mdps.csv_tasks import read_csv
+        from wqljax.mdps.io.csv import read_csv
 
         return read_csv(path, initial=initial, discount=discount, horizon=horizon, name=name)
 
@@ -204,7 +204,7 @@ class FiniteMDP:
         >>> FiniteMDP.from_gymnasium("FrozenLake-v1", map_name="8x8")
         FiniteMDP('FrozenLake-v1', 64 states, 4 actions, discount=0.99, horizon=100)
         """
-        from wqljax.mdps.toy_text import read_gymnasium
+        from wqljax.mdps.io.gymnasium import read_gymnasium
 
         return read_gymnasium(
             env_or_id, discount=discount, horizon=horizon, name=name, options=make_kwargs
@@ -357,3 +357,33 @@ def build_mdp(
         _outcomes=Outcomes(*(column[order] for column in merged)),
         _reward_std=np.concatenate([stds, loops.reward])[order] if stds.any() else None,
     )
+
+
+# MERGED: The states among which a mistyped name shows.
+
+if TYPE_CHECKING:
+    from wqljax.mdps.model import FiniteMDP
+
+_MOST_LISTED = 20
+
+
+def landmarks(mdp: "FiniteMDP") -> dict[str, list[str]]:
+    """The names of each kind of state that the task has. Numbers would show no typo."""
+    if (names := mdp.state_names) is None:
+        return {}
+    kinds = {"start": mdp.initial > 0, "terminal": mdp.terminal, "never_reached": ~_reached(mdp)}
+    return {kind: [names[s] for s in np.flatnonzero(x)] for kind, x in kinds.items() if x.any()}
+
+
+def first_few(words: list[str]) -> list[str]:
+    rest = len(words) - _MOST_LISTED
+    return [*words[:_MOST_LISTED], f"and {rest:,} more"] if rest > 0 else words
+
+
+def _reached(mdp: "FiniteMDP") -> np.ndarray:
+    outcomes, going = mdp._outcomes, ~mdp._outcomes.terminates
+    edges = outcomes.state[going], outcomes.next_state[going]
+    graph = scipy.sparse.csr_matrix((np.ones(going.sum()), edges), shape=(mdp.num_states,) * 2)
+    reached = reachable(graph, np.flatnonzero(mdp.initial))
+    reached[outcomes.next_state[reached[outcomes.state]]] = True
+    return reached

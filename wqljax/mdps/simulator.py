@@ -7,9 +7,8 @@ import numpy as np
 from jax import Array, lax
 
 from wqljax.core.numerics import computed_once
-from wqljax.indexing import entry
 from wqljax.mdps.model import FiniteMDP
-from wqljax.pytrees import frozen, static
+from wqljax.pytrees import entry, frozen, static
 
 # Rows of up to this many outcomes are padded to one width and scanned; longer ones are searched.
 _PADDING_LIMIT = 8

@@ -10,10 +10,10 @@ from jax import Array, lax
 
 from wqljax.core.numerics import computed_once
 from wqljax.core.particles import Particles
-from wqljax.experiments.streams import GENERATOR, step_bits, step_keys
-from wqljax.indexing import entry
+from wqljax.core.rng import GENERATOR, step_bits, step_keys
 from wqljax.mdps.simulator import Simulator
 from wqljax.mdps.spec import TaskSpec
+from wqljax.pytrees import entry
 from wqljax.tabular.protocol import Agent, Transition, takes_mask
 
 # For the task, acting, updating, and an on-policy agent's next action.

@@ -11,13 +11,12 @@ from wqljax.checks import check_choice, check_count
 from wqljax.engines.select import ENGINES
 from wqljax.experiments.batching import group_settings
 from wqljax.experiments.grid import MOST_RUNS, make_grid, make_seeds, with_settings
+from wqljax.experiments.identity import describe, describe_for_resuming
 from wqljax.experiments.layout import Layout, by_label, check_whole_epochs, has_labels
-from wqljax.experiments.provenance import describe, describe_for_resuming
 from wqljax.experiments.runner import fixed_numerics
 from wqljax.mdps.model import FiniteMDP, check_task
-from wqljax.tabular.built_in import BuiltInAgent
-from wqljax.tabular.preflight import check_shapes
-from wqljax.tabular.protocol import Agent, check_protocol
+from wqljax.tabular.agents.base import BuiltInAgent
+from wqljax.tabular.protocol import Agent, check_protocol, check_shapes
 
 SHORTEST_DEFAULT_EPOCH = 1_000
 # Results take 12 bytes for each epoch of each run.

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import jax
 
 from wqljax.core.particles import Particles
+from wqljax.core.rng import GENERATOR
 from wqljax.engines import processors
 from wqljax.experiments.batching import Group
-from wqljax.experiments.memory import bytes_of, free_device_memory, free_host_memory, size_text
 from wqljax.experiments.phases import epochs_per_call
-from wqljax.experiments.streams import GENERATOR
+from wqljax.experiments.resources import bytes_of, free_device_memory, free_host_memory, size_text
 from wqljax.mdps.spec import TaskSpec
 from wqljax.tabular.plan import Plan
 

@@ -17,12 +17,12 @@ from wqljax.experiments import reuse
 from wqljax.experiments.archives import Arrays
 from wqljax.experiments.batching import Group
 from wqljax.experiments.division import run_jobs
+from wqljax.experiments.identity import engine_attribute
 from wqljax.experiments.jobs import Job
 from wqljax.experiments.pieces import CHECKPOINT_SECONDS, Store, open_store
-from wqljax.experiments.progress import progress_bar
-from wqljax.experiments.provenance import engine_attribute
+from wqljax.experiments.reporting import progress_bar
+from wqljax.experiments.results import FILE_NAME
 from wqljax.experiments.runner import fitting_width, fixed_numerics
-from wqljax.experiments.storage import FILE_NAME
 from wqljax.experiments.team import teamwork
 from wqljax.mdps.model import FiniteMDP
 from wqljax.mdps.returns import greedy_returns

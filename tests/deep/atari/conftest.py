@@ -2,7 +2,7 @@ import pytest
 
 import wqljax as wq
 from tests.deep.atari.toy import Toy
-from wqljax.deep.atari.emulators import SOURCES
+from wqljax.deep.envs.atari import SOURCES
 
 
 @pytest.fixture

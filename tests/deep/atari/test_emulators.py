@@ -8,11 +8,10 @@ import pytest
 import wqljax as wq
 from tests.deep.atari.toy import table_agent
 from wqljax.deep.atari import compiled
-from wqljax.deep.atari import emulators as sources
-from wqljax.deep.atari.frame_replay import FrameReplay
-from wqljax.deep.atari.game import open_emulators
-from wqljax.deep.atari.libraries import action_names
 from wqljax.deep.atari.run import Run, Stepper
+from wqljax.deep.envs import atari as sources
+from wqljax.deep.envs.atari import action_names, open_emulators
+from wqljax.deep.replay.host import FrameReplay
 
 Game = wq.deep.atari.Game
 each_emulator = pytest.mark.parametrize("emulator", ["envpool", "ale"])

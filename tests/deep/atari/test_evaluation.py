@@ -7,7 +7,7 @@ import pytest
 import wqljax as wq
 from tests.deep.atari.toy import Toy, table_agent
 from wqljax.deep.atari import compiled, evaluation
-from wqljax.deep.atari.emulators import SOURCES
+from wqljax.deep.envs.atari import SOURCES
 
 
 def always_paid(stacks):

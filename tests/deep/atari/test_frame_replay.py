@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from wqljax.deep.atari import replay_files
-from wqljax.deep.atari.frame_replay import SLOT, FrameReplay, ring_length
+from wqljax.deep.replay.host import SLOT, FrameReplay, ring_length
 
 
 def pictures(numbers):

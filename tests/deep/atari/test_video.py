@@ -8,7 +8,7 @@ import pytest
 import wqljax as wq
 from tests.deep.atari.toy import Clock
 from wqljax.deep.atari import compiled, video
-from wqljax.deep.atari.game import open_emulators
+from wqljax.deep.envs.atari import open_emulators
 
 atari = wq.deep.atari
 

@@ -5,7 +5,7 @@ import jax
 import numpy as np
 
 import wqljax as wq
-from wqljax.deep.atari.emulators import Step
+from wqljax.deep.envs.atari import Step
 
 LENGTH, LIFE_LOST_AT, PAY = 6, 2, 5
 

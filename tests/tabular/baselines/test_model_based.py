@@ -18,7 +18,7 @@ from tests.tabular.experience import (
     last_state,
     random_transitions,
 )
-from wqljax.tabular.baselines.gamma import gamma_draws
+from wqljax.tabular.agents.psrl import gamma_draws
 
 # Few enough that some pairs are untried. The rewards span 3.
 TRANSITIONS, SPAN = random_transitions(30, seed=3), 3

@@ -11,11 +11,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from wqljax.core.posterior import Posterior
-from wqljax.deep.agent import AgentState, DeepAgent
-from wqljax.deep.atari.frame_replay import Transitions
+from wqljax.core.rng import step_keys
+from wqljax.deep.agents.base import AgentState, DeepAgent
 from wqljax.deep.loop import Stream, stream_keys
+from wqljax.deep.replay.host import Transitions
 from wqljax.deep.spec import Batch, Spec
-from wqljax.experiments.streams import step_keys
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from wqljax.checks import check_count, check_number
-from wqljax.deep.agent import AgentState, DeepAgent
+from wqljax.deep.agents.base import AgentState, DeepAgent
 from wqljax.deep.atari import compiled
-from wqljax.deep.atari.game import Game, Use, generator, open_emulators
+from wqljax.deep.envs.atari import Game, Use, generator, open_emulators
 from wqljax.deep.policy import Policy, check_fits, is_sound
 from wqljax.experiments.runner import fixed_numerics
 

@@ -8,17 +8,16 @@ from collections.abc import Callable
 import numpy as np
 
 from wqljax.deep.atari import compiled
-from wqljax.deep.atari.emulators import SOURCES
 from wqljax.deep.atari.evaluation import greedy_player, play
-from wqljax.deep.atari.frame_replay import FrameReplay
-from wqljax.deep.atari.game import Use, generator, open_emulators
 from wqljax.deep.atari.plan import Member, Plan
 from wqljax.deep.atari.progress import Progress, number
 from wqljax.deep.atari.run import Run, Stepper, Sums
 from wqljax.deep.atari.saving import Saver
+from wqljax.deep.envs.atari import SOURCES, Use, generator, open_emulators
 from wqljax.deep.policy import is_sound
+from wqljax.deep.replay.host import FrameReplay
 from wqljax.deep.results import CURVES
-from wqljax.experiments.stopping import Stopped
+from wqljax.experiments.signals import Stopped
 
 
 def blank_reports(plan: Plan) -> dict[str, np.ndarray]:

@@ -6,15 +6,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from wqljax.checks import check_count, check_number
-from wqljax.deep.agent import DeepAgent
-from wqljax.deep.atari.emulators import FRAMES_PER_STEP
+from wqljax.deep.agents.base import DeepAgent
 from wqljax.deep.atari.evaluation import EPISODES, EPSILON, check_game
-from wqljax.deep.atari.game import Game
+from wqljax.deep.envs.atari import FRAMES_PER_STEP, Game
 from wqljax.deep.plan import check_learning, deep_agents
 from wqljax.experiments.batching import Group, group_settings
 from wqljax.experiments.grid import make_grid, make_seeds, with_settings
+from wqljax.experiments.identity import describe_for_resuming
 from wqljax.experiments.layout import Layout, has_labels
-from wqljax.experiments.provenance import describe_for_resuming
 
 _EPOCH_STEPS = 250_000
 MOST_TRAININGS, MOST_ENVS, MOST_EPOCHS, MOST_STEPS = 1_000, 1_024, 10_000, 2_000_000_000

@@ -6,14 +6,13 @@ from typing import Any
 import xarray as xr
 
 from wqljax.checks import check_choice
-from wqljax.deep.agent import DeepAgent
-from wqljax.deep.atari.emulators import FRAMES_PER_STEP
-from wqljax.deep.atari.game import Game
+from wqljax.deep.agents.base import DeepAgent
+from wqljax.deep.agents.baselines import BootstrappedDQN, DoubleDQN
+from wqljax.deep.agents.pdqn import PDQN, GaussianDQN
 from wqljax.deep.atari.training import train
-from wqljax.deep.baselines import BootstrappedDQN, DoubleDQN
+from wqljax.deep.envs.atari import FRAMES_PER_STEP, Game
+from wqljax.deep.networks import Nature
 from wqljax.deep.presets import pick_agents
-from wqljax.deep.torsos import Nature
-from wqljax.deep.wasserstein_dqn import PDQN, GaussianDQN
 from wqljax.schedules import Linear
 
 # The games on which the authors ran posterior PDQN, and for how many frames.

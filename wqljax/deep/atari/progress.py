@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from wqljax.deep.atari.emulators import FRAMES_PER_STEP
 from wqljax.deep.atari.run import Run
+from wqljax.deep.envs.atari import FRAMES_PER_STEP
 
 _SECONDS_ON_A_TERMINAL, _SECONDS_IN_A_LOG = 3, 60
 _RECENT_GAMES = 20

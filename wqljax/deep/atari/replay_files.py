@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from wqljax.deep.atari.frame_replay import SLOT, FrameReplay
+from wqljax.deep.replay.host import SLOT, FrameReplay
 
 # A row for each file, oldest first: its number, then how far each ring was written.
 Listing = np.ndarray

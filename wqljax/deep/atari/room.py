@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from wqljax.deep.atari import compiled
-from wqljax.deep.atari.frame_replay import SLOT, ring_length
 from wqljax.deep.atari.plan import Plan
 from wqljax.deep.atari.saving import most_unsaved_steps
+from wqljax.deep.replay.host import SLOT, ring_length
 from wqljax.experiments import checkpoints
-from wqljax.experiments.memory import bytes_of, free_host_memory, size_text
+from wqljax.experiments.resources import bytes_of, free_host_memory, size_text
 
 # Compiled code, activations and emulators.
 _WORKING_BYTES = 10**9

@@ -7,11 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from wqljax.deep.agent import AgentState, DeepAgent
+from wqljax.deep.agents.base import AgentState, DeepAgent
 from wqljax.deep.atari import compiled
-from wqljax.deep.atari.emulators import Emulators, Step
-from wqljax.deep.atari.frame_replay import FrameReplay, Transitions
-from wqljax.deep.atari.game import Use, generator
+from wqljax.deep.envs.atari import Emulators, Step, Use, generator
+from wqljax.deep.replay.host import FrameReplay, Transitions
 
 
 @dataclasses.dataclass

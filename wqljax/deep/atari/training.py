@@ -12,28 +12,27 @@ import jax
 import numpy as np
 import xarray as xr
 
+from wqljax.analysis.labels import run_label
+from wqljax.analysis.statistics import nan_notice
 from wqljax.checks import check_number
-from wqljax.deep.agent import DeepAgent
-from wqljax.deep.atari.emulators import FRAMES_PER_STEP
+from wqljax.deep.agents.base import DeepAgent
 from wqljax.deep.atari.evaluation import EPISODES, EPSILON, play, uniform_player
-from wqljax.deep.atari.game import Game, Use, generator
 from wqljax.deep.atari.loop import Loop, blank_reports, new_run
 from wqljax.deep.atari.plan import Member, Plan, plan_training
 from wqljax.deep.atari.progress import Progress
 from wqljax.deep.atari.room import check_room
 from wqljax.deep.atari.run import Run
 from wqljax.deep.atari.saving import Saver, has_finished, resumable_failure
+from wqljax.deep.envs.atari import FRAMES_PER_STEP, Game, Use, generator
 from wqljax.deep.folders import Folder, claim_checkpoints, open_logs
 from wqljax.deep.index import Batches, places, with_all_runs
 from wqljax.deep.results import Finished, assemble_states, lay_out
 from wqljax.experiments import checkpoints
-from wqljax.experiments.labels import run_label
+from wqljax.experiments.reporting import TensorBoardLogs
+from wqljax.experiments.results import SO_FAR, replace_results
 from wqljax.experiments.runner import fixed_numerics
-from wqljax.experiments.statistics import nan_notice
-from wqljax.experiments.stopping import deferred_signals
-from wqljax.experiments.storage import SO_FAR, replace_results
+from wqljax.experiments.signals import deferred_signals
 from wqljax.experiments.team import is_one_of_several
-from wqljax.experiments.tensorboard import TensorBoardLogs
 
 CHECKPOINT_SECONDS = 600.0
 ONE_PROCESS = (

@@ -15,10 +15,15 @@ from PIL import Image
 from wqljax.checks import check_choice, check_count
 from wqljax.core.particles import Particles
 from wqljax.deep.atari import compiled
-from wqljax.deep.atari.emulators import FRAMES_PER_STEP, SCREEN_SHAPE
 from wqljax.deep.atari.evaluation import EPSILON, checked_generator, greedy_player
-from wqljax.deep.atari.game import Game, open_emulators
-from wqljax.deep.atari.libraries import action_names, library
+from wqljax.deep.envs.atari import (
+    FRAMES_PER_STEP,
+    SCREEN_SHAPE,
+    Game,
+    action_names,
+    library,
+    open_emulators,
+)
 from wqljax.deep.policy import Policy, is_sound
 from wqljax.experiments.runner import fixed_numerics
 

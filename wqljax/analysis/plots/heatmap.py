@@ -1,0 +1,157 @@
+"""A grid of two settings, as coloured and labelled cells."""
+
+import math
+import os
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+from matplotlib.ticker import EngFormatter, FuncFormatter
+
+from wqljax.analysis.bootstrap import bootstrap
+from wqljax.analysis.labels import check_results, grid_dims, is_training, value_label
+from wqljax.analysis.plots import figures
+from wqljax.analysis.statistics import run_totals
+from wqljax.checks import check_choice
+
+_SCALE_TITLES = {
+    "score": "score",
+    "mean_return": "return per episode",
+    "regret": "total regret",
+    "final_return": "last greedy return",
+    "peak_return": "best greedy return",
+}
+# Past this many along an axis, cells are too small to hold their values.
+_MOST_LABELLED = 20
+
+
+def plot_heatmap(
+    results: xr.Dataset,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    x: str | None = None,
+    y: str | None = None,
+    variable: str = "score",
+    statistic: str = "mean",
+    ax: Axes | None = None,
+) -> Figure:
+    """Draw a statistic over seeds for two grid dims: a panel per agent and task, brighter better.
+
+    Args:
+        results: a sweep's results.
+        path: where to save the figure; the ending picks PNG, SVG or PDF.
+        x: the grid dim to lay across; by default the second of the two.
+        y: the grid dim to lay upward; by default the first.
+        variable: "score", "mean_return", or "regret" for the run's total. Deep trainings have
+            "final_return" and "peak_return" in place of regret.
+        statistic: "mean" or "iqm".
+        ax: axes of your own to draw on, for results of one agent and task.
+    """
+    check_results(results)
+    check_choice("variable", variable, run_totals(results))
+    if variable == "score" and is_training(results) and results["best_return"].isnull().all():
+        raise ValueError("a score needs the best return; draw mean_return or final_return instead")
+    x, y = _choose_dims(results, x, y)
+    results = results.squeeze([dim for dim in grid_dims(results) if dim not in (x, y)])
+    runs = run_totals(results)[variable]
+    runs = runs if "seed" in runs.dims else runs.expand_dims("seed")
+    cells = bootstrap(runs, statistic, resamples=1)["estimate"].transpose(..., y, x)
+    panels = figures.titled_panels(results, cells, list(cells.dims[:-2]), ax)
+    seeds = runs.sizes["seed"]
+    method = f"{'mean' if statistic == 'mean' else 'IQM'} of {seeds} seeds"
+
+    with figures.plain_text():
+        layout: Any = {"inches": _inches(cells), "row_length": cells.sizes.get("task", 0)}
+        all_axes = figures.new_axes(len(panels), **layout) if ax is None else [ax]
+        for axes, (title, panel) in zip(all_axes, panels, strict=True):
+            # Only scores can be compared from one task to another.
+            by_task = variable != "score" and "task" in cells.dims
+            on_scale = cells.sel(task=panel["task"].item()) if by_task else cells
+            _draw_panel(axes, panel, on_scale, variable)
+            figures.set_title(axes, title, method if seeds > 1 else "one seed")
+    return figures.finish(all_axes[0], path)
+
+
+def _choose_dims(results: xr.Dataset, x: str | None, y: str | None) -> tuple[str, str]:
+    dims = grid_dims(results)
+    if len(dims) < 2:
+        raise ValueError(
+            f"a heatmap needs two grid dims, and these results have {dims or 'none'}; "
+            "sweep with grid={a: [...], b: [...]}"
+        )
+    named = [dim for dim in (x, y) if dim is not None]
+    for dim in named:
+        check_choice("grid dim", dim, dims)
+    if len(set(named)) < len(named):
+        raise ValueError(f"x and y must differ, and both are {x!r}")
+    # Dims with a single value are used only if no others are left.
+    free = sorted((dim for dim in dims if dim not in named), key=lambda d: results.sizes[d] == 1)
+    y = y or free.pop(0)
+    x = x or free.pop(0)
+    if extra := [dim for dim in free if results.sizes[dim] > 1]:
+        choices = ", ".join(f"{dim}=..." for dim in extra)
+        raise ValueError(
+            f"a heatmap shows two grid dims, and these results have {dims}; "
+            f"use .sel({choices}), or wq.select_best(results, over={extra})"
+        )
+    return x, y
+
+
+def _tick_labels(cells: xr.DataArray) -> list[list[str]]:
+    """Those of the rows, then those of the columns."""
+    return [list(map(value_label, cells[dim].values.tolist())) for dim in cells.dims[-2:]]
+
+
+def _inches(cells: xr.DataArray) -> tuple[float, float]:
+    rows, columns = _tick_labels(cells)
+    width = 0.62 * min(len(columns), _MOST_LABELLED) + 0.08 * max(map(len, rows))
+    height = 0.4 * min(len(rows), _MOST_LABELLED) + 0.04 * max(map(len, columns))
+    return max(5.0, width + 2), max(3.6, height + 1.3)
+
+
+def _draw_panel(axes: Axes, cells: xr.DataArray, on_scale: xr.DataArray, variable: str) -> None:
+    """`on_scale` holds the values of all the panels that share this one's colours."""
+    known = on_scale.values[np.isfinite(on_scale.values)]
+    colours = mpl.colormaps["viridis_r" if variable == "regret" else "viridis"]
+    rows, columns = (np.arange(size + 1) - 0.5 for size in cells.shape)
+    scale = Normalize(known.min(), known.max()) if known.size else Normalize(0, 1)
+    mesh = axes.pcolormesh(columns, rows, cells.values, cmap=colours, norm=scale)
+    if known.size:
+        numbers = FuncFormatter(lambda value, _: _short(value, 6))
+        axes.figure.colorbar(mesh, ax=axes, label=_SCALE_TITLES[variable], format=numbers)
+
+    for (row, column), value in np.ndenumerate(cells.values):
+        if math.isnan(value):
+            corner = (column - 0.5, row - 0.5)
+            axes.add_patch(Rectangle(corner, 1, 1, fill=False, hatch="///", color="0.75", lw=0))
+        if max(cells.shape) <= _MOST_LABELLED:
+            is_dark = np.dot(colours(scale(value))[:3], (0.3, 0.59, 0.11)) < 0.5
+            ink = "white" if is_dark and not math.isnan(value) else "black"
+            text = _cell_text(value, variable)
+            axes.text(column, row, text, ha="center", va="center", color=ink, fontsize="small")
+
+    for axis, labels in zip((axes.yaxis, axes.xaxis), _tick_labels(cells), strict=True):
+        every = math.ceil(len(labels) / _MOST_LABELLED)
+        is_crowded = axis is axes.xaxis and max(map(len, labels)) > max(6, 32 / len(labels))
+        tilt: Any = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if is_crowded else {}
+        axis.set_ticks(range(0, len(labels), every), labels[::every], parse_math=False, **tilt)
+    axes.set(ylabel=cells.dims[0], xlabel=cells.dims[1])
+    axes.tick_params(length=0)
+    axes.grid(False)
+
+
+def _cell_text(value: float, variable: str) -> str:
+    if math.isnan(value):
+        return "n/a"
+    return f"{value:z.2f}" if variable == "score" else _short(value, 3)
+
+
+def _short(value: float, digits: int) -> str:
+    """Rounded to significant digits, with k for thousands, M for millions and so on."""
+    rounded = float(f"{value:.{digits}g}")
+    return EngFormatter(sep="")(rounded) if abs(rounded) >= 1_000 else f"{rounded:g}"

@@ -1,0 +1,220 @@
+"""Describe settings as JSON, so that results say how they were made."""
+
+import dataclasses
+import enum
+import functools
+import hashlib
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+import wqljax
+from wqljax.experiments.grid import settings_of
+
+_LARGEST_LISTED_ARRAY = 10_000
+
+
+def describe(
+    value: Any, within: tuple[int, ...] = (), source: Callable[[Any], str] | None = None
+) -> Any:
+    """Plain data for `value`. Objects become {"type": ..., "settings": {...}}.
+
+    `source` gives the text whose digest stands for a user's code; by default, its modules.
+    """
+    if isinstance(value, enum.Enum):
+        return str(value)
+    if value is None or isinstance(value, str | bool | int | float):
+        return value
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        return _describe_array(value)
+    if inspect.ismodule(value):
+        return value.__name__
+    if inspect.isclass(value) or id(value) in within:
+        return _identify(value if inspect.isclass(value) else type(value), source)
+
+    inner = functools.partial(describe, within=(*within, id(value)), source=source)
+    if isinstance(value, Mapping) and not dataclasses.is_dataclass(value):
+        return {str(name): inner(item) for name, item in value.items()}
+    if isinstance(value, list | tuple | range) and not hasattr(value, "_asdict"):
+        return [inner(item) for item in value]
+    settings = {name.lstrip("_"): inner(item) for name, item in _settings(value).items()}
+    is_function = inspect.isfunction(value) or inspect.isbuiltin(value)
+    return _identify(value if is_function else type(value), source) | {"settings": settings}
+
+
+def describe_for_resuming(value: Any) -> Any:
+    return describe(value, source=own_code)
+
+
+def differences(old: Any, new: Any, path: str = "") -> list[str]:
+    """Where two descriptions differ, each in a few words."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        if old.keys() != new.keys():
+            return [f"{path or 'the record'} had {', '.join(old)} and now has {', '.join(new)}"]
+        if list(old) != list(new) and path in ("agents", "tasks", "grid"):
+            return [f"{path} came in another order"]
+        if old.get("type") != new.get("type"):
+            return [f"{path} was {old['type']} and is now {new['type']}"]
+        paths = {
+            key: path if key == "settings" and path else f"{path}.{key}".lstrip(".") for key in old
+        }
+        return [line for key in old for line in differences(old[key], new[key], paths[key])]
+    # As text, since NaN equals nothing.
+    if old == new or str(old) == str(new):
+        return []
+    if path.endswith("source_sha256"):
+        return [f"the code of {path.removesuffix('.source_sha256')} was edited"]
+    return [f"{path} was {old!s:.60} and is now {new!s:.60}"]
+
+
+def changes_beyond_seeds(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """There are none if the runs of one experiment can serve the other."""
+    return differences(old | {"seeds": None}, new | {"seeds": None})
+
+
+def in_brief(changes: list[str]) -> str:
+    more = f"; and {len(changes) - 3} more" if len(changes) > 3 else ""
+    return "; ".join(changes[:3]) + more
+
+
+def origin() -> dict[str, str]:
+    """What decides a run's rounding, beside its settings."""
+    device = jax.local_devices()[0]
+    return {
+        "wqljax_version": wqljax.__version__,
+        "jax_version": jax.__version__,
+        "backend": device.platform,
+        "device_kind": device.device_kind,
+    }
+
+
+def engines_in(attributes: Mapping[Any, Any]) -> set[str]:
+    """Trainings record none, and neither did sweeps before version 0.3."""
+    return set(attributes["engine"].split(",")) if "engine" in attributes else set()
+
+
+def engine_attribute(engines: set[str]) -> dict[str, str]:
+    return {"engine": ",".join(sorted(engines))} if engines else {}
+
+
+def warn_of_other_origins(
+    where: Any, origins: Iterable[tuple[Mapping[Any, Any], dict[str, str]]]
+) -> None:
+    """Each stored origin comes with today's. What only one of them records is not compared."""
+    changes = sorted(
+        {
+            line
+            for stored, here in origins
+            for name in here.keys() & stored.keys()
+            for line in differences(stored[name], here[name], name)
+        }
+    )
+    if changes:
+        warnings.warn(
+            f"the runs in {where} were made elsewhere ({in_brief(changes)}). They are kept, and "
+            "are as valid, but single runs may differ from what would be computed here",
+            stacklevel=2,
+        )
+
+
+def _settings(value: Any) -> dict[str, Any]:
+    """What can differ between two objects that have the same code."""
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, functools.partial):
+        return {"func": value.func, "args": value.args, "keywords": value.keywords}
+    if inspect.ismethod(value):
+        return {"func": value.__func__, "self": value.__self__}
+    if inspect.isfunction(value):
+        defaults = {"defaults": value.__defaults__, "keywords": value.__kwdefaults__}
+        return defaults | {"closure": inspect.getclosurevars(value).nonlocals}
+    if hasattr(value, "__wrapped__"):
+        return {"wrapped": value.__wrapped__}
+    kept = getattr(value, "__dict__", {})
+    public = {name: item for name, item in kept.items() if not name.startswith("_")}
+    return public | settings_of(value)
+
+
+def _describe_array(value: Any) -> Any:
+    if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    array = np.asarray(value)
+    if array.size <= _LARGEST_LISTED_ARRAY:
+        return describe(array.tolist())
+    return {"shape": list(array.shape), "sha256": hashlib.sha256(array.tobytes()).hexdigest()}
+
+
+def _identify(code: Any, source: Callable[[Any], str] | None) -> dict[str, str]:
+    module, name = str(getattr(code, "__module__", "")), getattr(code, "__qualname__", "")
+    if module.partition(".")[0] == "wqljax":
+        # Without the inner module, which a release is free to move.
+        return {"type": f"wqljax.{name}"}
+    # With edited code, the same name and settings are a different experiment.
+    text = source(code) if source else "".join(map(_users_source, getattr(code, "__mro__", [code])))
+    digest = {"source_sha256": hashlib.sha256(text.encode()).hexdigest()} if text else {}
+    return {"type": f"{module}.{name}"} | digest
+
+
+def _users_source(code: Any) -> str:
+    """The whole module that defines `code`, unless the results record its version instead."""
+    module = inspect.getmodule(code)
+    if module is None or module.__name__.partition(".")[0] in ("wqljax", "jax"):
+        return ""
+    try:
+        return inspect.getsource(module)
+    except (OSError, TypeError):
+        return ""
+
+
+# MERGED: The code that decides what one of the user's classes or functions does.
+#
+# A long training must resume after an edit elsewhere in its script, and must not resume after an
+# edit to its network, in a notebook either. A whole module's source would do neither.
+
+_LIBRARIES = ("builtins", "flax", "gymnax", "jax", "numpy", "optax", "typing", "wqljax")
+_CONSTANTS = (bool, int, float, str)
+
+
+def own_code(code: Any) -> str:
+    """Its methods' text, and that of the functions, classes and constants that they name."""
+    return "\n".join(_texts(code, set()))
+
+
+def _texts(code: Any, seen: set[int]) -> Iterator[str]:
+    code = inspect.unwrap(code) if callable(code) else code
+    package = str(getattr(code, "__module__", "")).partition(".")[0]
+    if id(code) in seen or package in _LIBRARIES:
+        return
+    seen.add(id(code))
+    if inspect.isclass(code):
+        # The other special methods are mostly generated, and change with Python.
+        special = ("__call__", "__post_init__" if dataclasses.is_dataclass(code) else "__init__")
+        members = [x for name, x in vars(code).items() if name in special or name[:2] != "__"]
+        for member in (*code.__bases__, *members):
+            yield from _texts(member.fget if isinstance(member, property) else member, seen)
+    elif inspect.isfunction(code):
+        yield _text(code)
+        for name in _names(code.__code__):
+            value = code.__globals__.get(name)
+            if type(value) in _CONSTANTS and name[:2] != "__":
+                yield f"{name}={value!r}"
+            elif getattr(value, "__module__", None) == code.__module__:
+                yield from _texts(value, seen)
+
+
+def _text(function: Any) -> str:
+    try:
+        return inspect.getsource(function)
+    except OSError:
+        # Typed at a prompt.
+        constants = [x for x in function.__code__.co_consts if not inspect.iscode(x)]
+        return repr((function.__code__.co_code, function.__code__.co_names, constants))
+
+
+def _names(code: Any) -> list[str]:
+    inner = filter(inspect.iscode, code.co_consts)
+    return [*code.co_names, *(name for each in inner for name in _names(each))]

@@ -1,0 +1,1 @@
+"""Reading tasks from arrays, files and Gymnasium, and writing policies."""

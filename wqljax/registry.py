@@ -1,0 +1,50 @@
+"""The built-in agents by name.
+
+One line here puts an agent on the command line, in the contract tests and in the benchmarks. Its
+module is imported on first use, so that `wqljax --help` loads no JAX and a sweep loads no Flax.
+"""
+
+import pkgutil
+from typing import Any
+
+
+class Entry:
+    """Calling it makes the agent. `path` is MODULE:CLASS within the package."""
+
+    def __init__(self, path: str, **hyperparameters: Any) -> None:
+        self.path, self.hyperparameters = path, hyperparameters
+
+    @property
+    def agent_class(self) -> Any:
+        return pkgutil.resolve_name(f"wqljax.{self.path}")
+
+    def __call__(self, **hyperparameters: Any) -> Any:
+        return self.agent_class(**self.hyperparameters | hyperparameters)
+
+
+TABULAR_AGENTS = {
+    "wql": Entry("tabular.agents.wql:WQL"),
+    "pwql": Entry("tabular.agents.wql:WQL", family="particles"),
+    "mwql": Entry("tabular.agents.mwql:MWQL"),
+    "planning_wql": Entry("tabular.agents.planning_wql.agent:PlanningWQL"),
+    "sarsa": Entry("tabular.agents.sarsa:WassersteinSARSA"),
+    "expected_sarsa": Entry("tabular.agents.sarsa:WassersteinExpectedSARSA"),
+    "ql": Entry("tabular.agents.q_learning:QLearning"),
+    "double_ql": Entry("tabular.agents.q_learning:QLearning", double=True),
+    "boltzmann_ql": Entry("tabular.agents.q_learning:QLearning", exploration="boltzmann"),
+    "double_boltzmann_ql": Entry(
+        "tabular.agents.q_learning:QLearning", double=True, exploration="boltzmann"
+    ),
+    "bql": Entry("tabular.agents.bootstrapped_q:BootstrappedQ"),
+    "single_bql": Entry("tabular.agents.bootstrapped_q:BootstrappedQ", double=False),
+    "delayed_ql": Entry("tabular.agents.delayed_q:DelayedQ"),
+    "mbie_eb": Entry("tabular.agents.mbie_eb:MBIEEB"),
+    "psrl": Entry("tabular.agents.psrl:PSRL"),
+}
+
+DEEP_AGENTS = {
+    "pdqn": Entry("deep.agents.pdqn:PDQN"),
+    "gdqn": Entry("deep.agents.pdqn:GaussianDQN"),
+    "ddqn": Entry("deep.agents.baselines:DoubleDQN"),
+    "bdqn": Entry("deep.agents.baselines:BootstrappedDQN"),
+}

@@ -1,0 +1,121 @@
+"""Bootstrapped Q-learning: Osband et al. (2016), with tables for networks."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from wqljax import checks
+from wqljax.core.gaussian import Gaussian
+from wqljax.core.numerics import ordered_sum, safe_sqrt
+from wqljax.core.policies import greedy_policy, random_argmax
+from wqljax.mdps.spec import TaskSpec
+from wqljax.pytrees import frozen, static
+from wqljax.tabular.agents.base import (
+    BuiltInAgent,
+    StepSize,
+    check_ends,
+    check_step_size,
+    ends_or_value_range,
+    step_size_at,
+)
+from wqljax.tabular.agents.q_learning import QTables
+from wqljax.tabular.protocol import Transition
+
+
+class BootstrappedQState(NamedTuple):
+    tables: QTables
+    # The head that this episode follows.
+    head: Array
+
+
+@frozen
+class BootstrappedQ(BuiltInAgent):
+    """An ensemble of Q-learners from random starts, one of which is followed for each episode.
+
+    Attributes:
+        q_min, q_max: every entry starts from N(midpoint, (range / 2)²). An end left as None is
+            the most extreme value that the rewards allow.
+        num_heads: the size of the ensemble.
+        double: each head is a double Q-learner, and all learn from every step.
+        learning_probability: if not double, each head's chance of learning from a step.
+        step_size_power, step_size: as for `WQL`.
+    """
+
+    q_min: float | None = None
+    q_max: float | None = None
+    num_heads: int = static(default=20)
+    double: bool = static(default=True)
+    learning_probability: float = 2 / 3
+    step_size_power: float = 0.2
+    step_size: StepSize = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_ends(self.q_min, self.q_max)
+        self.__dict__.update(num_heads=checks.check_count("num_heads", self.num_heads, 1, 10_000))
+        checks.check_flag("double", self.double)
+        checks.check_number("learning_probability", self.learning_probability, 0, 1, "(]")
+        if self.double:
+            self._refuse(["learning_probability"], "double=True")
+        check_step_size(self.step_size, self.step_size_power, self._changed("step_size_power"))
+
+    def validate(self, spec: TaskSpec) -> None:
+        """Raise ValueError if a given end lies beyond a derived one."""
+        check_ends(self.q_min, self.q_max, spec)
+
+    def init(self, key: Array, spec: TaskSpec) -> BootstrappedQState:
+        """Independent draws for every head, state and action."""
+        self.validate(spec)
+        low, high = ends_or_value_range(self.q_min, self.q_max, spec)
+        noise = jax.random.normal(key, (spec.num_states, spec.num_actions, self.num_heads))
+        values = (low + high) / 2 + (high - low) / 2 * noise
+        tables = QTables.starting_at(
+            values, spec.discount, double=self.double, counts_by_head=not self.double
+        )
+        # The heads are alike until they learn, so the first is as good as a random one.
+        return BootstrappedQState(tables, jnp.int32(0))
+
+    def q_values(self, state: BootstrappedQState) -> Array:
+        """[S, A] means over the heads."""
+        return ordered_sum(state.tables.estimates(), -1) / self.num_heads
+
+    def posteriors(self, state: BootstrappedQState) -> Gaussian:
+        """[S, A] means and stds over the heads."""
+        mean = self.q_values(state)
+        gaps = state.tables.estimates() - mean[..., None]
+        return Gaussian(mean, safe_sqrt(ordered_sum(gaps / self.num_heads * gaps, -1)))
+
+    def greedy_scores(self, state: BootstrappedQState, mask: Any = None) -> Array:
+        """[S, A] votes of the heads, among the actions in an [S, A] `mask`.
+
+        The agent is evaluated by their majority.
+        """
+        by_head = jax.vmap(greedy_policy, in_axes=(1, None))
+        return ordered_sum(jax.vmap(by_head)(state.tables.estimates(), mask), 1)
+
+    def _without_episodes(self) -> str:
+        return "BootstrappedQ will follow one head throughout"
+
+    def _act(self, key: Array, state: BootstrappedQState, observation: Any, mask: Any) -> Array:
+        heads = state.tables.estimates(observation)
+        q = jax.lax.dynamic_index_in_dim(heads, state.head, 1, keepdims=False)
+        return random_argmax(key, q, mask)
+
+    def _update(
+        self, key: Array, state: BootstrappedQState, transition: Transition
+    ) -> BootstrappedQState:
+        learn_key, head_key = jax.random.split(key)
+        learners: Any = True
+        if not self.double:
+            learners = jax.random.uniform(learn_key, (self.num_heads,)) < self.learning_probability
+        tables = state.tables.learn(
+            learn_key,
+            transition,
+            lambda count: step_size_at(count, self.step_size, self.step_size_power),
+            learners,
+        )
+        drawn = (jax.random.bits(head_key, dtype=jnp.uint32) % self.num_heads).astype(jnp.int32)
+        ended = jnp.logical_or(transition.terminated, transition.truncated)
+        return BootstrappedQState(tables, jnp.where(ended, drawn, state.head))

@@ -1,1 +1,0 @@
-"""The agents that WQL is compared with."""

@@ -1,1 +1,0 @@
-"""Planning WQL: its memory, its backup and the agent."""
