@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 import wqljax as wq
-from wqljax.deep.envs.gymnax import make_task
+from wqljax.deep.envs import make_task
 
 
 class PythonLoop:

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import wqljax as wq
-from wqljax.experiments.jobs import Job
+from wqljax.experiments.compiled_job import CompiledJob
 from wqljax.registry import TABULAR_AGENTS
-from wqljax.tabular.plan import plan_sweep
-from wqljax.tabular.sweep import jobs_of
+from wqljax.tabular.experiment import plan_sweep
 
 _POSTERIOR: Any = {"exploration": "posterior", "estimator": "posterior"}
 # Every built-in agent, and the two variants of WQL that have the most code.
@@ -20,18 +19,8 @@ EVERY_AGENT: dict[str, Callable[[], Any]] = {
 }
 
 
-def job_of(agent: wq.Agent, mdp: wq.FiniteMDP, *, records: bool = False) -> Job:
+def job_of(agent: wq.Agent, mdp: wq.FiniteMDP, *, records: bool = False) -> CompiledJob:
     """With epochs of 1,000 steps. `records` adds the greedy return and the posteriors."""
-    plan = plan_sweep(
-        agent,
-        mdp,
-        steps=1_000,
-        epoch_steps=1_000,
-        seeds=1,
-        grid=None,
-        settings=None,
-        reset_each_epoch=True,
-        greedy_return=records,
-        posteriors=records,
-    )
-    return jobs_of(plan, [wq.solve(mdp)])[0][1]
+    recorded: Any = {"greedy_return": records, "posteriors": records}
+    sweep = plan_sweep(agent, mdp, steps=1_000, epoch_steps=1_000, **recorded)
+    return sweep.job(**sweep.job_fields()[0])

@@ -41,6 +41,7 @@ def tabular_agents() -> dict[str, Any]:
         "mbie_eb": wq.MBIEEB(),
         "psrl": wq.PSRL(),
     }
+    estimators: Any = ("mean", "optimistic", "posterior")
     policies: Any = ("optimistic", "posterior")
     families: Any = ("gaussian", "particles")
     for family in families:
@@ -49,7 +50,7 @@ def tabular_agents() -> dict[str, Any]:
         form, name = {"family": family, "exploration": exploration}, f"{family} {exploration}"
         agents[f"sarsa {name}"] = wq.WassersteinSARSA(**form)
         agents[f"expected_sarsa {name}"] = wq.WassersteinExpectedSARSA(**form)
-        for estimator in ("mean", *policies):
+        for estimator in estimators:
             agents[f"wql {name} {estimator}"] = wq.WQL(**form, estimator=estimator)
     return agents
 

@@ -4,14 +4,18 @@ import contextlib
 import glob
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 _DRAFT_TOKEN_BYTES = 4
 
+# The bytes, or a function that writes them to a stream.
+Content = bytes | Callable[[BinaryIO], object]
 
-def write_whole(file: Path, content: bytes | memoryview, *, sync: bool = True) -> None:
-    """After a kill at any moment, `file` is as it was or has all of `content`.
+
+def write_whole(file: Path, content: Content, *, sync: bool = True) -> None:
+    """After a kill at any moment, `file` is either unchanged or has all of `content`.
 
     With `sync` that holds after a power cut too, at the cost of a wait for the disk.
     """
@@ -19,25 +23,32 @@ def write_whole(file: Path, content: bytes | memoryview, *, sync: bool = True) -
         draft.replace(file)
 
 
-def drafts_of(file: Path) -> list[Path]:
-    """What kills have left of attempts to write `file`. A * in its name matches any."""
-    name = "*".join(map(glob.escape, file.name.split("*")))
-    return list(file.parent.glob(f".{name}.{'[0-9a-f]' * 2 * _DRAFT_TOKEN_BYTES}"))
-
-
 @contextlib.contextmanager
-def drafted(file: Path, content: bytes | memoryview, *, sync: bool = True) -> Iterator[Path]:
-    """A hidden file beside `file` that has `content`."""
-    draft = file.with_name(f".{file.name}.{secrets.token_hex(_DRAFT_TOKEN_BYTES)}")
+def drafted(file: Path, content: Content, *, sync: bool = True) -> Iterator[Path]:
+    """Yield a hidden temporary file beside `file` that has `content`."""
+    draft = draft_name(file)
     try:
         with draft.open("xb") as stream:
-            stream.write(content)
+            if callable(content):
+                content(stream)
+            else:
+                stream.write(content)
             if sync:
                 stream.flush()
                 os.fsync(stream.fileno())
         yield draft
     finally:
         draft.unlink(missing_ok=True)
+
+
+def draft_name(file: Path) -> Path:
+    return file.with_name(f".{file.name}.{secrets.token_hex(_DRAFT_TOKEN_BYTES)}")
+
+
+def drafts_of(file: Path) -> list[Path]:
+    """The drafts of `file` that killed processes have left. A * in its name is a wildcard."""
+    name = "*".join(map(glob.escape, file.name.split("*")))
+    return list(file.parent.glob(f".{name}.{'[0-9a-f]' * 2 * _DRAFT_TOKEN_BYTES}"))
 
 
 def cache_folder() -> Path:

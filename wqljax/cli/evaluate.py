@@ -14,27 +14,26 @@ from wqljax.analysis.statistics import mean_and_interval
 from wqljax.cli.parsing import given, refuse
 from wqljax.cli.tables import print_table, with_margin
 from wqljax.deep import atari
-from wqljax.deep.atari.evaluation import EPISODES, EPSILON
+from wqljax.deep.atari.training import EPISODES, EPSILON
 from wqljax.deep.atari.video import VIDEO_SECONDS
+from wqljax.deep.envs import make_task
 from wqljax.deep.envs.atari import FRAMES_PER_STEP
-from wqljax.deep.envs.gymnax import make_task
-from wqljax.deep.policy import evaluate, load_policy
+from wqljax.deep.policy import StoredRun, StoredTraining, evaluate, load_policy
 from wqljax.deep.presets import DEEP_SEA, Preset, preset
-from wqljax.experiments import checkpoints
 
 
 def execute(options: argparse.Namespace) -> None:
     folder = Path(options.folder).expanduser()
-    manifest = checkpoints.read_manifest(folder)
-    tasks, chosen = manifest["experiment"]["tasks"], given(options, ("episodes", "epsilon", "seed"))
+    stored = StoredTraining(folder)
+    tasks, chosen = stored.description["tasks"], given(options, ("episodes", "epsilon", "seed"))
     how: dict[str, Any]
     if options.video is None:
         refuse(options, ["video_seconds"], "needs --video FILE")
     if games := [atari.Game(**task["atari"]) for task in tasks.values() if "atari" in task]:
         how = {"episodes": EPISODES, "epsilon": EPSILON} | chosen
         players = [functools.partial(atari.evaluate, game=game, **how) for game in games]
-        # First, so that a bad name for it does not wait for the games.
-        filmed = "" if options.video is None else _film(options, folder, manifest, games[0], how)
+        # First, so that a bad file name is refused before the games are played.
+        filmed = "" if options.video is None else _film(options, stored, games[0], how)
         played, headers, unit = "whole game(s)", ["frames trained", "score"], FRAMES_PER_STEP
     else:
         refuse(options, ["video"], f"is for Atari games, and {folder} has {', '.join(tasks)}")
@@ -45,7 +44,7 @@ def execute(options: argparse.Namespace) -> None:
         ]
         played, headers, unit = "greedy episodes", ["steps trained", "return"], 1
 
-    rows = _rows(folder, manifest, players, unit)
+    rows = _rows(stored, players, unit)
     chance = f", ε = {how['epsilon']:g}" if how["epsilon"] else ""
     print(f"{', '.join(tasks)}: {how['episodes']:,} {played} a run{chance}\n")
     print_table(["run", *headers], rows)
@@ -55,20 +54,18 @@ def execute(options: argparse.Namespace) -> None:
     print(filmed, end="")
 
 
-def _rows(folder: Path, manifest: dict[str, Any], players: list[Any], unit: int) -> list[list[str]]:
+def _rows(stored: StoredTraining, players: list[Any], unit: int) -> list[list[str]]:
     """`players` has a function from a policy to its returns, for each task."""
     rows, means = [], defaultdict[tuple[str, str], list[float]](list)
-    for batch, runs in enumerate(manifest["index"]["batches"]):
-        for run in runs:
-            labels = _labels(manifest, run)
-            if not checkpoints.saved_epochs(folder, batch):
-                rows.append([run_label(labels), "0", "no checkpoint yet"])
-                continue
-            policy = load_policy(folder, **run["labels"])
-            returns, trained = players[run["task"]](policy), f"{unit * policy.step:,}"
-            rows.append([run_label(labels), trained, _interval(returns)])
-            del labels["seed"]
-            means[run_label(labels), trained].append(float(returns.mean()))
+    for run in stored.runs:
+        labels = _labels(stored, run)
+        if (policy := stored.policy(run)) is None:
+            rows.append([run_label(labels), "0", "no checkpoint yet"])
+            continue
+        returns, trained = players[run.task](policy), f"{unit * policy.step:,}"
+        rows.append([run_label(labels), trained, _interval(returns)])
+        del labels["seed"]
+        means[run_label(labels), trained].append(float(returns.mean()))
     for (label, trained), values in means.items():
         if len(values) > 1:
             rows.append([f"{label}, mean of {len(values)} seeds", trained, _interval(values)])
@@ -77,23 +74,22 @@ def _rows(folder: Path, manifest: dict[str, Any], players: list[Any], unit: int)
 
 def _film(
     options: argparse.Namespace,
-    folder: Path,
-    manifest: dict[str, Any],
+    stored: StoredTraining,
     game: atari.Game,
     how: dict[str, Any],
 ) -> str:
     """Record the first run, and return the lines that say so."""
-    (run,), *_ = manifest["index"]["batches"]
+    run, file = stored.runs[0], options.video
     seconds = VIDEO_SECONDS if options.video_seconds is None else options.video_seconds
-    policy, file = load_policy(folder, **run["labels"]), options.video
+    policy = load_policy(stored.folder, **run.labels)
     score = atari.record_video(
         policy, game, file, epsilon=how["epsilon"], seed=how["seed"], seconds=seconds
     )
-    return f"\nVideo: {file} ({run_label(_labels(manifest, run))}; it scores {score:,.0f})\n"
+    return f"\nVideo: {file} ({run_label(_labels(stored, run))}; it scores {score:,.0f})\n"
 
 
-def _labels(manifest: dict[str, Any], run: dict[str, Any]) -> dict[str, Any]:
-    return {"agent": next(iter(manifest["experiment"]["agents"]))} | run["labels"]
+def _labels(stored: StoredTraining, run: StoredRun) -> dict[str, Any]:
+    return {"agent": next(iter(stored.description["agents"]))} | run.labels
 
 
 def _preset_of(label: str, record: dict[str, Any]) -> Preset:

@@ -2,122 +2,96 @@
 
 import argparse
 import contextlib
-import functools
+import itertools
 import math
 from pathlib import Path
 
 import numpy as np
 import xarray as xr
 
-from wqljax.checks import check_number
-from wqljax.cli import outputs
+from wqljax.checks import check_count
+from wqljax.cli import session
 from wqljax.cli.agents import choose_agents
-from wqljax.cli.cluster import as_a_team
-from wqljax.cli.learned_policy import check_exportable, export_learned_policy
-from wqljax.cli.lengths import choose_lengths
 from wqljax.cli.parsing import parse_grid
-from wqljax.cli.setting_up import (
-    checking_input,
-    keep_compiled_code,
-    printing_warnings,
-    use_every_core,
-)
+from wqljax.cli.setting_up import checking_input
 from wqljax.cli.tasks import crowded_scores, find_state, find_task, notable_states, sizes
 from wqljax.cli.words import plain
-from wqljax.experiments import pieces, reuse
+from wqljax.experiments.checkpoint import discard
+from wqljax.experiments.experiment import RunOptions
 from wqljax.experiments.results import FILE_NAME, results_file
-from wqljax.experiments.team import Team
+from wqljax.mdps.io.policy_export import check_policy_file, export_policy
 from wqljax.mdps.model import FiniteMDP
+from wqljax.mdps.solver import evaluate_policy, solve
 from wqljax.mdps.tasks.paper import PaperTask
-from wqljax.tabular.plan import Plan, plan_sweep
-from wqljax.tabular.room import most_at_once
-from wqljax.tabular.sweep import run_plan
+from wqljax.tabular.experiment import SHORTEST_DEFAULT_EPOCH, Sweep, default_epoch_steps, plan_sweep
+from wqljax.tabular.sweep import run_sweep
+
+_FEWEST_EPOCHS = 100
+_STEPS_PER_PAIR, _MOST_STEPS_FOR_PAIRS = 100, 1_000_000
 
 
 def execute(options: argparse.Namespace) -> None:
-    use_every_core()
-    keep_compiled_code()
-    with as_a_team(options.distributed) as team, printing_warnings():
-        check_number("checkpoint_seconds", options.checkpoint_seconds, 0, math.inf, "[)")
+    with session.started(options.distributed) as processes:
         mdp, paper = find_task(options)
         with checking_input() as warned:
-            plan, notes = _plan(options, mdp, paper)
+            sweep, notes = _plan(options, mdp, paper)
         if options.export_policy is not None:
-            check_exportable(plan, options.export_policy)
-        team.agree(plan.experiment_for_resuming(), engine=options.engine)
+            if len(sweep.variants) > 1:
+                raise ValueError("--export-policy needs one agent and no --grid")
+            check_policy_file(options.export_policy)
 
-        file = results_file(options.out or outputs.default_folder(mdp.name, plan))
-        results = outputs.earlier_results(file, plan, team)
-        _announce(options, plan, mdp, paper, notes + warned)
-        rest = reuse.remainder(plan, results, file, options.engine)
-        outputs.say_what_is_reused(results, plan, rest)
-        if rest is not None:
-            results = _run(rest, results, file, options.checkpoint_seconds, team)
-        elif any(":" in name for name in options.agent):
+        file = results_file(options.out or session.default_folder(mdp.name, sweep))
+        folder = (
+            file.parent if file.name == FILE_NAME else file.with_name(f"{file.stem}-checkpoint")
+        )
+        how = RunOptions(checkpoint=folder, checkpoint_seconds=options.checkpoint_seconds)
+        lines = _introduction(options, sweep, mdp, paper, notes + warned)
+        try:
+            results, has_run = session.complete_results(
+                sweep, how, file, lines, run_sweep, options.engine
+            )
+        except BaseException:
+            # Remove a checkpoint that holds nothing, unless another process may yet save into it.
+            if processes.size == 1:
+                _discard_checkpoint(folder, file, sweep, sweep.seeds[:0])
+            raise
+        _discard_checkpoint(folder, file, sweep, results["seed"].values)
+        if not has_run and any(":" in name for name in options.agent):
             print("If you have edited code that your agent only imports, choose another --out.")
-        assert results is not None
-        _tidy(file, plan, results["seed"].values)
-    if team.leads:
-        outputs.show_results(results, plan, file)
+    if processes.is_leader:
+        session.show_results(results, sweep, file)
         if options.export_policy is not None:
-            export_learned_policy(results, mdp, options.export_policy)
+            _export_learned_policy(results, mdp, options.export_policy)
 
 
-def _run(
-    plan: Plan, earlier: xr.Dataset | None, file: Path, seconds: float, team: Team
-) -> xr.Dataset:
-    most_at_once(plan)
-    outputs.check_writable(file.parent)
-    folder, experiment = _checkpoint_of(file), plan.experiment_for_resuming()
-    try:
-        with pieces.open_store(folder, experiment, seconds) as store:
-            work = f"{plan.runs * plan.steps:,} steps"
-            if any(team.gather(bool(store.pieces))):
-                print(f"Resuming from the checkpoint in {folder}.", flush=True)
-                work = "Finished"
-            run = functools.partial(run_plan, plan, store=store)
-            return outputs.run_and_save(run, earlier, file, work)
-    except BaseException:
-        # A checkpoint that holds nothing goes, unless another process may yet save into it.
-        if team.size == 1:
-            _tidy(file, plan, plan.seeds[:0])
-        raise
-
-
-def _tidy(file: Path, plan: Plan, saved_seeds: np.ndarray) -> None:
-    """Leave no second copy of what `file` holds."""
-    folder = _checkpoint_of(file)
-    pieces.discard(folder, plan.experiment_for_resuming(), saved_seeds)
+def _discard_checkpoint(folder: Path, file: Path, sweep: Sweep, saved_seeds: np.ndarray) -> None:
+    """Leave no second copy of the seeds that `file` holds."""
+    discard(folder, sweep, saved_seeds)
     if folder != file.parent:
         with contextlib.suppress(OSError):
             folder.rmdir()
 
 
-def _checkpoint_of(file: Path) -> Path:
-    return file.parent if file.name == FILE_NAME else file.with_name(f"{file.stem}-checkpoint")
-
-
 def _plan(
     options: argparse.Namespace, mdp: FiniteMDP, paper: PaperTask | None
-) -> tuple[Plan, list[str]]:
+) -> tuple[Sweep, list[str]]:
     """The sweep that the flags ask for, and lines that say what they left to the defaults."""
     grid = parse_grid(options.grid)
     agents, notes = choose_agents(options, grid, mdp, paper)
-    steps, epoch_steps = choose_lengths(mdp, paper, options.steps, options.epoch_steps)
+    steps, epoch_steps = _choose_lengths(mdp, paper, options.steps, options.epoch_steps)
     tracked = [find_state(mdp, word, "tracked state") for word in options.track_states or []]
     if options.average_loss:
         mdp = mdp.replace(horizon=None)
-        notes.append("Average loss: each run is unbroken, with no time limit")
+        notes.append("Average loss: each run is continuing, with no time limit")
     else:
         notes += crowded_scores(mdp)
-    plan = plan_sweep(
+    sweep = plan_sweep(
         agents,
         mdp,
         steps=steps,
         epoch_steps=epoch_steps,
         seeds=options.seeds,
         grid=grid,
-        settings=None,
         reset_each_epoch=not (options.unbroken or options.average_loss),
         greedy_return=options.greedy_return,
         posteriors=options.posteriors or options.export_policy is not None,
@@ -125,25 +99,69 @@ def _plan(
         track_states=tracked,
         engine=options.engine,
     )
-    return plan.without_lone_agent_dim(), notes
+    return sweep.without_lone_agent_dim(), notes
 
 
-def _announce(
+def _introduction(
     options: argparse.Namespace,
-    plan: Plan,
+    sweep: Sweep,
     mdp: FiniteMDP,
     paper: PaperTask | None,
     notes: list[str],
-) -> None:
+) -> list[str]:
     steps, epochs = (
         " (the paper's)" if paper and given is None else ""
         for given in (options.steps, options.epoch_steps)
     )
-    print(
-        f"{plain(mdp.name)}: {plan.runs:,} runs of {plan.steps:,} steps{steps}, "
-        f"in epochs of {plan.epoch_steps:,}{epochs}",
+    return [
+        f"{plain(mdp.name)}: {sweep.runs:,} runs of {sweep.steps:,} steps{steps}, "
+        f"in epochs of {sweep.epoch_steps:,}{epochs}",
         *([] if paper else [f"Task: {sizes(mdp)}", *notable_states(mdp)]),
         *map(plain, notes),
-        sep="\n",
-        flush=True,
+    ]
+
+
+def _choose_lengths(
+    mdp: FiniteMDP, paper: PaperTask | None, steps: int | None, epoch_steps: int | None
+) -> tuple[int, int]:
+    """The steps of a run and of an epoch, where the flags leave them open."""
+    if paper is not None:
+        return (
+            paper.steps if steps is None else steps,
+            paper.epoch_steps if epoch_steps is None else epoch_steps,
+        )
+    horizon = mdp.horizon or 1
+    usual_epoch = default_epoch_steps(horizon)
+    if steps is not None:
+        epoch = _epoch_for(steps, usual_epoch, horizon) if epoch_steps is None else epoch_steps
+        return steps, epoch
+    epoch = usual_epoch if epoch_steps is None else check_count("epoch_steps", epoch_steps)
+    for_pairs = min(_STEPS_PER_PAIR * int(mdp.available.sum()), _MOST_STEPS_FOR_PAIRS)
+    return _rounded_up(max(_FEWEST_EPOCHS * usual_epoch, for_pairs), epoch), epoch
+
+
+def _rounded_up(number: int, unit: int) -> int:
+    return unit * math.ceil(number / unit)
+
+
+def _epoch_for(steps: int, usual: int, horizon: int) -> int:
+    """A length near `usual` that divides `steps`. Whole horizons are best: they cut no episode."""
+    longest = min(10 * usual, usual + 100_000)
+    lengths = itertools.chain(
+        range(usual, longest + 1, horizon), range(max(SHORTEST_DEFAULT_EPOCH, horizon), longest + 1)
+    )
+    return next((x for x in lengths if steps % x == 0), min(steps, usual))
+
+
+def _export_learned_policy(results: xr.Dataset, mdp: FiniteMDP, path: str) -> None:
+    """It exports seed 0, since picking the best run would need the model that the agent lacks."""
+    means = results["q_mean"].sel(seed=0).values.reshape(mdp.available.shape)
+    if np.isnan(means[mdp.available]).any():
+        raise ValueError("there is no policy to export: the values of seed 0 became NaN")
+    means = np.where(mdp.available, means, -np.inf)
+    is_best = mdp.available & (means == means.max(axis=1, keepdims=True))
+    solution = evaluate_policy(mdp, is_best / is_best.sum(axis=1, keepdims=True))
+    print(
+        f"Policy:  {export_policy(mdp, solution, path)} (seed 0's; from the start it is worth "
+        f"{solution.start_value:,.6f}, and the best {solve(mdp).start_value:,.6f})"
     )

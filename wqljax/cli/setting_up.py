@@ -1,34 +1,11 @@
-"""What subcommands do before they start."""
+"""How the subcommands show warnings."""
 
 import contextlib
-import os
 import sys
 import warnings
 from collections.abc import Iterator
 
-import jax
-
 from wqljax.cli.words import plain
-from wqljax.experiments.resources import use_cpu_devices
-from wqljax.files import cache_folder
-
-
-def use_every_core() -> None:
-    # JAX_NUM_CPU_DEVICES is how a user leaves cores free.
-    if jax.config.values["jax_num_cpu_devices"] < 1:
-        use_cpu_devices()
-
-
-def keep_compiled_code() -> None:
-    """So that the same command again compiles nothing."""
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    if jax.config.values["jax_compilation_cache_dir"] is not None:
-        return
-    with contextlib.suppress(OSError, RuntimeError):
-        folder = cache_folder()
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            jax.config.update("jax_compilation_cache_dir", str(folder))
 
 
 @contextlib.contextmanager
@@ -51,7 +28,7 @@ def _print_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 @contextlib.contextmanager
 def printing_warnings() -> Iterator[None]:
-    """Each as one line, with no file name or source."""
+    """Print each warning as one line, with no file name or source."""
     with warnings.catch_warnings():
         warnings.showwarning = _print_warning
         yield

@@ -5,52 +5,132 @@ import re
 from pathlib import Path
 from typing import Any
 
-from wqljax.cli import outputs
-from wqljax.cli.cluster import as_a_team
-from wqljax.cli.setting_up import (
-    checking_input,
-    keep_compiled_code,
-    printing_warnings,
-    use_every_core,
-)
-from wqljax.cli.train_atari import AtariJob
-from wqljax.cli.train_gymnax import GymnaxJob
-from wqljax.deep.atari.training import ONE_PROCESS
-from wqljax.experiments import checkpoints, reuse
+from wqljax.cli import session
+from wqljax.cli.parsing import agents_and_grid, given, parse_settings, refuse
+from wqljax.cli.setting_up import checking_input
+from wqljax.deep import atari
+from wqljax.deep.agents.base import DeepAgent
+from wqljax.deep.atari import training as atari_training
+from wqljax.deep.envs.atari import FRAMES_PER_STEP
+from wqljax.deep.experiment import Training
+from wqljax.deep.host_loop import length_text
+from wqljax.deep.presets import preset
+from wqljax.deep.training import plan_training
+from wqljax.experiments.experiment import CHECKPOINT_SECONDS, RunOptions
 from wqljax.experiments.results import FILE_NAME
+from wqljax.schedules import Linear
+
+_PRESET_FLAGS = ("steps", "epoch_steps", "num_envs", "eval_episodes", "eval_steps")
+_ATARI_FLAGS = ("preset", "emulator", "frames", "epoch_frames", "eval_steps")
 
 
 def execute(options: argparse.Namespace) -> None:
-    # Gym's older names count too, so that the answer to one can be the name to use.
+    # Gym's older names count too, so that the error for one can suggest the name to use.
     is_atari = re.search(r"^ale/|-v5$|(noframeskip|deterministic)-v", options.env, re.IGNORECASE)
-    if not is_atari:
-        use_every_core()
-    elif options.distributed:
-        raise ValueError(ONE_PROCESS)
-    keep_compiled_code()
-    with as_a_team(options.distributed) as team:
+    with session.started(options.distributed, device_per_core=not is_atari) as processes:
         with checking_input() as warned:
-            job: Any = AtariJob(options) if is_atari else GymnaxJob(options)
-        plan = job.plan
-        team.agree(plan.experiment(), batch_width=options.batch_width)
-        (name,) = plan.tasks
-        folder = Path(options.out or outputs.default_folder(name, plan)).expanduser()
-        file, is_resumed = folder / FILE_NAME, checkpoints.holds_progress(folder)
-        checkpoints.stored_manifest(folder, plan.experiment(), options.batch_width)
-        results = outputs.earlier_results(file, plan, team)
-        with printing_warnings():
-            rest = reuse.remainder(plan, results, file)
-        if rest is not None:
-            job.check(rest, folder)
+            training, lines = _plan_atari(options) if is_atari else _plan_gymnax(options)
+        training, (name,) = training.without_lone_agent_dim(), training.tasks
+        folder = Path(options.out or session.default_folder(name, training)).expanduser()
+        seconds = atari_training.CHECKPOINT_SECONDS if is_atari else CHECKPOINT_SECONDS
+        seconds = seconds if options.checkpoint_seconds is None else options.checkpoint_seconds
+        how = RunOptions(
+            checkpoint=folder,
+            tensorboard=folder / "tensorboard" if options.tensorboard else None,
+            # An Atari run reports to a log file too.
+            progress=True if is_atari else None,
+            checkpoint_seconds=seconds,
+            batch_width=options.batch_width,
+        )
+        file = folder / FILE_NAME
+        results, _ = session.complete_results(
+            training, how, file, lines + warned, lambda rest, how: rest.run(how)[1]
+        )
+    if processes.is_leader:
+        session.show_results(results, training, file)
 
-        print(*job.introduction(), *warned, sep="\n")
-        outputs.say_what_is_reused(results, plan, rest)
-        if rest is not None:
-            start = "Resuming from" if is_resumed else "The same command resumes from"
-            print(f"{start} the checkpoints in {folder}.", flush=True)
-            logs = folder / "tensorboard" if options.tensorboard else None
-            work = "Finished" if is_resumed else "Trained"
-            outputs.check_writable(folder)
-            results = outputs.run_and_save(lambda: job.run(rest, folder, logs), results, file, work)
-    if team.leads and results is not None:
-        outputs.show_results(results, plan, file)
+
+def _plan_gymnax(options: argparse.Namespace) -> tuple[Training, list[str]]:
+    """The training that the flags ask for, and lines that introduce it."""
+    refuse(options, _ATARI_FLAGS, "is for Atari games, whose names end in -v5, like Enduro-v5")
+    chosen = preset(options.env, size=options.size, sticky=options.sticky)
+    agents, grid = agents_and_grid(options, chosen.agents)
+    arguments = chosen.with_options(given(options, _PRESET_FLAGS))
+    training = plan_training(
+        agents, chosen.env, chosen.env_params, seeds=options.seeds, grid=grid, **arguments
+    )
+    size = (
+        f"{next(iter(training.tasks))}: {training.runs:,} training(s) of {training.steps:,} steps, "
+        f"in epochs of {training.epoch_steps:,}"
+    )
+    return training, [size, *filter(None, [chosen.note])]
+
+
+def _plan_atari(options: argparse.Namespace) -> tuple[Training, list[str]]:
+    refuse(options, ("size", "batch_width"), "does not apply to an Atari game")
+    game = atari.Game(options.env, **given(options, ("sticky", "emulator")))
+    preset_name = (options.preset or "paper").lower()
+    chosen, changes = atari.preset(game, preset_name), parse_settings(options.set)
+    candidates = dict(chosen.agents)
+    for name, agent in chosen.agents.items():
+        if hasattr(agent, "exploration"):
+            # Each kind of exploration has its own estimator and ε.
+            kind = changes.get(f"{name}.exploration", changes.get("exploration"))
+            candidates[name] = atari.preset(game, preset_name, exploration=kind).agents[name]
+    agents, grid = agents_and_grid(options, candidates)
+    _refuse_mixed_explorations(grid, changes)
+    arguments: Any = {
+        "eval_episodes": atari_training.EPISODES,
+        "eval_epsilon": atari_training.EPSILON,
+    }
+    arguments |= chosen.with_options(given(options, _PRESET_FLAGS) | _steps_from_frames(options))
+    training: Any = plan_training(agents, game, seeds=options.seeds, grid=grid, **arguments)
+
+    task, swept = training.tasks[game.name], {name.partition(".")[0] for name in training.grid.dims}
+    sticky = f"sticky actions ({game.sticky:g})" if game.sticky else "no sticky actions"
+    longer = f", and more until {training.eval_steps:,} steps" if training.eval_steps else ""
+    evaluation = (
+        f"{training.eval_episodes:,} whole games{longer}, with ε = {training.eval_epsilon:g}"
+    )
+    return training, [
+        f"{game.name}: {training.runs:,} training(s) of {length_text(task, training.steps)}, in "
+        f"epochs of {length_text(task, training.epoch_steps)}",
+        f"Preset {preset_name}: {training.num_envs:,} {game.emulator} emulator(s), {sticky}",
+        *(f"{name}: {_exploration_text(agent, swept)}" for name, agent in agents.items()),
+        f"Evaluation: {evaluation if training.eval_episodes else 'none'}",
+    ]
+
+
+def _steps_from_frames(options: argparse.Namespace) -> dict[str, Any]:
+    steps = {}
+    for name, frames in given(options, ("frames", "epoch_frames")).items():
+        flag, in_steps = f"--{name.replace('_', '-')}", name.replace("frames", "steps")
+        refuse(options, [in_steps], f"and {flag} say the same thing; give one")
+        if frames < 1 or frames % FRAMES_PER_STEP:
+            raise ValueError(
+                f"{flag} must be a positive multiple of {FRAMES_PER_STEP}, the frames in a step; "
+                f"got {frames:,}"
+            )
+        steps[in_steps] = frames // FRAMES_PER_STEP
+    return steps
+
+
+def _refuse_mixed_explorations(grid: dict[str, Any], changes: dict[str, Any]) -> None:
+    named = {name.rpartition(".")[2] for name in grid | changes}
+    if "exploration" in grid and not named >= {"estimator", "epsilon"}:
+        raise ValueError(
+            "each kind of exploration has its own estimator and ε, which --grid would not change. "
+            "Train each with --set exploration=KIND, or give estimator and epsilon too"
+        )
+
+
+def _exploration_text(agent: DeepAgent, swept: set[str]) -> str:
+    epsilon, kind = agent.epsilon, getattr(agent, "exploration", None)
+    kind = "each" if "exploration" in swept else kind
+    if "epsilon" in swept:
+        chance = "ε from the grid"
+    elif isinstance(epsilon, Linear):
+        chance = f"ε from {epsilon.start:g} to {epsilon.end:g} over {epsilon.steps:,.0f} steps"
+    else:
+        chance = f"ε = {epsilon:g}"
+    return f"{kind} exploration, {chance}" if kind else chance

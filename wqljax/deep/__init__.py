@@ -1,4 +1,4 @@
-"""Particle DQN and its rivals in Flax, and whole trainings on gymnax.
+"""Particle DQN and its baselines in Flax, and whole trainings on gymnax and Atari.
 
 The names in `__all__` are the public interface.
 """

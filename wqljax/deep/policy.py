@@ -1,4 +1,4 @@
-"""A trained policy: read from a checkpoint, and played."""
+"""Trained policies: reading them from a checkpoint, and evaluating them."""
 
 import dataclasses
 import functools
@@ -13,14 +13,24 @@ from jax import Array
 
 from wqljax.checks import check_count, check_number, unknown_name
 from wqljax.core.posterior import Posterior
+from wqljax.deep import device_loop, host_loop
 from wqljax.deep.agents.base import AgentState, DeepAgent
-from wqljax.deep.envs.gymnax import Task, make_task, play
-from wqljax.deep.loop import Stream, stream_keys
-from wqljax.deep.rebuilding import rebuild
+from wqljax.deep.envs import make_task
+from wqljax.deep.envs.base import DeviceTask, HostTask, Task
+from wqljax.deep.networks import MLP, MinAtar, Nature
 from wqljax.deep.spec import Spec
-from wqljax.experiments import checkpoints
+from wqljax.deep.trainer import Stream, is_finite, stream_keys
+from wqljax.experiments import checkpoint
+from wqljax.experiments.archives import DamagedFileError, unflatten
+from wqljax.experiments.grid import make_seeds, settings_of, with_settings
+from wqljax.experiments.identity import describe, differences, earlier_values
 from wqljax.experiments.runner import fixed_numerics
 from wqljax.pytrees import frozen
+from wqljax.registry import DEEP_AGENTS
+from wqljax.schedules import Linear
+
+# A policy can do without these, so a user's own code in them need not be at hand.
+_ONLY_FOR_LEARNING = ("optimizer", "regularizer")
 
 
 @frozen
@@ -53,24 +63,13 @@ def load_policy(
     Args:
         path: the folder of `train(checkpoint=...)` or `wqljax train --out`.
         like: the agent that was trained. Needed only if it, or its torso, is a class of your own.
-            The run's recorded settings replace its own.
+            The run's recorded hyperparameters replace its own.
         where: the run's coordinates, like `seed=3, agent="pdqn"`. The seed defaults to the first.
     """
-    folder = Path(path).expanduser()
-    manifest = checkpoints.read_manifest(folder)
-    batch, row, run = _find_run(manifest["index"]["batches"], where)
-    agent = rebuild(manifest["index"]["agents"][run["agent"]], like)
-    spec = Spec(**manifest["index"]["specs"][run["task"]])
-    epochs, arrays = checkpoints.load_latest(folder, batch, "agent")
-    stored = {name: x[row] for name, x in arrays.items()}
-    with fixed_numerics():
-        shapes = jax.eval_shape(lambda: agent.init(jax.random.key(0), spec))
-    state = checkpoints.unflatten(stored, dataclasses.replace(shapes, optimizer_state=None))
-    # An Atari checkpoint can fall within an epoch, and says where.
-    step = int(stored.get("step", epochs * manifest["experiment"]["epoch_steps"]))
-    return Policy(
-        agent=agent, state=jax.tree.map(jnp.asarray, state), seed=run["labels"]["seed"], step=step
-    )
+    stored = StoredTraining(Path(path).expanduser())
+    if (policy := stored.policy(_find_run(stored.runs, where), like)) is None:
+        raise FileNotFoundError(f"{stored.folder} has no checkpoint of that run yet")
+    return policy
 
 
 def evaluate(
@@ -87,29 +86,128 @@ def evaluate(
     `env` is as in `train`: a `lambda key: env` gives the policy the instance that it trained on.
     """
     episodes = check_count("episodes", episodes, 1, 2**16)
-    seed = check_count("seed", seed, 0, 2**32 - 1)
-    check_number("epsilon", epsilon, 0, 1)
     with fixed_numerics():
-        task = make_task(env, env_params)
-        check_fits(policy, task.spec, task.name)
-        if not is_sound(policy.state):
-            return np.full(episodes, np.nan, np.float32)
+        task: Any = make_task(env, env_params)
+        seed = check_evaluation(policy, task, epsilon, seed)
+        if not is_finite(policy.state.params):
+            return np.full(episodes, np.nan, float if isinstance(task, HostTask) else np.float32)
+        if isinstance(task, HostTask):
+            random = host_loop.generator(
+                int(policy.seed), host_loop.HostStream.AFTER_TRAINING, seed
+            )
+            player = host_loop.greedy_player(policy.agent, policy.state, epsilon, random)
+            return host_loop.play(task, player, random, episodes)
         seeds = np.array([policy.seed, seed], np.uint32)
         return np.asarray(_returns(task, episodes, policy.agent, policy.state, seeds, epsilon))
 
 
-def check_fits(policy: Policy, spec: Spec, task: str) -> None:
-    trained, given = ((s.observation_shape, s.num_actions) for s in (policy.state.spec, spec))
+def check_evaluation(policy: Policy, task: Task, epsilon: float, seed: int) -> int:
+    """Returns the seed."""
+    check_number("epsilon", epsilon, 0, 1)
+    trained, given = ((x.observation_shape, x.num_actions) for x in (policy.state.spec, task.spec))
     if trained != given:
         raise ValueError(
             f"the policy has observations {list(trained[0])} and {trained[1]} actions, and "
-            f"{task} has {list(given[0])} and {given[1]}"
+            f"{task.name} has {list(given[0])} and {given[1]}"
         )
+    return check_count("seed", seed, 0, 2**32 - 1)
 
 
-def is_sound(state: AgentState) -> bool:
-    """A network of NaNs acts at random, and its returns must not pass for an agent's."""
-    return all(np.isfinite(x).all() for x in jax.tree.leaves(state.params))
+@dataclasses.dataclass(frozen=True)
+class StoredRun:
+    task: int
+    position: int
+    # Its coordinates in the results, the seed among them.
+    labels: dict[str, Any]
+
+
+class StoredTraining:
+    """Read-only access to a training's checkpoint, which may still be running."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._manifest = folder, checkpoint.read_manifest(folder)
+        if self._manifest["kind"] != "training":
+            raise FileNotFoundError(f"no checkpoint of a training in {folder}: it holds a sweep")
+        self.description, self._index = self._manifest["experiment"], self._manifest["index"]
+        seeds = make_seeds(self.description["seeds"]).tolist()
+        self.runs = [
+            StoredRun(task, position, labels | {"seed": seed})
+            for task, variants in enumerate(self._index["labels"])
+            for position, labels in enumerate(variants)
+            for seed in seeds
+        ]
+        self._shards, self._damaged = checkpoint.find_shards(folder, self._manifest)
+
+    def policy(self, run: StoredRun, like: DeepAgent | None = None) -> Policy | None:
+        """The run's latest policy, or None if it has not been saved yet."""
+        agent = rebuild(self._index["agents"][run.position], like)
+        if (found := self._latest_state(run)) is None:
+            return None
+        spec, (steps, arrays) = Spec(**self._index["specs"][run.task]), found
+        with fixed_numerics():
+            shapes = jax.eval_shape(lambda: agent.init(jax.random.key(0), spec))
+        state = unflatten(arrays, dataclasses.replace(shapes, optimizer_state=None))
+        state = jax.tree.map(jnp.asarray, state)
+        return Policy(agent=agent, state=state, seed=run.labels["seed"], step=steps)
+
+    def _latest_state(self, run: StoredRun) -> tuple[int, dict[str, np.ndarray]] | None:
+        try:
+            for shard in sorted(self._shards, key=lambda x: (x.epochs, x.steps), reverse=True):
+                is_run = (shard.positions == run.position) & (shard.seeds == run.labels["seed"])
+                if shard.task == run.task and is_run.any():
+                    row = is_run.argmax()
+                    return shard.steps, {name: x[row] for name, x in shard.read("agent").items()}
+            # The run may be in a shard whose header cannot be read.
+            for error in self._damaged.values():
+                raise error
+        except DamagedFileError:
+            if all(path.exists() for path in (*self._damaged, *(x.path for x in self._shards))):
+                raise
+            # A running training has replaced a shard since the folder was listed.
+            self._shards, self._damaged = checkpoint.find_shards(self.folder, self._manifest)
+            return self._latest_state(run)
+        return None
+
+
+def rebuild(record: Any, like: Any) -> Any:
+    """The agent that `record` describes. `like` supplies a user's classes, but not their values."""
+    if isinstance(record, list) and not any(isinstance(item, dict) for item in record):
+        return tuple(rebuild(item, None) for item in record)
+    if not isinstance(record, dict | list):
+        return record
+    recorded = record.get("settings", {}) if isinstance(record, dict) else {}
+    settings = {name: x for name, x in recorded.items() if name not in _ONLY_FOR_LEARNING}
+    kind = record.get("type") if isinstance(record, dict) else None
+    # Only these classes are ever built from a file.
+    built_in = (*(x.agent_class for x in DEEP_AGENTS.values()), MLP, MinAtar, Nature, Linear)
+    if found := next((x for x in built_in if kind == f"wqljax.{x.__name__}"), None):
+        values = {name: rebuild(x, getattr(like, name, None)) for name, x in settings.items()}
+        return found(**earlier_values(found) | values)
+    if like is None:
+        raise ValueError(
+            f"this policy uses {kind or 'code'}, which is not part of wqljax; in Python, pass "
+            "the agent that was trained: load_policy(folder, like=agent)"
+        )
+    changes = {
+        name: rebuild(settings[name], own)
+        for name, own in settings_of(like).items()
+        if name in settings and _outline(describe(own)) != _outline(settings[name])
+    }
+    rebuilt = with_settings(like, changes)
+    if wrong := differences(_outline(record), _outline(describe(rebuilt)), type(like).__name__):
+        raise ValueError(f"`like` is not the agent that this run trained: {wrong[0]}")
+    return rebuilt
+
+
+def _outline(record: Any) -> Any:
+    """Without digests and module names, since the code may have moved out of a script."""
+    if isinstance(record, list):
+        return list(map(_outline, record))
+    if not isinstance(record, dict):
+        return record
+    left_out = ("source_sha256", *_ONLY_FOR_LEARNING)
+    kept = {name: _outline(x) for name, x in record.items() if name not in left_out}
+    return kept | ({"type": str(record["type"]).rpartition(".")[2]} if "type" in record else {})
 
 
 @jax.jit
@@ -121,27 +219,28 @@ def _greedy_action(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _returns(
-    task: Task, episodes: int, agent: DeepAgent, state: AgentState, seeds: Array, epsilon: float
+    task: DeviceTask,
+    episodes: int,
+    agent: DeepAgent,
+    state: AgentState,
+    seeds: Array,
+    epsilon: float,
 ) -> Array:
-    def act(key: Array, observation: Any) -> Array:
-        return agent.greedy_action(key, state, observation, epsilon)
-
-    keys = stream_keys(seeds[0])
-    key = jax.random.fold_in(keys[Stream.AFTERWARDS], seeds[1])
-    return play(task.instance(keys[Stream.ENVIRONMENT]), task.params, act, key, episodes)
+    keys, policy = stream_keys(seeds[0]), device_loop.greedy_policy(agent, state, epsilon)
+    key = jax.random.fold_in(keys[Stream.AFTER_TRAINING], seeds[1])
+    return device_loop.play(task, task.instance(keys[Stream.ENVIRONMENT]), policy, key, episodes)
 
 
-def _find_run(batches: list[list[Any]], where: dict[str, Any]) -> tuple[int, int, dict[str, Any]]:
-    runs = [(batch, row, run) for batch, rows in enumerate(batches) for row, run in enumerate(rows)]
-    first = runs[0][2]["labels"]
-    for dim in where.keys() - first.keys():
-        raise ValueError(unknown_name("coordinate", dim, first))
-    for dim in first:
-        known = list(dict.fromkeys(run["labels"][dim] for *_, run in runs))
+def _find_run(runs: list[StoredRun], where: dict[str, Any]) -> StoredRun:
+    dims = runs[0].labels
+    for dim in where.keys() - dims.keys():
+        raise ValueError(unknown_name("coordinate", dim, dims))
+    for dim in dims:
+        known = list(dict.fromkeys(run.labels[dim] for run in runs))
         if dim not in where and dim != "seed" and len(known) > 1:
             raise ValueError(f"the checkpoint has several runs: give {dim}=, one of {known}")
         label = where.get(dim, known[0])
         if label not in known:
             raise ValueError(f"the checkpoint has no {dim} {label!r}; it has {known!s:.200}")
-        runs = [entry for entry in runs if entry[2]["labels"][dim] == label]
+        runs = [run for run in runs if run.labels[dim] == label]
     return runs[0]

@@ -1,1 +1,1 @@
-"""Any pure run over settings and seeds: batching, devices, results, statistics and plots."""
+"""Running experiments: one runner and one checkpoint store, which know no agents or tasks."""

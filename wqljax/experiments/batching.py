@@ -1,4 +1,4 @@
-"""Separate the numbers in a run's settings, which batch, from the rest, which compiles."""
+"""Group agents that differ only in numeric hyperparameters, and so can share compiled code."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import numpy as np
 
 
 @dataclasses.dataclass(frozen=True)
-class _Choice:
+class _StaticLeaf:
     """A leaf that is not a number."""
 
     value: Any = dataclasses.field(compare=False)
@@ -19,33 +19,33 @@ class _Choice:
 
 @dataclasses.dataclass(frozen=True)
 class Skeleton:
-    """Settings with the numbers taken out. Settings with equal skeletons share compiled code."""
+    """An agent without its numeric hyperparameters. `fill` puts them back."""
 
     structure: Any
-    # For each leaf, a number's shape or the choice itself.
-    slots: tuple[tuple[int, ...] | _Choice, ...]
+    # For each leaf, a number's shape or the static leaf itself.
+    slots: tuple[tuple[int, ...] | _StaticLeaf, ...]
 
     def fill(self, numbers: Sequence[Any]) -> Any:
         remaining = iter(numbers)
-        leaves = [s.value if isinstance(s, _Choice) else next(remaining) for s in self.slots]
+        leaves = [s.value if isinstance(s, _StaticLeaf) else next(remaining) for s in self.slots]
         return jax.tree.unflatten(self.structure, leaves)
 
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """Settings that differ only in their numbers."""
+    """Variants that have the same skeleton."""
 
     skeleton: Skeleton
-    # Where each stood among all the settings.
+    # Each one's place among all the variants.
     positions: np.ndarray
     # One 32-bit array per numeric leaf, with a leading axis over the group.
     numbers: list[np.ndarray]
 
 
-def group_settings(all_settings: Sequence[Any]) -> list[Group]:
+def group_settings(variants: Sequence[Any]) -> list[Group]:
     members: dict[Skeleton, dict[int, list[Any]]] = {}
-    for position, settings in enumerate(all_settings):
-        leaves, structure = jax.tree.flatten(settings)
+    for position, variant in enumerate(variants):
+        leaves, structure = jax.tree.flatten(variant)
         skeleton = Skeleton(structure, tuple(map(_slot, leaves)))
         members.setdefault(skeleton, {})[position] = list(filter(_is_number, leaves))
     return [
@@ -60,10 +60,10 @@ def _is_number(leaf: Any) -> bool:
     return isinstance(leaf, int | float) and not isinstance(leaf, bool)
 
 
-def _slot(leaf: Any) -> tuple[int, ...] | _Choice:
+def _slot(leaf: Any) -> tuple[int, ...] | _StaticLeaf:
     if _is_number(leaf):
         return np.shape(leaf)
-    return _Choice(leaf, leaf if isinstance(leaf, str | bool | np.bool_) else object())
+    return _StaticLeaf(leaf, leaf if isinstance(leaf, str | bool | np.bool_) else object())
 
 
 def _stack(column: Sequence[Any]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The settings and seeds that an experiment covers."""
+"""The hyperparameter values and the seeds that an experiment covers."""
 
 import dataclasses
 import inspect
@@ -21,7 +21,7 @@ RESERVED_NAMES = frozenset(
     | {f"{kind}_return" for kind in ("online", "greedy", "uniform", "best")}
 )
 MOST_RUNS = 10_000_000
-# In a text column of a list of settings, marks a setting that leaves that name alone.
+# With `settings=`, the label of a text hyperparameter that an entry leaves at its default.
 UNCHANGED = "unchanged"
 
 
@@ -31,9 +31,9 @@ class Grid:
 
     points: list[dict[str, Any]]
     dims: dict[str, np.ndarray]
-    # For a list of settings: each one's values, along the `setting` dim.
+    # With `settings=`: each hyperparameter's values, along the `setting` dim.
     columns: dict[str, np.ndarray]
-    # The argument, as it would be given again.
+    # The `grid` or `settings` argument, for the experiment's description.
     given: dict[str, Any]
 
 
@@ -66,7 +66,7 @@ def recorded_seeds(seeds: np.ndarray) -> int | list[int]:
 
 
 def with_settings(subject: Any, changes: Mapping[str, Any]) -> Any:
-    """A copy of `subject`, rebuilt by its constructor. "a.b" names setting b of its setting a."""
+    """A copy of `subject`, rebuilt by its constructor. "a.b" names field b of its field a."""
     if not changes:
         return subject
     current = settings_of(subject)
@@ -87,8 +87,8 @@ def with_settings(subject: Any, changes: Mapping[str, Any]) -> Any:
     unknown = [name for name in _constructor_arguments(subject) if name not in rebuilt]
     if unknown:
         raise ValueError(
-            f"cannot change the settings of a {type(subject).__name__}: it does not keep its "
-            f"argument {unknown[0]!r} as an attribute of that name"
+            f"cannot change the hyperparameters of a {type(subject).__name__}: it does not keep "
+            f"its argument {unknown[0]!r} as an attribute of that name"
         )
     return type(subject)(**rebuilt)
 
@@ -199,10 +199,10 @@ def _plain(value: Any) -> Any:
 
 def _check_name(name: Any) -> None:
     if not isinstance(name, str):
-        raise TypeError(f"a setting's name must be a string, got {name!r}")
+        raise TypeError(f"a hyperparameter's name must be a string, got {name!r}")
     if name in RESERVED_NAMES:
         hints = {"seed": "seeds=", "agent": "{label: agent}", "task": "{label: mdp}"}
-        hint = f"pass {hints[name]} instead" if name in hints else "rename the setting"
+        hint = f"pass {hints[name]} instead" if name in hints else "rename the hyperparameter"
         raise ValueError(f"{name!r} cannot be swept, because results use that name; {hint}")
 
 

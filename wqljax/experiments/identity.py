@@ -1,4 +1,12 @@
-"""Describe settings as JSON, so that results say how they were made."""
+"""Describe an experiment as JSON, and compare two descriptions.
+
+Results record the description, and a checkpoint resumes only if its description matches.
+
+A class may gain hyperparameters. A stored description that lacks one counts as having its default.
+If the default changes behaviour, give the field `metadata={"before": value}`, with the value that
+keeps the old behaviour. A field that has that value is left out of descriptions, so they stay the
+same as before it existed, and so do the default folders that are named after them.
+"""
 
 import dataclasses
 import enum
@@ -16,6 +24,10 @@ import wqljax
 from wqljax.experiments.grid import settings_of
 
 _LARGEST_LISTED_ARRAY = 10_000
+_LIBRARIES = ("builtins", "flax", "gymnax", "jax", "numpy", "optax", "typing", "wqljax")
+_CONSTANTS = (bool, int, float, str)
+# The dataclasses that have been described, by their stored names.
+_DESCRIBED: dict[str, type] = {}
 
 
 def describe(
@@ -43,16 +55,30 @@ def describe(
         return [inner(item) for item in value]
     settings = {name.lstrip("_"): inner(item) for name, item in _settings(value).items()}
     is_function = inspect.isfunction(value) or inspect.isbuiltin(value)
-    return _identify(value if is_function else type(value), source) | {"settings": settings}
+    identity = _identify(value if is_function else type(value), source)
+    if dataclasses.is_dataclass(value):
+        _DESCRIBED[identity["type"]] = type(value)
+        for name, before in earlier_values(type(value)).items():
+            if settings[name] == inner(before):
+                del settings[name]
+    return identity | {"settings": settings}
 
 
 def describe_for_resuming(value: Any) -> Any:
-    return describe(value, source=own_code)
+    return describe(value, source=_own_code)
+
+
+def earlier_values(kind: Any) -> dict[str, Any]:
+    """For each field that a class has gained, the value that keeps its earlier behaviour."""
+    return {
+        x.name: x.metadata["before"] for x in dataclasses.fields(kind) if "before" in x.metadata
+    }
 
 
 def differences(old: Any, new: Any, path: str = "") -> list[str]:
     """Where two descriptions differ, each in a few words."""
     if isinstance(old, dict) and isinstance(new, dict):
+        old, new = _with_missing_defaults(old, new), _with_missing_defaults(new, old)
         if old.keys() != new.keys():
             return [f"{path or 'the record'} had {', '.join(old)} and now has {', '.join(new)}"]
         if list(old) != list(new) and path in ("agents", "tasks", "grid"):
@@ -63,6 +89,9 @@ def differences(old: Any, new: Any, path: str = "") -> list[str]:
             key: path if key == "settings" and path else f"{path}.{key}".lstrip(".") for key in old
         }
         return [line for key in old for line in differences(old[key], new[key], paths[key])]
+    are_lists = isinstance(old, list) and isinstance(new, list) and len(old) == len(new)
+    if are_lists and not any(map(differences, old, new)):
+        return []
     # As text, since NaN equals nothing.
     if old == new or str(old) == str(new):
         return []
@@ -72,7 +101,7 @@ def differences(old: Any, new: Any, path: str = "") -> list[str]:
 
 
 def changes_beyond_seeds(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """There are none if the runs of one experiment can serve the other."""
+    """Empty if the two experiments differ at most in their seeds, and so can share runs."""
     return differences(old | {"seeds": None}, new | {"seeds": None})
 
 
@@ -82,7 +111,7 @@ def in_brief(changes: list[str]) -> str:
 
 
 def origin() -> dict[str, str]:
-    """What decides a run's rounding, beside its settings."""
+    """The versions and the hardware, which decide how a run rounds."""
     device = jax.local_devices()[0]
     return {
         "wqljax_version": wqljax.__version__,
@@ -104,7 +133,7 @@ def engine_attribute(engines: set[str]) -> dict[str, str]:
 def warn_of_other_origins(
     where: Any, origins: Iterable[tuple[Mapping[Any, Any], dict[str, str]]]
 ) -> None:
-    """Each stored origin comes with today's. What only one of them records is not compared."""
+    """`origins` pairs each stored `origin` with today's. Only their common keys are compared."""
     changes = sorted(
         {
             line
@@ -119,6 +148,21 @@ def warn_of_other_origins(
             "are as valid, but single runs may differ from what would be computed here",
             stacklevel=2,
         )
+
+
+def _with_missing_defaults(record: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    """Give an object's description the historical default of each field that only `other` has."""
+    kind = _DESCRIBED.get(str(record.get("type")))
+    if (
+        kind is None
+        or record["type"] != other.get("type")
+        or "settings" not in record.keys() & other.keys()
+    ):
+        return record
+    fields = [x for x in dataclasses.fields(kind) if x.default is not dataclasses.MISSING]
+    defaults = {field.name: field.default for field in fields} | earlier_values(kind)
+    missing = defaults.keys() & other["settings"].keys() - record["settings"].keys()
+    return record | {"settings": record["settings"] | {x: describe(defaults[x]) for x in missing}}
 
 
 def _settings(value: Any) -> dict[str, Any]:
@@ -170,17 +214,12 @@ def _users_source(code: Any) -> str:
         return ""
 
 
-# MERGED: The code that decides what one of the user's classes or functions does.
-#
-# A long training must resume after an edit elsewhere in its script, and must not resume after an
-# edit to its network, in a notebook either. A whole module's source would do neither.
+def _own_code(code: Any) -> str:
+    """The text of its methods, and of the functions, classes and constants that they name.
 
-_LIBRARIES = ("builtins", "flax", "gymnax", "jax", "numpy", "optax", "typing", "wqljax")
-_CONSTANTS = (bool, int, float, str)
-
-
-def own_code(code: Any) -> str:
-    """Its methods' text, and that of the functions, classes and constants that they name."""
+    A long training must resume after an edit elsewhere in its script, and must not resume after an
+    edit to its network, even in a notebook. The source of the whole module would do neither.
+    """
     return "\n".join(_texts(code, set()))
 
 

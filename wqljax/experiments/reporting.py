@@ -1,8 +1,12 @@
-"""A progress bar for terminals."""
+"""Reporting while an experiment runs: a progress bar, and TensorBoard logs."""
 
 import contextlib
 import hashlib
+import importlib.util
+import os
+import struct
 import sys
+import time
 import urllib.parse
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -12,8 +16,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-# Given a total, yields a function that hears how much more of it is done.
-Bar = Callable[[int], contextlib.AbstractContextManager[Callable[[int], None]]]
+_LONGEST_NAME = 200
 
 
 @contextlib.contextmanager
@@ -34,42 +37,46 @@ def progress_bar(title: str, total: int, show: bool | None) -> Iterator[Callable
         yield lambda done: bar.advance(task, done)
 
 
-# MERGED: TensorBoard logs, with a folder for each run so that seeds are never merged.
-
-_LONGEST_NAME = 200
-
-
 class TensorBoardLogs:
-    def __init__(self, folder: Path) -> None:
-        try:
-            import tensorboardX
-        except ImportError:
+    """Each run has a folder of its own, so that seeds are never merged.
+
+    A `SummaryWriter` would keep files and a thread open for each run. This opens a run's file only
+    while it appends to it, so any number of runs can log at once.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        if not importlib.util.find_spec("tensorboardX"):
             raise ModuleNotFoundError(
                 "TensorBoard logs need tensorboardX: in a clone of wqljax, run "
                 "pip install '.[tensorboard]'"
-            ) from None
-        folder.mkdir(parents=True, exist_ok=True)
-        self._folder, self._open = folder, tensorboardX.SummaryWriter
-        self._writers: dict[str, Any] = {}
+            )
+        self._folder = Path(folder).expanduser()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        # TensorBoard reads a run's files in the order of their names.
+        self._file_name = f"events.out.tfevents.{time.time():.6f}.wqljax"
 
-    def write(self, run: str, step: int, values: Mapping[str, Any], is_last: bool) -> None:
-        if run not in self._writers:
-            # Purging hides what a killed run logged after its last checkpoint.
-            self._writers[run] = self._open(str(self._folder / _folder_name(run)), purge_step=step)
-        for tag, value in values.items():
-            if np.isfinite(value):
-                self._writers[run].add_scalar(tag, float(value), step)
-        self._writers[run].flush()
-        if is_last:
-            self._writers.pop(run).close()
+    def write(self, run: str, step: int, scalars: Mapping[str, Any]) -> None:
+        from tensorboardX.record_writer import masked_crc32c
 
-    def close(self) -> None:
-        while self._writers:
-            self._writers.popitem()[1].close()
+        proto: Any = importlib.import_module("tensorboardX.proto.event_pb2")
+        file = self._folder / _folder_name(run) / self._file_name
+        values = [{"tag": tag, "simple_value": x} for tag, x in scalars.items() if np.isfinite(x)]
+        events: list[Any] = [{"step": step, "summary": {"value": values}}]
+        if not file.exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            # A START makes TensorBoard forget what an earlier attempt logged from this step on.
+            start = {"step": step, "session_log": {"status": proto.SessionLog.START}}
+            events = [{"file_version": "brain.Event:2"}, start, *events]
+        with file.open("ab") as stream:
+            for fields in events:
+                event = proto.Event(wall_time=time.time(), **fields).SerializeToString()
+                # A record is the length and then the event, each followed by its checksum.
+                for data in (struct.pack("<Q", len(event)), event):
+                    stream.write(data + struct.pack("<I", masked_crc32c(data)))
 
 
 def _folder_name(run: str) -> str:
-    """A label is the user's text, and must neither steer the path nor overflow it."""
+    """A label is the user's text, so it must not be read as a path, or be too long for one."""
     name = urllib.parse.quote(run, safe="=,+ ")
     if len(name) <= _LONGEST_NAME:
         return name

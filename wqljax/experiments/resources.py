@@ -1,66 +1,20 @@
-"""How much memory arrays take, and how much there is."""
+"""The devices, memory and disk of this machine, and how many runs fit in them."""
 
 import math
+import shutil
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from wqljax.checks import check_count
-from wqljax.engines.processors import usable_cores
+from wqljax.engines.processors import on_cpu, usable_cores
 
 _HOST_STATUS, _OWN_STATUS = Path("/proc/meminfo"), Path("/proc/self/status")
 _MEMBERSHIPS, _CONTROL_GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # By the controller's name: cgroup v2 has none.
 _LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
-
-
-def bytes_of(tree: Any) -> int:
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
-
-
-def size_text(count: int) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
-
-
-def free_host_memory() -> int:
-    """Within the limit of a container or a cluster's job, which is often far below the host's."""
-    if sys.platform != "linux":
-        import psutil
-
-        return psutil.virtual_memory().available
-    # Read directly, so that a sweep needs no psutil on a bare accelerator machine.
-    available, used = _size_in(_HOST_STATUS, "MemAvailable"), _size_in(_OWN_STATUS, "VmRSS")
-    return min([available, *(max(0, limit - used) for limit in _limits())])
-
-
-def free_device_memory() -> int:
-    """On the fullest of this process's accelerators."""
-    statistics = [device.memory_stats() for device in jax.local_devices()]
-    # An allocator that takes memory only on demand reports no limit.
-    known = [x["bytes_limit"] - x["bytes_in_use"] for x in statistics if x and x.get("bytes_limit")]
-    return min(known) if known else free_host_memory()
-
-
-def _size_in(file: Path, name: str) -> int:
-    (line,) = (line for line in file.read_text().splitlines() if line.startswith(f"{name}:"))
-    return 1024 * int(line.split()[1])
-
-
-def _limits() -> list[int]:
-    limits = []
-    for line in _MEMBERSHIPS.read_text().splitlines() if _MEMBERSHIPS.exists() else []:
-        _, controller, path = line.split(":", 2)
-        if controller in _LIMIT_FILES:
-            group = Path(path.lstrip("/"))
-            for level in (group, *group.parents):
-                file = _CONTROL_GROUPS / controller / level / _LIMIT_FILES[controller]
-                limits += [file.read_text().strip()] if file.exists() else []
-    return [int(limit) for limit in limits if limit != "max"]
-
-
-# MERGED: JAX's CPU devices.
 
 
 def use_cpu_devices(count: int | None = None) -> int:
@@ -82,3 +36,109 @@ def use_cpu_devices(count: int | None = None) -> int:
                 "Importing gymnax starts JAX too"
             ) from None
     return count
+
+
+class Requirements(NamedTuple):
+    """An experiment's needs in bytes, worked out from shapes alone, with words for an error."""
+
+    # Host memory for the results of all runs.
+    results: int
+    results_text: str
+    results_advice: str
+    # Memory for one run while it is in a batch.
+    per_run: int
+    run_text: str
+    run_advice: str
+    # The runs of each job that may be under way at once, and the threads or devices for them.
+    job_runs: list[int]
+    workers: int = 1
+    # Whether a run needs host memory even on a machine with an accelerator.
+    is_on_host: bool = False
+    # For the checkpoints, if that is known.
+    disk: int = 0
+
+
+def widest_batch(needs: Requirements, wanted: int | None = None) -> int:
+    """How many runs fit on each thread or device. Raises if that is below one, or `wanted`."""
+    free, width = free_host_memory(), wanted or 1
+    if on_cpu() or needs.is_on_host:
+        # The workers share one memory, which holds the results too.
+        batches = sum(math.ceil(runs / width) for runs in needs.job_runs)
+        sharers, reserved, pool = min(needs.workers, batches), needs.results, free
+    else:
+        sharers, reserved, pool = 1, 0, free_device_memory()
+    # If not even one run fits, fewer runs would not help.
+    if needs.results > free and needs.results > needs.per_run:
+        raise MemoryError(
+            f"{needs.results_text} need about {size_text(needs.results)} of memory, and "
+            f"{size_text(free)} is free. {needs.results_advice}"
+        )
+    most = (pool - reserved) // (sharers * needs.per_run)
+    if most < width:
+        advice = ["Lower batch_width"] * (width > 1) + ["Use fewer CPU devices"] * (sharers > 1)
+        is_too_large = needs.per_run > pool - reserved
+        raise MemoryError(
+            f"{needs.run_text}. {width * sharers:,} run(s) at once need about "
+            f"{size_text(width * sharers * needs.per_run + reserved)} of memory, and "
+            f"{size_text(pool)} is free. {needs.run_advice if is_too_large else advice[0]}"
+        )
+    return most
+
+
+def even_width(runs: int, most: int, workers: int) -> int:
+    """The width, up to `most`, that keeps all workers busy in the fewest and most even batches."""
+    rounds = math.ceil(runs / (most * workers))
+    return math.ceil(runs / (rounds * workers))
+
+
+def check_disk(needs: Requirements, folder: Path, already_stored: int) -> None:
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if needs.disk > (free := shutil.disk_usage(existing).free + already_stored):
+        raise OSError(
+            f"{needs.run_text}. The checkpoints need {size_text(needs.disk)} of disk, and "
+            f"{folder} has room for {size_text(free)}. {needs.run_advice}"
+        )
+
+
+def bytes_of(tree: Any) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def size_text(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
+
+
+def free_host_memory() -> int:
+    """It respects the limit of a container or a cluster job, often far below the host's."""
+    if sys.platform != "linux":
+        import psutil
+
+        return psutil.virtual_memory().available
+    # Read directly, so that a sweep needs no psutil on a bare accelerator machine.
+    available, used = _size_in(_HOST_STATUS, "MemAvailable"), _size_in(_OWN_STATUS, "VmRSS")
+    return min([available, *(max(0, limit - used) for limit in _limits())])
+
+
+def free_device_memory() -> int:
+    """The free memory of the fullest local accelerator."""
+    statistics = [device.memory_stats() for device in jax.local_devices()]
+    # An allocator that takes memory only on demand reports no limit.
+    known = [x["bytes_limit"] - x["bytes_in_use"] for x in statistics if x and x.get("bytes_limit")]
+    return min(known) if known else free_host_memory()
+
+
+def _size_in(file: Path, name: str) -> int:
+    (line,) = (line for line in file.read_text().splitlines() if line.startswith(f"{name}:"))
+    return 1024 * int(line.split()[1])
+
+
+def _limits() -> list[int]:
+    limits = []
+    for line in _MEMBERSHIPS.read_text().splitlines() if _MEMBERSHIPS.exists() else []:
+        _, controller, path = line.split(":", 2)
+        if controller in _LIMIT_FILES:
+            group = Path(path.lstrip("/"))
+            for level in (group, *group.parents):
+                file = _CONTROL_GROUPS / controller / level / _LIMIT_FILES[controller]
+                limits += [file.read_text().strip()] if file.exists() else []
+    return [int(limit) for limit in limits if limit != "max"]

@@ -1,48 +1,151 @@
-"""Carry many runs of one program through their epochs, in batches that fit the devices."""
+"""Run an experiment: the one driver of sweeps, gymnax trainings and Atari trainings.
+
+`run` resumes whatever the checkpoint holds, divides the rest among the processes, cuts it into
+batches that fit in memory, and advances each batch to its last epoch, saving it on the way.
+"""
 
 import contextlib
-import dataclasses
+import functools
+import itertools
 import math
+import queue
+import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Protocol
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from wqljax.engines import processors
-from wqljax.experiments.archives import Arrays, part
-from wqljax.experiments.jobs import Batch, Job, Sheet
-from wqljax.experiments.resources import bytes_of
+from wqljax.experiments import checkpoint
+from wqljax.experiments.archives import Arrays, part, prefixed
+from wqljax.experiments.checkpoint import SavedRuns, Shard, Store
+from wqljax.experiments.distributed import MESSAGE_BYTES, ProcessGroup, process_group
+from wqljax.experiments.experiment import Batch, Experiment, Job, RunOptions
+from wqljax.experiments.reporting import progress_bar
+from wqljax.experiments.resources import check_disk, widest_batch
+from wqljax.experiments.signals import Stopped, deferred_signals
 
-# For one thread or device at a time. A CPU gains nothing from more; an accelerator must stay busy.
-_MOST_RUNS_ON_CPU, _MOST_RUNS_ON_ACCELERATOR = 256, 65_536
-# A call may copy the states. That must take a small part of its half second.
-_STATE_BYTES_ON_CPU, _STATE_BYTES_ON_ACCELERATOR = 2**25, 2**29
-
-
-class Records(Protocol):
-    """Where a job's runs are kept. Runs are numbered through settings x seeds."""
-
-    # How often a batch that is under way is saved.
-    @property
-    def seconds(self) -> float: ...
-
-    def load(self, runs: np.ndarray, /) -> Iterator[tuple[np.ndarray, Arrays]]:
-        """Some of `runs` at a time, with what was last saved of them."""
-
-    def save(self, runs: np.ndarray, epochs: int, arrays: Arrays, /) -> None: ...
+# Python runs a signal's handler only when the main thread wakes.
+_SECONDS_BETWEEN_WAKINGS = 0.1
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Share:
-    """The runs of a job that fall to one process, in order, and the epochs that each has done."""
+class MetricsBuffer:
+    """One job's results on the host. An array takes memory only as its rows are written."""
 
-    runs: np.ndarray
-    done: np.ndarray
-    records: Records | None = None
-    # Raises if the work must end.
-    stop_if_asked: Callable[[], None] = lambda: None
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        # For each run, how many epochs of `curves` are filled in.
+        self.epochs = np.zeros(job.runs, np.int32)
+        # [runs, epochs, ...] and [runs, ...]
+        self.curves: Arrays = {}
+        self.finals: Arrays = {}
+
+    def append(self, runs: np.ndarray, curves: Arrays) -> range:
+        """Add the next epochs of runs that are equally far. Returns the epochs' numbers."""
+        first = int(self.epochs[runs[0]])
+        end = first + max((values.shape[1] for values in curves.values()), default=0)
+        for name, values in curves.items():
+            blank = np.empty((self.job.runs, self.job.epochs, *values.shape[2:]), values.dtype)
+            self.curves.setdefault(name, blank)[runs, first:end] = values
+        self.epochs[runs] = end
+        return range(first, end)
+
+    def finish(self, runs: np.ndarray, finals: Arrays) -> None:
+        for name, values in finals.items():
+            blank = np.empty((self.job.runs, *values.shape[1:]), values.dtype)
+            self.finals.setdefault(name, blank)[runs] = values
+
+    def rows(self, runs: np.ndarray) -> Arrays:
+        """All that is known of runs that are equally far, named as in a shard."""
+        epochs = self.epochs[runs[0]]
+        curves = {name: x[runs, :epochs] for name, x in list(self.curves.items())}
+        finals = {
+            name: x[runs] for name, x in list(self.finals.items()) if epochs == self.job.epochs
+        }
+        return prefixed("curve", curves) | prefixed(self.job.final_prefix, finals)
+
+
+class Outcome(NamedTuple):
+    buffers: list[MetricsBuffer]
+    batch_width: int
+    engines: set[str]
+
+
+# Called with all the buffers, the one that has grown, the runs, and their new epochs. Those of a
+# batch that is saved at this point are on disk already.
+Callback = Callable[[list[MetricsBuffer], MetricsBuffer, np.ndarray, range], None]
+
+
+def run(experiment: Experiment, options: RunOptions, on_epochs: Callback | None = None) -> Outcome:
+    """Every process of a cluster makes the same call, and gets the results of all runs."""
+    with process_group() as processes, fixed_numerics(), contextlib.ExitStack() as stack:
+        processes.check_same_call(
+            experiment,
+            batch_width=options.batch_width,
+            checkpoint=options.folder is not None,
+        )
+        check_start(experiment, options)
+        jobs, store = experiment.jobs(options), None
+        if options.folder is not None:
+            opening = checkpoint.open_store(options.folder, experiment, options.batch_width)
+            store = stack.enter_context(opening)
+        saved = store.match(jobs) if store else [SavedRuns(job, []) for job in jobs]
+
+        own_runs = processes.divide([each.progress for each in saved])
+        has_work = any(
+            (x.epochs[runs] < x.job.epochs).any() for x, runs in zip(saved, own_runs, strict=True)
+        )
+        width = _choose_width(experiment, options, jobs, store, has_work, processes)
+        if store:
+            if has_work:
+                store.write_manifest(width)
+            needed = [shard for each in saved for shard in (*each.shards_of(), *each.outdated)]
+            _delete_covered(store, saved, lambda shard: shard not in needed)
+
+        buffers = list(map(MetricsBuffer, jobs))
+        title = f"{experiment.runs:,} runs of {experiment.steps:,} steps"
+        total = experiment.epochs * sum(map(len, own_runs))
+        shows_bar = processes.is_leader and experiment.has_progress_bar and options.progress
+        # With no checkpoint there is nothing to save, so a signal need not wait.
+        signals = deferred_signals() if store else contextlib.nullcontext(lambda: None)
+        with signals as check_signals, progress_bar(title, total, shows_bar) as advance_bar:
+
+            def check_stop() -> None:
+                check_signals()
+                processes.check()
+
+            def report(buffer: MetricsBuffer, runs: np.ndarray, epochs: range) -> None:
+                advance_bar(len(runs) * len(epochs))
+                if on_epochs is not None and epochs:
+                    on_epochs(buffers, buffer, runs, epochs)
+
+            seconds = options.checkpoint_seconds if store else math.inf
+            pending = [
+                functools.partial(_run_batch, batch, store, seconds, report)
+                for buffer, stored, runs in zip(buffers, saved, own_runs, strict=True)
+                for batch in _restore_and_plan(buffer, stored, runs, width, report)
+            ]
+            _run_on_devices(pending, experiment.devices(), check_stop)
+
+        _exchange_results(processes, buffers, own_runs)
+        if store:
+            _delete_covered(store, saved, lambda shard: shard.epochs < experiment.epochs)
+        engines = processes.gather([name for job in jobs for name in job.engines_so_far])
+    return Outcome(buffers, width, set().union(*engines))
+
+
+def check_start(experiment: Experiment, options: RunOptions) -> bool:
+    """Raise, with nothing written, if the folder is another experiment's or new runs cannot fit.
+
+    Returns whether the folder holds work to resume from.
+    """
+    folder = options.folder
+    if folder is not None and checkpoint.own_manifest(folder, experiment, options.batch_width):
+        return True
+    _check_resources(experiment, options, options.batch_width, is_resumed=False)
+    return False
 
 
 @contextlib.contextmanager
@@ -52,77 +155,172 @@ def fixed_numerics() -> Iterator[None]:
         yield
 
 
-def run_job(
-    job: Job, width: int, on_epochs: Callable[[int], None], share: Share | None = None
-) -> Arrays:
-    """Arrays of shape [settings, seeds, ...], from batches of `width` runs a thread or device.
+class _PendingBatch(NamedTuple):
+    buffer: MetricsBuffer
+    saved: SavedRuns
+    runs: np.ndarray
+    size: int
 
-    `on_epochs` hears how many more epochs, summed over runs, are done. Given a share, only its
-    runs are filled in.
-    """
-    share = share or Share(runs=np.arange(job.runs), done=np.zeros(job.runs, int))
-    sheet = Sheet(job)
-    for done in np.unique(share.done)[::-1].tolist():
-        runs = share.runs[share.done == done]
-        on_epochs(done * len(runs))
-        if done == job.epochs:
-            _restore(sheet, runs, share)
+
+def _restore_and_plan(
+    buffer: MetricsBuffer, saved: SavedRuns, runs: np.ndarray, width: int, report: Any
+) -> Iterator[_PendingBatch]:
+    """Read the saved metrics of `runs`, and batch those that are unfinished and equally far."""
+    job, progress = buffer.job, saved.progress[runs]
+    for level in np.unique(progress)[::-1]:
+        alike = runs[progress == level]
+        epochs = int(saved.epochs[alike[0]])
+        if epochs:
+            for found, curves in saved.read(alike, "curve"):
+                buffer.append(found, curves)
+            report(buffer, alike, range(epochs))
+        if epochs == job.epochs:
+            for found, finals in saved.read(alike, job.final_prefix):
+                buffer.finish(found, finals)
             continue
-        workers = job.compiled.advance.workers
-        is_narrowed = job.any_width and len(runs) < job.runs
-        fit = _even_width(len(runs), width, workers) if is_narrowed else width
-        is_vmapped = "vmap" in job.engines_in_use
-        # XLA drops a batch axis of length 1, and the scalar code that is left rounds differently.
-        fit = max(fit, 2) if is_vmapped else fit
-        size = fit * min(workers, math.ceil(len(runs) / fit))
-        for members in np.split(runs, range(size, len(runs), size)):
-            share.stop_if_asked()
-            states = _restore(sheet, members, share) if done else None
-            # XLA compiles for one size of batch, so a short one is padded.
-            batch = Batch(sheet, members, size if is_vmapped else len(members), on_epochs)
-            _carry(batch.begin(done, states), share)
-    return sheet.arrays()
+        size = job.batch_size(len(alike), width)
+        for members in np.split(alike, range(size, len(alike), size)):
+            yield _PendingBatch(buffer, saved, members, size)
 
 
-def fitting_width(job: Job, room: int = _MOST_RUNS_ON_ACCELERATOR, processes: int = 1) -> int:
-    """The runs a thread or device, `room` at most, that make the fewest and most even batches."""
-    run_bytes = bytes_of((job.state_shapes, job.inputs(np.arange(1))))
-    on_cpu = processors.on_cpu()
-    most = _MOST_RUNS_ON_CPU if on_cpu else _MOST_RUNS_ON_ACCELERATOR
-    state_bytes = _STATE_BYTES_ON_CPU if on_cpu else _STATE_BYTES_ON_ACCELERATOR
-    most = max(1, min(most, room, state_bytes // run_bytes))
-    return _even_width(math.ceil(job.runs / processes), most, job.compiled.advance.workers)
+def _run_batch(
+    pending: _PendingBatch,
+    store: Store | None,
+    seconds: float,
+    report: Any,
+    device: Any,
+    check_stop: Callable[[], None],
+) -> None:
+    """Advance a batch to its end. Save it there, every `seconds`, and before a stop."""
+    buffer, saved, runs, size = pending
+    job, previous = buffer.job, saved.superseded_by(runs)
+    check_stop()
+    batch = job.start(runs, size, int(buffer.epochs[runs[0]]), saved.snapshot(runs), device)
+    saved_at, is_saved, is_finished, saved_early = time.monotonic(), True, False, False
+    try:
+        while not is_finished:
+            check_stop()
+            is_saved = False
+            epochs = buffer.append(runs, batch.advance(seconds, check_stop))
+            if is_finished := epochs.stop == job.epochs:
+                buffer.finish(runs, batch.final_values())
+            is_due = is_finished or batch.needs_save or time.monotonic() - saved_at >= seconds
+            if store and is_due:
+                previous = [_save(store, buffer, runs, batch, previous)]
+                saved_at, is_saved = time.monotonic(), True
+            report(buffer, runs, epochs)
+    except (Stopped, ConnectionError):
+        # Only `check_stop` raises these, and the batch's state is valid wherever that is called.
+        if store and not is_saved:
+            _save(store, buffer, runs, batch, previous)
+        saved_early = store is not None
+        raise
+    finally:
+        batch.close(saved_early)
 
 
-def _even_width(runs: int, most: int, workers: int) -> int:
-    batches = math.ceil(runs / (most * workers))
-    return math.ceil(runs / (batches * workers))
+def _save(
+    store: Store, buffer: MetricsBuffer, runs: np.ndarray, batch: Batch, previous: list[Shard]
+) -> Shard:
+    with checkpoint.reporting_full_disk(f"save a checkpoint in {store.folder}"):
+        snapshot = batch.snapshot(store.write_chunk)
+        snapshot = snapshot._replace(arrays=buffer.rows(runs) | snapshot.arrays)
+        shard = store.write_shard(buffer.job, runs, int(buffer.epochs[runs[0]]), snapshot)
+    checkpoint.delete_shards(previous, remaining=[shard])
+    return shard
 
 
-def _restore(sheet: Sheet, runs: np.ndarray, share: Share) -> Arrays:
-    """Put what was saved of these runs on the sheet, and return their states."""
-    assert share.records is not None
-    states: Arrays = {}
-    for found, arrays in share.records.load(runs):
-        sheet.write(found, 0, part("curve", arrays), part("final", arrays))
-        for name, values in part("state", arrays).items():
-            if name not in states:
-                states[name] = np.empty((len(runs), *values.shape[1:]), values.dtype)
-            states[name][runs.searchsorted(found)] = values
-    return states
+def _run_on_devices(pending: list[Any], devices: list[Any], check_stop: Callable[[], None]) -> None:
+    """Call each of `pending` with a device that is free. If one fails, the others save and stop."""
+    if len(devices) == 1:
+        for run_batch in pending:
+            run_batch(devices[0], check_stop)
+        return
+    free, must_stop = queue.SimpleQueue[Any](), threading.Event()
+    for device in devices:
+        free.put(device)
 
+    def check_stop_or_failure() -> None:
+        check_stop()
+        if must_stop.is_set():
+            raise Stopped
 
-def _carry(batch: Batch, share: Share) -> None:
-    """To its last epoch. It is saved there, now and then on the way, and before a stop."""
-    records, saved_at = share.records, time.monotonic()
-    seconds = math.inf if records is None else records.seconds
-    while not batch.is_finished:
-        batch.advance(seconds)
-        is_due = True
+    def work(run_batch: Any) -> None:
+        device = free.get()
         try:
-            share.stop_if_asked()
-            is_due = batch.is_finished or time.monotonic() - saved_at >= seconds
+            # JAX's settings belong to a thread.
+            with fixed_numerics():
+                run_batch(device, check_stop_or_failure)
+        except BaseException:
+            must_stop.set()
+            raise
         finally:
-            if records is not None and is_due:
-                records.save(batch.runs, *batch.snapshot())
-                saved_at = time.monotonic()
+            free.put(device)
+
+    with ThreadPoolExecutor(len(devices)) as pool:
+        try:
+            futures = [pool.submit(work, run_batch) for run_batch in pending]
+            while wait(futures, _SECONDS_BETWEEN_WAKINGS).not_done:
+                pass
+        finally:
+            must_stop.set()
+    if errors := [error for future in futures if (error := future.exception())]:
+        # A failure explains why the other batches stopped.
+        raise min(errors, key=lambda error: isinstance(error, Stopped))
+
+
+def _choose_width(
+    experiment: Experiment,
+    options: RunOptions,
+    jobs: list[Job],
+    store: Store | None,
+    has_work: bool,
+    processes: ProcessGroup,
+) -> int:
+    """One width for all jobs and processes, so that the one in the results repeats the runs."""
+    is_resumed = bool(store and store.manifest)
+    keeps_width = store and is_resumed and experiment.kind != "sweep"
+    widths = processes.gather(store.manifest["batch_width"] if store and keeps_width else None)
+    width = options.batch_width or next(filter(None, widths), None)
+    # Finished runs can be read back on a machine that could not run them.
+    most = _check_resources(experiment, options, width, is_resumed) if has_work else 2**20
+    return width or min(processes.gather(experiment.default_width(jobs, most, processes.size)))
+
+
+def _check_resources(
+    experiment: Experiment, options: RunOptions, width: int | None, is_resumed: bool
+) -> int:
+    needs = experiment.requirements
+    if is_resumed and experiment.kind != "sweep":
+        needs = needs._replace(run_advice="Free some to resume, as other settings would start anew")
+    most = widest_batch(needs, width)
+    if options.folder is not None and needs.disk:
+        check_disk(needs, options.folder, checkpoint.stored_bytes(options.folder))
+    return most
+
+
+def _delete_covered(
+    store: Store, saved: list[SavedRuns], is_spare: Callable[[Shard], bool]
+) -> None:
+    """A shard that also has runs of other seeds is never deleted."""
+    spare = {shard for each in saved for shard in each.covered if is_spare(shard)}
+    checkpoint.delete_shards(spare, remaining=set(store.shards) - spare)
+
+
+def _exchange_results(
+    processes: ProcessGroup, buffers: list[MetricsBuffer], own_runs: list[np.ndarray]
+) -> None:
+    """Send this process's runs to the others, and receive theirs."""
+
+    def messages(number: int, buffer: MetricsBuffer, runs: np.ndarray) -> Iterator[Arrays]:
+        run_bytes = sum(x[0].nbytes for x in (*buffer.curves.values(), *buffer.finals.values()))
+        at_once = 1 + MESSAGE_BYTES // 2 // max(1, run_bytes)
+        for first in range(0, len(runs), at_once):
+            some = runs[first : first + at_once]
+            yield {"job": np.array(number), "runs": some} | buffer.rows(some)
+
+    own = itertools.chain.from_iterable(map(messages, itertools.count(), buffers, own_runs))
+    for message in processes.exchange(own):
+        buffer = buffers[message["job"]]
+        buffer.append(message["runs"], part("curve", message))
+        buffer.finish(message["runs"], part(buffer.job.final_prefix, message))

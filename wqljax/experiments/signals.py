@@ -1,4 +1,4 @@
-"""Hold Ctrl-C, SIGTERM and SIGHUP back until the run is in a state that can be saved."""
+"""Defer Ctrl-C, SIGTERM and SIGHUP until the runs have been saved."""
 
 import contextlib
 import signal
@@ -16,28 +16,31 @@ class Stopped(BaseException):
 
 @contextlib.contextmanager
 def deferred_signals() -> Iterator[Callable[[], None]]:
-    """On the way out, Ctrl-C becomes KeyboardInterrupt and another signal an exit with 128 + it."""
+    """Yield a function that raises `Stopped` if a signal has arrived.
+
+    When the block ends, Ctrl-C raises KeyboardInterrupt, and signal N exits with status 128 + N.
+    """
     received: list[int] = []
 
-    def note(number: int, _: Any) -> None:
-        # Schedulers repeat SIGTERM, but a second Ctrl-C is a person who will not wait.
+    def record(number: int, _: Any) -> None:
+        # Schedulers repeat SIGTERM, so only a second Ctrl-C stops without saving.
         if number == signal.SIGINT and number in received:
             raise KeyboardInterrupt
         received.append(number)
 
-    def stop_if_asked() -> None:
+    def check() -> None:
         if received:
             raise Stopped
 
-    # Only the main thread hears signals.
-    heard = _SIGNALS if threading.current_thread() is threading.main_thread() else []
+    # Only the main thread may set a handler.
+    handled = _SIGNALS if threading.current_thread() is threading.main_thread() else []
     with contextlib.ExitStack() as stack:
-        for number in heard:
-            # As under nohup.
+        for number in handled:
+            # nohup has asked to ignore it.
             if number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN:
                 continue
-            stack.callback(signal.signal, number, signal.signal(number, note) or signal.SIG_DFL)
+            stack.callback(signal.signal, number, signal.signal(number, record) or signal.SIG_DFL)
         stack.enter_context(contextlib.suppress(Stopped))
-        yield stop_if_asked
+        yield check
     if received:
         raise KeyboardInterrupt if received[0] == signal.SIGINT else SystemExit(128 + received[0])

@@ -1,5 +1,7 @@
-"""Lay a sweep's arrays out as a labelled Dataset."""
+"""A sweep's results as a Dataset, labelled with the names of states and actions."""
 
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -7,10 +9,11 @@ import numpy as np
 import xarray as xr
 
 from wqljax.experiments.archives import Arrays
-from wqljax.experiments.layout import Outcome, as_dataset
-from wqljax.mdps.solver import Solution
-from wqljax.tabular.coordinates import with_names
-from wqljax.tabular.plan import Plan
+from wqljax.experiments.dataset import as_dataset
+from wqljax.experiments.identity import engine_attribute
+from wqljax.experiments.runner import Outcome
+from wqljax.mdps.solver import uniform_return
+from wqljax.tabular.experiment import Sweep
 
 _PAIR, _TRACKED = ("state", "action"), ("tracked_state", "action")
 # Each variable's dims after `seed`, and its meaning.
@@ -29,31 +32,44 @@ _VARIABLES = {
 }
 
 
-def assemble_results(
-    plan: Plan,
-    outcomes: list[Outcome],
-    uniform_returns: list[float],
-    solutions: list[Solution],
-    batch_width: int,
-) -> xr.Dataset:
-    steps = np.arange(1, plan.epochs + 1) * plan.epoch_steps
-    tasks = list(plan.tasks.values())
-    for task, _, arrays in outcomes:
+def assemble_results(sweep: Sweep, outcome: Outcome) -> xr.Dataset:
+    tasks = list(sweep.tasks.values())
+    outputs = [(buffer.job, buffer.curves | buffer.finals) for buffer in outcome.buffers]
+    _mask_diverged_runs([arrays for _, arrays in outputs], sweep.runs)
+    for job, arrays in outputs:
+        mdp = tasks[job.task_number]
         _widen_half_precision(arrays)
-        _void_unoffered(arrays, tasks[task].available, plan.tracked_in(tasks[task]))
+        _mask_illegal_actions(arrays, mdp.available, sweep.tracked_in(mdp))
         if "loss" in arrays:
+            steps = np.arange(1, sweep.epochs + 1) * sweep.epoch_steps
             totals = arrays["loss"].cumsum(-1, dtype=float)
             arrays["average_loss"] = (totals / steps).astype(np.float32)
 
-    best_returns = [solution.episode_return for solution in solutions]
+    uniform_returns = list(map(uniform_return, tasks))
+    best_returns = [solution.episode_return for solution in sweep.solutions]
     per_task: dict[str, Any] = {
         "uniform_return": ("task", uniform_returns, {"long_name": "uniform policy's return"}),
         "best_return": ("task", best_returns, {"long_name": "optimal policy's return"}),
     }
-    if plan.track_states:
-        optimal = _tracked_optimal_values(plan, solutions)
+    if sweep.track_states:
+        optimal = _tracked_optimal_values(sweep)
         per_task["tracked_q_star"] = (("task", *_TRACKED), optimal, {"long_name": "exact q*"})
-    return with_names(as_dataset(plan, outcomes, _VARIABLES, per_task, batch_width), plan)
+    results = as_dataset(sweep, outputs, _VARIABLES, per_task, outcome.batch_width)
+    return _with_names(results, sweep).assign_attrs(engine_attribute(outcome.engines))
+
+
+def _mask_diverged_runs(all_arrays: list[Arrays], runs: int) -> None:
+    """An agent whose values are NaN repeats one action, and may win a grid search by luck."""
+    for arrays in all_arrays:
+        for name in arrays.keys() & {"online_return", "regret", "greedy_return", "loss"}:
+            arrays[name][arrays["diverged"]] = np.nan
+    count = sum(int(arrays["diverged"].sum()) for arrays in all_arrays)
+    if count:
+        warnings.warn(
+            f"{count:,} of {runs:,} runs ended with NaN in their q_values, so their returns and "
+            "regret are NaN. results.regret.isnull().any('epoch') shows which",
+            stacklevel=5,
+        )
 
 
 def _widen_half_precision(arrays: Arrays) -> None:
@@ -63,22 +79,67 @@ def _widen_half_precision(arrays: Arrays) -> None:
             arrays[name] = values.astype(np.float32)
 
 
-def _void_unoffered(arrays: Arrays, available: np.ndarray, tracked: tuple[int, ...]) -> None:
-    """What an agent holds for an action that is not on offer is its prior, and means nothing."""
+def _mask_illegal_actions(arrays: Arrays, available: np.ndarray, tracked: tuple[int, ...]) -> None:
+    """An agent's value for an illegal action is only its prior, so the results have NaN."""
     if available.all():
         return
     for name in [name for name in arrays if name.startswith(("q_", "tracked_"))]:
         # A user's agent may keep whole numbers.
         values = arrays[name] = arrays[name].astype(np.float32, copy=False)
         if name.startswith("q_"):
-            values[:, :, ~available] = np.nan
+            values[:, ~available] = np.nan
         else:
             values[..., ~available[list(tracked)]] = np.nan
 
 
-def _tracked_optimal_values(plan: Plan, solutions: list[Solution]) -> np.ndarray:
+def _tracked_optimal_values(sweep: Sweep) -> np.ndarray:
+    solutions = sweep.solutions
     actions = max(solution.q.shape[1] for solution in solutions)
-    optimal = np.full((len(solutions), len(plan.track_states), actions), np.nan)
-    for rows, mdp, solution in zip(optimal, plan.tasks.values(), solutions, strict=True):
-        rows[:, : mdp.num_actions] = solution.q[list(plan.tracked_in(mdp))]
+    optimal = np.full((len(solutions), len(sweep.track_states), actions), np.nan)
+    for rows, mdp, solution in zip(optimal, sweep.tasks.values(), solutions, strict=True):
+        rows[:, : mdp.num_actions] = solution.q[list(sweep.tracked_in(mdp))]
     return np.where(np.isneginf(optimal), np.nan, optimal)
+
+
+def _with_names(results: xr.Dataset, sweep: Sweep) -> xr.Dataset:
+    """Label each dim by name if all tasks agree on its names, and otherwise by number.
+
+    The other one becomes a second coordinate, such as `action_number` or `action_name`.
+    """
+    tasks = list(sweep.tasks.values())
+    states, actions = [x.state_names for x in tasks], [x.action_names for x in tasks]
+    coords: dict[str, Any] = {}
+    for dim, names in (("state", states), ("action", actions)):
+        if dim in results.dims:
+            numbers = range(results.sizes[dim])
+            coords |= _coordinates(dim, names, [numbers] * len(tasks), numbers)
+    if sweep.track_states:
+        tracked = [sweep.tracked_in(mdp) for mdp in tasks]
+        coords |= _coordinates("tracked_state", states, tracked, sweep.track_states)
+    return results.assign_coords(coords)
+
+
+def _coordinates(
+    dim: str,
+    names: Sequence[tuple[str, ...] | None],
+    numbers: Sequence[Sequence[int]],
+    asked_for: Sequence[int | str],
+) -> dict[str, Any]:
+    """`names` and `numbers` have a row for each task."""
+    places = np.array(numbers)
+    if not any(names):
+        return {dim: places[0]}
+    words = np.array([[_word(x, at) for at in row] for x, row in zip(names, numbers, strict=True)])
+    same_places = (places == places[0]).all()
+    by_number = (dim, places[0]) if same_places else (("task", dim), places)
+    by_name = (("task", dim), words)
+    if all(names) and (words == words[0]).all():
+        return {dim: words[0], f"{dim}_number": by_number}
+    if same_places:
+        return {dim: places[0], f"{dim}_name": by_name}
+    return {dim: list(map(str, asked_for)), f"{dim}_number": by_number, f"{dim}_name": by_name}
+
+
+def _word(names: tuple[str, ...] | None, number: int) -> str:
+    """Empty if the task has no names, or is padded to the size of a larger one."""
+    return names[number] if names and number < len(names) else ""

@@ -1,4 +1,4 @@
-"""A video of one game, beside the agent's beliefs about each action."""
+"""A video of one game, beside the agent's Q-posterior of each action."""
 
 import itertools
 import os
@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
@@ -14,8 +15,9 @@ from PIL import Image
 
 from wqljax.checks import check_choice, check_count
 from wqljax.core.particles import Particles
-from wqljax.deep.atari import compiled
-from wqljax.deep.atari.evaluation import EPSILON, checked_generator, greedy_player
+from wqljax.deep import trainer
+from wqljax.deep.atari.training import EPSILON, checked_game
+from wqljax.deep.envs import make_task
 from wqljax.deep.envs.atari import (
     FRAMES_PER_STEP,
     SCREEN_SHAPE,
@@ -24,7 +26,8 @@ from wqljax.deep.envs.atari import (
     library,
     open_emulators,
 )
-from wqljax.deep.policy import Policy, is_sound
+from wqljax.deep.host_loop import HostStream, as_observations, generator, greedy_player
+from wqljax.deep.policy import Policy, check_evaluation
 from wqljax.experiments.runner import fixed_numerics
 
 VIDEO_SECONDS, MOST_SECONDS = 60, 1_800
@@ -63,8 +66,9 @@ def record_video(
     file = Path(path).expanduser()
     check_choice("video format", file.suffix.lower(), _FORMATS)
     steps = _STEPS_PER_SECOND * check_count("the video's seconds", seconds, 1, MOST_SECONDS)
-    random, twin = (checked_generator(policy, game, epsilon, seed) for _ in range(2))
-    if not is_sound(policy.state):
+    seed = check_evaluation(policy, make_task(checked_game(game)), epsilon, seed)
+    random, twin = (generator(int(policy.seed), HostStream.AFTER_TRAINING, seed) for _ in range(2))
+    if not trainer.is_finite(policy.state.params):
         raise ValueError("the policy's values are NaN, so there is nothing to film")
     library("av")
     names = action_names(game.name)
@@ -90,7 +94,7 @@ def record(
         for _ in range(steps):
             actions.append(player(stacks))
             emulators.send(actions[-1])
-            q = compiled.posteriors(policy.agent, policy.state, stacks)
+            q = _posteriors(policy.agent, policy.state, stacks)
             if isinstance(q, Particles):
                 shown, meaning = np.asarray(q.values), "a dot for each head"
             else:
@@ -110,7 +114,7 @@ def record(
 def replay_in_colour(
     game: Game, actions: np.ndarray, random: np.random.Generator
 ) -> Iterator[np.ndarray]:
-    """The screen before each action. An emulator shows one size only, so a twin plays again."""
+    """The screen before each action. A second emulator replays them, as each has one frame size."""
     with open_emulators(game, 1, random, colour=True) as emulators:
         screens, _ = emulators.reset()
         for action in actions:
@@ -119,13 +123,18 @@ def replay_in_colour(
             screens = emulators.receive().observation
 
 
+@jax.jit
+def _posteriors(agent: Any, state: Any, stacks: Any) -> Any:
+    return trainer.posteriors(agent, state, as_observations(stacks, state.spec))
+
+
 def _pictures(
     recording: Recording, screens: Iterable[np.ndarray], names: list[str], title: str
 ) -> Iterator[np.ndarray]:
     figure = Figure(figsize=(_WIDTH / 100, _HEIGHT / 100), dpi=100)
     canvas, axes = FigureCanvasAgg(figure), figure.add_axes((0.6, 0.12, 0.37, 0.79))
     rows = np.broadcast_to(np.arange(len(names))[:, None], recording.points.shape[1:])
-    # One scale for the whole video, so that a moving dot is a changing belief.
+    # One scale for the whole video, so that a moving dot is a changing value.
     axes.update_datalim([(recording.points.min(), 0), (recording.points.max(), 0)])
     axes.autoscale_view()
     axes.set(xlabel=f"Q-value: {recording.meaning}", ylim=(len(names) - 0.5, -0.5))

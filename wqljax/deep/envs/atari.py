@@ -1,20 +1,18 @@
-"""The seam between the Atari loop and an emulator library, and its two sources.
-
-Each source restarts a finished game within the step that ends it, so every step is a transition.
-"""
+"""Atari games, on envpool or on ale-py, with the usual preprocessing of DQN."""
 
 import contextlib
 import dataclasses
-import enum
 import functools
 import importlib
+import json
 from collections.abc import Iterator
 from types import ModuleType
-from typing import ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
 from wqljax.checks import check_choice, check_count, check_number, unknown_name
+from wqljax.deep.envs.base import FrameStack, HostEnvs, HostTask, TimeStep
 from wqljax.deep.spec import Spec
 
 FRAMES_PER_STEP = 4
@@ -22,6 +20,90 @@ STACK = 4
 FRAME_SHAPE = (84, 84)
 SCREEN_SHAPE = (210, 160)
 _MOST_NO_OPS = 30
+_HOW_TO_INSTALL = {
+    "envpool": "Atari needs envpool: in a clone of wqljax, run pip install '.[atari]' (740 MB, "
+    "ROMs included). Or pip install '.[ale]', which is far smaller, and choose the emulator 'ale'",
+    "ale_py": "this needs ale-py: in a clone of wqljax, run pip install '.[ale]'",
+    "av": "a video needs PyAV: in a clone of wqljax, run pip install '.[ale]'",
+}
+_FOR_SEVERAL_PLAYERS = {"combat", "joust", "maze_craze", "warlords"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Game:
+    """A game opens with up to 30 no-ops and FIRE, and each step lasts 4 frames.
+
+    Attributes:
+        name: such as "Enduro-v5", in any letter case. "Enduro" will do.
+        sticky: the chance, at each frame, that the last action repeats.
+        emulator: "envpool" or "ale".
+        max_steps: a game is cut off after this many steps.
+    """
+
+    name: str
+    _: dataclasses.KW_ONLY
+    sticky: float = 0.0
+    emulator: str = "envpool"
+    max_steps: int = 27_000
+
+    def __post_init__(self) -> None:
+        check_choice("emulator", self.emulator, EMULATORS)
+        check_number("sticky", self.sticky, 0, 1)
+        self.__dict__.update(
+            sticky=float(self.sticky),
+            max_steps=check_count("max_steps", self.max_steps, 1, 2**28),
+            name=_full_name(str(self.name), EMULATORS[self.emulator].games()),
+        )
+
+    @property
+    def spec(self) -> Spec:
+        """An agent sees [84, 84, 4] values from 0 to 255, the newest frame last."""
+        actions = _num_actions(self)
+        return Spec(observation_shape=(*FRAME_SHAPE, STACK), num_actions=actions, low=0, high=255)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class AtariTask(HostTask):
+    game: Game
+
+    @contextlib.contextmanager
+    def open(self, count: int, random: np.random.Generator) -> Iterator[HostEnvs]:
+        with open_emulators(self.game, count, random) as emulators:
+            yield AtariEnvs(emulators)
+
+
+def make_task(game: Any, params: Any = None) -> AtariTask | None:
+    if not isinstance(game, Game):
+        return None
+    if params is not None:
+        raise ValueError("an Atari game takes no env_params; give its options to Game")
+    return AtariTask(
+        name=game.name,
+        spec=game.spec,
+        record=json.dumps({"atari": dataclasses.asdict(game)}),
+        frames=FrameStack(FRAME_SHAPE, "u1", STACK, EMULATORS[game.emulator].pads_with_zeros),
+        frames_per_step=FRAMES_PER_STEP,
+        game=game,
+    )
+
+
+class AtariEnvs:
+    """For learning, rewards are clipped to [-1, 1] and a lost life is terminal."""
+
+    def __init__(self, emulators: "Emulators") -> None:
+        self._emulators, self.send = emulators, emulators.send
+
+    def reset(self) -> np.ndarray:
+        observations, self._lives = self._emulators.reset()
+        return observations
+
+    def receive(self) -> TimeStep:
+        step = self._emulators.receive()
+        terminated = step.game_over | (~step.ended & (step.lives < self._lives))
+        self._lives, clipped = step.lives, np.clip(step.reward, -1, 1)
+        return TimeStep(
+            step.observation, step.arrival, clipped, terminated, step.reward, step.ended
+        )
 
 
 class Step(NamedTuple):
@@ -46,6 +128,7 @@ class Step(NamedTuple):
 class Emulators(Protocol):
     """One emulator for each seed, stepped together in threads of their own.
 
+    A finished game restarts within the step that ends it, so every step is a transition.
     An observation is [4, 84, 84] bytes, oldest frame first; in colour, one screen [210, 160, 3].
     """
 
@@ -182,18 +265,7 @@ class ALE:
         return observation[:, 0] if self._colour else observation
 
 
-SOURCES: dict[str, type[Emulators]] = {"envpool": EnvPool, "ale": ALE}
-
-
-# MERGED: The optional libraries that Atari needs, and what ale-py knows about each game.
-
-_HOW_TO_INSTALL = {
-    "envpool": "Atari needs envpool: in a clone of wqljax, run pip install '.[atari]' (740 MB, "
-    "ROMs included). Or pip install '.[ale]', which is far smaller, and choose the emulator 'ale'",
-    "ale_py": "this needs ale-py: in a clone of wqljax, run pip install '.[ale]'",
-    "av": "a video needs PyAV: in a clone of wqljax, run pip install '.[ale]'",
-}
-_FOR_SEVERAL_PLAYERS = {"combat", "joust", "maze_craze", "warlords"}
+EMULATORS: dict[str, type[Emulators]] = {"envpool": EnvPool, "ale": ALE}
 
 
 def library(name: str) -> ModuleType:
@@ -213,58 +285,12 @@ def ale_roms() -> dict[str, str]:
 
 
 def action_names(game: str) -> list[str]:
-    """Both emulators offer a game's minimal set of actions, in this order."""
+    """Both emulators have a game's minimal set of actions, in this order."""
     ale = library("ale_py")
     ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
     console = ale.ALEInterface()
     console.loadROM(library("ale_py.roms").get_rom_path(ale_roms()[game]))
     return [action.name.lower() for action in console.getMinimalActionSet()]
-
-
-# MERGED: An Atari game, and the rules under which it is played.
-
-
-class Use(enum.IntEnum):
-    """What NumPy's random numbers are for. With a run's seed and a counter, it fixes them."""
-
-    TRAINING, REPLAY, SPREAD, EVALUATION, AFTERWARDS, UNIFORM = range(6)
-
-
-def generator(seed: int, use: Use, counter: int) -> np.random.Generator:
-    return np.random.default_rng([seed, use, counter])
-
-
-@dataclasses.dataclass(frozen=True)
-class Game:
-    """A game opens with up to 30 no-ops and FIRE, and each step lasts 4 frames.
-
-    Attributes:
-        name: such as "Enduro-v5", in any letter case. "Enduro" will do.
-        sticky: the chance, at each frame, that the last action repeats.
-        emulator: "envpool" or "ale".
-        max_steps: a game is cut off after this many steps.
-    """
-
-    name: str
-    _: dataclasses.KW_ONLY
-    sticky: float = 0.0
-    emulator: str = "envpool"
-    max_steps: int = 27_000
-
-    def __post_init__(self) -> None:
-        check_choice("emulator", self.emulator, SOURCES)
-        check_number("sticky", self.sticky, 0, 1)
-        self.__dict__.update(
-            sticky=float(self.sticky),
-            max_steps=check_count("max_steps", self.max_steps, 1, 2**28),
-            name=_full_name(str(self.name), SOURCES[self.emulator].games()),
-        )
-
-    @property
-    def spec(self) -> Spec:
-        """An agent sees [84, 84, 4] values from 0 to 255, the newest frame last."""
-        actions = _num_actions(self)
-        return Spec(observation_shape=(*FRAME_SHAPE, STACK), num_actions=actions, low=0, high=255)
 
 
 @contextlib.contextmanager
@@ -273,7 +299,7 @@ def open_emulators(
 ) -> Iterator[Emulators]:
     # From 1, since ALE has taken 0 to mean the clock.
     seeds = random.integers(1, 2**31 - 1, count)
-    emulators = SOURCES[game.emulator](game.name, seeds, game.sticky, game.max_steps, colour)
+    emulators = EMULATORS[game.emulator](game.name, seeds, game.sticky, game.max_steps, colour)
     with contextlib.closing(emulators):
         yield emulators
 

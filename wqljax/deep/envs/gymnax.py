@@ -1,48 +1,54 @@
-"""A gymnax environment as the loop sees it, and whole episodes played in it."""
+"""gymnax environments."""
 
 import dataclasses
 import inspect
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from wqljax.core.rng import step_keys
+from wqljax.deep.envs.base import DeviceTask, TimeStep
 from wqljax.deep.spec import Spec, as_array
 from wqljax.experiments.identity import describe_for_resuming
 
-_NEEDED = ("reset", "step", "action_space", "observation_space")
+_METHODS = ("reset", "step", "action_space", "observation_space")
 
 
-@dataclasses.dataclass(frozen=True)
-class Task:
-    """An environment, or a function from a key to one, with its parameters.
-
-    The parameters are compiled in as constants, so XLA drops the branches that they turn off.
-    """
-
-    source: Any
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GymnaxTask(DeviceTask):
+    # An environment, or a function from a key to one.
+    env: Any
+    # They are compiled in as constants, so XLA drops the branches that they turn off.
     params: Any = dataclasses.field(compare=False)
-    name: str
-    spec: Spec
-    # JSON of what the environment is made of. Tasks that agree in it share compiled code.
-    record: str
 
-    def instance(self, key: Array) -> Any:
-        return self.source(key) if _is_factory(self.source) else self.source
+    def instance(self, key: Array) -> "GymnaxEnv":
+        return GymnaxEnv(self.env(key) if _is_factory(self.env) else self.env, self.params)
 
 
-def make_task(env: Any, params: Any = None) -> Task:
-    """Check an environment without running it."""
-    sample = env(jax.random.key(0)) if _is_factory(env) else env
-    if inspect.isclass(env) or not all(hasattr(sample, name) for name in _NEEDED):
-        raise TypeError(
-            "expected a gymnax environment, or a function from a key to one, as in "
-            f"`env, env_params = gymnax.make(name)`; got {sample!r:.80}"
+class GymnaxEnv(NamedTuple):
+    env: Any
+    params: Any
+
+    def reset(self, key: Array) -> tuple[Any, Any]:
+        return self.env.reset(key, self.params)
+
+    def step(self, key: Array, state: Any, action: Array) -> tuple[Any, TimeStep]:
+        observation, state, reward, terminated, truncated, info = self.env.step(
+            key, state, action, self.params
         )
+        reward, terminated = jnp.float32(reward).reshape(()), jnp.bool(terminated).reshape(())
+        ended = terminated | jnp.bool(truncated).reshape(())
+        final = info["final_observation"]
+        return state, TimeStep(observation, final, reward, terminated, reward, ended)
+
+
+def make_task(env: Any, params: Any = None) -> GymnaxTask | None:
+    sample = env(jax.random.key(0)) if _is_factory(env) else env
+    if inspect.isclass(env) or not all(hasattr(sample, name) for name in _METHODS):
+        return None
     name = str(getattr(sample, "name", type(sample).__name__))
     params = sample.default_params if params is None else params
     if not hasattr(params, "max_steps_in_episode"):
@@ -56,39 +62,18 @@ def make_task(env: Any, params: Any = None) -> Task:
     if _is_factory(env):
         _check_traceable(env)
     record = {
-        "env": describe_for_resuming(_parts(sample)),
-        "params": describe_for_resuming(_parts(params)),
+        "env": describe_for_resuming(_attributes(sample)),
+        "params": describe_for_resuming(_attributes(params)),
     }
     record["one_per_seed"] = _is_factory(env)
-    return Task(env, params, name, _spec(sample, params, int(actions.n)), json.dumps(record))
-
-
-def play(
-    env: Any, params: Any, policy: Callable[[Array, Any], Array], key: Array, episodes: int
-) -> Array:
-    """The undiscounted returns [episodes] of `policy(key, observation)`, each to its end."""
-
-    def step(keys: Array, observation: Any, state: Any, time: Array) -> tuple[Any, ...]:
-        policy_key, step_key = step_keys(keys[1], time), step_keys(keys[2], time)
-        return env.step(step_key, state, policy(policy_key, observation), params)
-
-    def unfinished(carry: tuple[Any, ...]) -> Array:
-        time, *_, ended = carry
-        return ~ended.all() & (time < params.max_steps_in_episode)
-
-    def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        time, observations, states, returns, ended = carry
-        observations, states, rewards, terminated, truncated, _ = jax.vmap(step, (0, 0, 0, None))(
-            keys, observations, states, time
-        )
-        returns += jnp.where(ended, 0, rewards.reshape(episodes))
-        ends = jnp.logical_or(terminated, truncated).reshape(episodes)
-        return time + 1, observations, states, returns, ended | ends
-
-    keys = jax.random.split(key, (episodes, 3))
-    starts = jax.vmap(lambda key: env.reset(key, params))(keys[:, 0])
-    carry = (jnp.int32(0), *starts, jnp.zeros(episodes), jnp.zeros(episodes, bool))
-    return lax.while_loop(unfinished, advance, carry)[3]
+    return GymnaxTask(
+        name=name,
+        spec=_spec(sample, params, int(actions.n)),
+        record=json.dumps(record),
+        max_episode_steps=int(params.max_steps_in_episode),
+        env=env,
+        params=params,
+    )
 
 
 def _is_factory(env: Any) -> bool:
@@ -118,14 +103,14 @@ def _spec(env: Any, params: Any, num_actions: int) -> Spec:
     return Spec(observation_shape=first.shape, num_actions=num_actions, **bounds)
 
 
-def _parts(thing: Any) -> Any:
+def _attributes(thing: Any) -> Any:
     """An environment's or its parameters' attributes, private and wrapped ones included.
 
-    gymnax's own classes go by name alone, so that upgrading it does not orphan a checkpoint.
+    gymnax's own classes are recorded by name alone, so that a checkpoint survives an upgrade.
     """
     if not (hasattr(thing, "step") or hasattr(thing, "max_steps_in_episode")):
         return thing
     kind = type(thing)
     is_gymnax = kind.__module__.partition(".")[0] == "gymnax"
-    attributes = {name.lstrip("_"): _parts(value) for name, value in vars(thing).items()}
+    attributes = {name.lstrip("_"): _attributes(value) for name, value in vars(thing).items()}
     return {"class": kind.__qualname__ if is_gymnax else kind} | attributes

@@ -1,60 +1,63 @@
-"""A replay in host memory that holds each frame once."""
+"""A replay buffer in host memory that holds each frame of a stack once, and saves in chunks."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from wqljax.deep.envs.atari import FRAME_SHAPE, STACK
-
-# A frame, and the step that led to it. Once written, a slot never changes.
-SLOT = np.dtype(
-    [
-        ("frame", "u1", FRAME_SHAPE),
-        ("reward", "<f4"),
-        ("action", "u1"),
-        ("terminated", "?"),
-        # Steps since the game's first frame, up to STACK. At 0, no step led here.
-        ("age", "u1"),
-    ]
-)
+from wqljax.deep.envs.base import FrameStack
 
 
 class Transitions(NamedTuple):
-    # [..., 5, 84, 84]: the first four are the observation, and the last four the next one.
+    # [..., depth + 1, *shape]: the observation is all but the last, and the next all but the first.
     frames: np.ndarray
     action: np.ndarray
     reward: np.ndarray
     terminated: np.ndarray
 
 
-def ring_length(capacity: int, num_envs: int) -> int:
-    """Room for the oldest transition's stack too, and for the reset that may follow the newest."""
-    return math.ceil(capacity / num_envs) + STACK + 1
+def slot_dtype(frames: FrameStack, num_actions: int) -> np.dtype:
+    """A frame, and the step that led to it. Checkpoints store this layout."""
+    return np.dtype(
+        [
+            ("frame", frames.dtype, frames.shape),
+            ("reward", "<f4"),
+            ("action", np.min_scalar_type(num_actions - 1)),
+            ("terminated", "?"),
+            # Steps since the episode's first frame, up to the depth. At 0, no step led here.
+            ("age", "u1"),
+        ]
+    )
+
+
+def ring_length(capacity: int, num_envs: int, depth: int) -> int:
+    """With room for the oldest transition's stack, and for a reset after the newest."""
+    return math.ceil(capacity / num_envs) + depth + 1
 
 
 class FrameReplay:
-    """A ring of slots for each emulator. A game's first frame takes a slot but is no transition.
+    """A ring of slots for each environment. An episode's first frame takes a slot of its own.
 
     Attributes:
         written: how many slots each ring has ever been given.
     """
 
-    def __init__(self, capacity: int, num_envs: int, pads_with_zeros: bool) -> None:
-        self.length = ring_length(capacity, num_envs)
-        self.slots = np.zeros((num_envs, self.length), SLOT)
+    def __init__(self, capacity: int, num_envs: int, frames: FrameStack, num_actions: int) -> None:
+        self.length = ring_length(capacity, num_envs, frames.depth)
+        self.slots = np.zeros((num_envs, self.length), slot_dtype(frames, num_actions))
         self.written = np.zeros(num_envs, np.int64)
-        self._pads_with_zeros = pads_with_zeros
+        self._depth, self._pads_with_zeros = frames.depth, frames.pads_with_zeros
 
-    def begin_games(self, envs: np.ndarray, frames: np.ndarray) -> None:
+    def begin_episodes(self, envs: np.ndarray, frames: np.ndarray) -> None:
         self._append(envs, frame=frames, reward=0, action=0, terminated=False, age=0)
 
     def add(
         self, frames: np.ndarray, action: np.ndarray, reward: np.ndarray, terminated: np.ndarray
     ) -> None:
-        """A step of every emulator, and the frames at which it arrived."""
+        """A step of every environment, and the frames at which it arrived."""
         envs = np.arange(len(self.slots))
-        age = np.minimum(self.slots["age"][envs, (self.written - 1) % self.length] + 1, STACK)
+        age = np.minimum(self.slots["age"][envs, (self.written - 1) % self.length] + 1, self._depth)
         self._append(
             envs, frame=frames, reward=reward, action=action, terminated=terminated, age=age
         )
@@ -67,12 +70,35 @@ class FrameReplay:
     def read(self, envs: np.ndarray, numbers: np.ndarray) -> Transitions:
         """The transitions that led to these slots, counted from each ring's first."""
         where = (envs, numbers % self.length)
-        back, age = np.arange(STACK, -1, -1), self.slots["age"][where][..., None]
+        back, age = np.arange(self._depth, -1, -1), self.slots["age"][where][..., None]
         places = (numbers[..., None] - np.minimum(back, age)) % self.length
         frames = self.slots["frame"][envs[..., None], places]
         if self._pads_with_zeros:
             frames[back > age] = 0
         return Transitions(frames, *(self.slots[name][where] for name in Transitions._fields[1:]))
+
+    @property
+    def oldest(self) -> np.ndarray:
+        """For each ring, the number of the oldest slot that it still holds."""
+        return np.maximum(self.written - self.length, 0)
+
+    def slots_since(self, written: np.ndarray | int) -> dict[str, np.ndarray]:
+        """Views of the slots added since the rings had `written`, named RING_FIRSTSLOT."""
+        chunk = {}
+        for env, first in enumerate(np.maximum(self.oldest, written)):
+            # Where a ring wraps around, two views avoid a copy.
+            while first < (end := self.written[env]):
+                place = first % self.length
+                view = chunk[f"{env}_{first}"] = self.slots[env, place : place + end - first]
+                first += len(view)
+        return chunk
+
+    def restore(self, views: Iterable[tuple[str, np.ndarray]], written: np.ndarray) -> None:
+        """From what `slots_since` gave, oldest first."""
+        for name, view in views:
+            env, first = map(int, name.split("_"))
+            self.slots[env, first % self.length :][: len(view)] = view
+        self.written[:] = written
 
     def _append(self, envs: np.ndarray, **fields: object) -> None:
         for name, values in fields.items():
@@ -81,7 +107,7 @@ class FrameReplay:
 
     def _draw(self, random: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
         envs, numbers = np.empty((2, count), np.int64)
-        oldest, left = np.maximum(self.written - self.length, 0), np.arange(count)
+        oldest, left = self.oldest, np.arange(count)
         while left.size:
             envs[left] = env = random.integers(len(self.slots), size=left.size)
             back = random.integers((self.written - oldest).max(), size=left.size)

@@ -1,0 +1,218 @@
+"""A training as an `Experiment`, whichever loop runs it, and its results."""
+
+import abc
+import dataclasses
+import functools
+import json
+import math
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import xarray as xr
+
+from wqljax.analysis.labels import run_label
+from wqljax.deep import trainer
+from wqljax.deep.agents.base import AgentState, DeepAgent
+from wqljax.experiments import runner
+from wqljax.experiments.archives import Arrays, unflatten
+from wqljax.experiments.checkpoint import reporting_full_disk
+from wqljax.experiments.dataset import as_dataset, merge
+from wqljax.experiments.experiment import Experiment, Job, RunOptions
+from wqljax.experiments.identity import describe_for_resuming
+from wqljax.experiments.reporting import TensorBoardLogs
+from wqljax.experiments.resources import bytes_of
+from wqljax.experiments.results import SO_FAR, replace_results
+from wqljax.experiments.runner import MetricsBuffer
+
+CURVES = ("online_return", "greedy_return", "episodes", "loss", "spread")
+_EPOCH, _TRACKED = ("epoch",), ("epoch", "tracked_state", "action")
+# Each variable's dims after `seed`, and its meaning.
+_VARIABLES = {
+    "online_return": (_EPOCH, "mean return of the episodes that ended in the epoch"),
+    "episodes": (_EPOCH, "episodes that ended in the epoch"),
+    "greedy_return": (_EPOCH, "mean return of the evaluation episodes at the epoch's end"),
+    "loss": (_EPOCH, "mean loss of the epoch's updates"),
+    "spread": (_EPOCH, "mean std of the Q-posteriors at a batch of replayed observations"),
+    "nan_step": ((), "step after which the loss was first NaN or infinite, or 0"),
+    "tracked_mean": (_TRACKED, "mean of the Q-posterior at the epoch's end"),
+    "tracked_std": (_TRACKED, "its standard deviation"),
+    "tracked_particles": ((*_TRACKED, "particle"), "its particles"),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainingJob(Job, abc.ABC):
+    final_prefix = "agent"
+
+    training: Any
+
+    @property
+    def task(self) -> Any:
+        return list(self.training.tasks.values())[self.task_number]
+
+    def agent(self, run: int) -> DeepAgent:
+        return self.training.variants[self.identify(run)[0]]
+
+    def label(self, run: int) -> str:
+        position, seed = self.identify(run)
+        return run_label(self.training.labels(self.task_number, position) | {"seed": int(seed)})
+
+    @functools.cached_property
+    def agent_shapes(self) -> AgentState:
+        """Of one run."""
+        with runner.fixed_numerics():
+            return jax.eval_shape(
+                lambda: trainer.initial_state(self.agent(0), self.task.spec, jnp.uint32(0))
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Training(Experiment):
+    kind = "training"
+    job_class: ClassVar[type[TrainingJob]]
+    most_runs: ClassVar[int]
+    # Whether to keep so_far.nc up to date. That suits a few long runs, and not many short ones.
+    writes_results_so_far: ClassVar[bool] = False
+
+    num_envs: int
+    eval_episodes: int
+    eval_epsilon: float
+    best_returns: list[float | None]
+
+    @classmethod
+    @abc.abstractmethod
+    def checked(cls, *, steps: int, epoch_steps: int | None, num_envs: int, eval_steps: int, track_observations: Any, **fields: Any) -> Self:
+        """Build it, after checking the arguments whose rules depend on the loop."""
+
+    @property
+    @abc.abstractmethod
+    def uniform_episodes(self) -> int: ...
+
+    @abc.abstractmethod
+    def uniform_return(self, task: Any) -> float:
+        """The mean return of a random policy, from which scores are measured."""
+
+    def frames(self, task_number: int, steps: Any) -> dict[str, Any]:
+        """For an emulator, {"frames": the frames in `steps`}."""
+        return {}
+
+    def describe_tasks(self) -> dict[str, Any]:
+        pairs = zip(self.tasks.items(), self.best_returns, strict=True)
+        return {name: json.loads(x.record) | {"best_return": best} for (name, x), best in pairs}
+
+    def policy_index(self) -> dict[str, Any]:
+        positions = range(len(self.variants))
+        return {
+            "agents": describe_for_resuming(self.variants),
+            "specs": [dataclasses.asdict(task.spec) for task in self.tasks.values()],
+            "labels": [[self.labels(n, at) for at in positions] for n in range(len(self.tasks))],
+        }
+
+    @functools.cached_property
+    def training_jobs(self) -> list[Any]:
+        return [self.job_class(training=self, **fields) for fields in self.job_fields()]
+
+    def jobs(self, options: RunOptions) -> list[Job]:
+        return self.training_jobs
+
+    def final_state_needs(self) -> dict[str, Any]:
+        """The fields of `Requirements` about the results. They are copied once to lay them out."""
+        return {
+            "results": 2 * sum(job.runs * bytes_of(job.agent_shapes) for job in self.training_jobs),
+            "results_text": f"the final networks and optimisers of {self.runs:,} runs",
+            "results_advice": "Train fewer at a time",
+        }
+
+    def run(self, options: RunOptions) -> tuple[Any, xr.Dataset]:
+        """Train. Returns the final agent states and the results."""
+        folder, logs = options.folder, options.tensorboard and TensorBoardLogs(options.tensorboard)
+        keeps_so_far = self.writes_results_so_far and jax.process_index() == 0
+
+        def on_epochs(
+            buffers: list[MetricsBuffer], buffer: MetricsBuffer, runs: Any, epochs: range
+        ) -> None:
+            if logs:
+                self._log(logs, buffer, runs, epochs)
+            if folder and keeps_so_far and any((x.epochs < self.epochs).any() for x in buffers):
+                outputs = [(x.job, self._curves_so_far(x)) for x in buffers]
+                results = self._results(outputs, 1, [math.nan] * len(self.tasks))
+                with reporting_full_disk(f"write {folder / SO_FAR}"):
+                    replace_results(results, folder / SO_FAR)
+
+        buffers, width, _ = runner.run(self, options, on_epochs)
+        with runner.fixed_numerics():
+            uniform = [self.uniform_return(task) for task in self.tasks.values()]
+            results = self._results([(x.job, x.curves) for x in buffers], width, uniform)
+            if folder and keeps_so_far:
+                (folder / SO_FAR).unlink(missing_ok=True)
+            return self._final_states(buffers), results
+
+    def blank_curves(self, runs: int, epochs: int) -> Arrays:
+        names = [name for name in CURVES if self.eval_episodes or name != "greedy_return"]
+        curves = {name: np.full((runs, epochs), np.nan, np.float32) for name in names}
+        return curves | {x: np.zeros((runs, epochs), np.int32) for x in ("episodes", "nan_step")}
+
+    def _log(self, logs: TensorBoardLogs, buffer: Any, runs: np.ndarray, epochs: range) -> None:
+        """Epochs from a checkpoint are logged again, as a kill may have come before their log."""
+        job, curves = buffer.job, buffer.curves
+        for run in runs.tolist():
+            label = job.label(run)
+            for epoch in (epoch for epoch in epochs if not curves["nan_step"][run, epoch]):
+                step = (epoch + 1) * self.epoch_steps
+                scalars = {name: curves[name][run, epoch] for name in CURVES if name in curves}
+                with reporting_full_disk("write the TensorBoard logs"):
+                    logs.write(label, step, scalars | self.frames(job.task_number, step))
+
+    def _curves_so_far(self, buffer: MetricsBuffer) -> Arrays:
+        is_done = np.arange(self.epochs) < buffer.epochs[:, None]
+        blank = self.blank_curves(buffer.job.runs, self.epochs)
+        return {x: np.where(is_done, buffer.curves.get(x, y), y) for x, y in blank.items()}
+
+    def _results(
+        self, outputs: list[tuple[Job, Arrays]], width: int, uniform: list[float]
+    ) -> xr.Dataset:
+        meaning = f"uniform policy's mean return over {self.uniform_episodes} episodes"
+        best = [math.nan if value is None else value for value in self.best_returns]
+        per_task = {
+            "uniform_return": ("task", uniform, {"long_name": meaning}),
+            "best_return": ("task", best, {"long_name": "best return, as given"}),
+        }
+        outputs = [(job, _masked_after_nan(curves)) for job, curves in outputs]
+        results = as_dataset(self, outputs, _VARIABLES, per_task, width)
+        frames = self.frames(0, results["step"])
+        return results.assign_coords(frame=frames["frames"]) if frames else results
+
+    def _final_states(self, buffers: list[Any]) -> Any:
+        """One pytree with the results' leading axes, or if shapes differ, an array of pytrees."""
+        unlabelled = tuple(list(self.dims).index(dim) for dim in self.unlabelled)
+        jobs = [buffer.job for buffer in buffers]
+        states = [unflatten(x.finals, x.job.agent_shapes, (x.job.runs,)) for x in buffers]
+
+        def merged(*columns: np.ndarray) -> np.ndarray:
+            return merge(self, list(zip(jobs, columns, strict=True))).squeeze(unlabelled)
+
+        forms = {
+            (jax.tree.structure(x), *(y.shape[1:] for y in jax.tree.leaves(x))) for x in states
+        }
+        if len(forms) == 1:
+            return jax.tree.map(lambda *columns: jnp.asarray(merged(*columns)), *states)
+        return merged(*map(_one_per_run, states))
+
+
+def _masked_after_nan(curves: Arrays) -> Arrays:
+    """A diverged network acts at random, so its later metrics are NaN."""
+    has_diverged = curves["nan_step"] > 0
+    masked = {name: values.copy() for name, values in curves.items() if name in _VARIABLES}
+    for values in masked.values():
+        if values.dtype.kind == "f":
+            values[has_diverged] = np.nan
+    return masked | {"nan_step": curves["nan_step"][:, -1]}
+
+
+def _one_per_run(states: Any) -> np.ndarray:
+    runs = np.empty(len(states.updates), object)
+    for row in range(len(runs)):
+        runs[row] = jax.tree.map(lambda x, row=row: jnp.asarray(x[row]), states)
+    return runs

@@ -1,0 +1,75 @@
+"""Lay the arrays of an experiment's jobs out as one labelled Dataset."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import xarray as xr
+
+from wqljax.engines.processors import cpu_model, on_cpu
+from wqljax.experiments.archives import Arrays
+from wqljax.experiments.experiment import Experiment, Job
+from wqljax.experiments.identity import origin
+from wqljax.experiments.results import FORMAT_VERSION
+
+
+def as_dataset(
+    experiment: Experiment,
+    outputs: list[tuple[Job, Arrays]],
+    per_run: Mapping[str, tuple[tuple[str, ...], str]],
+    per_task: Mapping[str, Any],
+    batch_width: int,
+) -> xr.Dataset:
+    """`outputs` has arrays [runs, ...]. `per_run` has each one's dims after `seed`, and meaning."""
+    variables = {}
+    for name, (dims, meaning) in per_run.items():
+        if parts := [(job, arrays[name]) for job, arrays in outputs if name in arrays]:
+            all_dims = (*experiment.dims, "seed", *dims)
+            variables[name] = (all_dims, merge(experiment, parts), {"long_name": meaning})
+    epochs = np.arange(experiment.epochs)
+    coords = {
+        **experiment.dims,
+        **{name: ("setting", column) for name, column in experiment.grid.columns.items()},
+        "seed": experiment.seeds,
+        "epoch": epochs,
+        "step": ("epoch", (epochs + 1) * experiment.epoch_steps),
+    }
+    attributes = {
+        "format_version": FORMAT_VERSION,
+        "experiment": json.dumps(experiment.description(for_resuming=False)),
+        "steps": experiment.steps,
+        "epoch_steps": experiment.epoch_steps,
+        **origin(),
+        "processor": cpu_model() if on_cpu() else jax.local_devices()[0].device_kind,
+        "devices": jax.device_count(),
+        "batch_width": batch_width,
+    }
+    results = xr.Dataset(variables | dict(per_task), coords, attributes)
+    numbered = [x for x in ("tracked_state", "state", "action", "particle") if x in results.dims]
+    results = results.assign_coords({dim: np.arange(results.sizes[dim]) for dim in numbered})
+    return results.squeeze(experiment.unlabelled, drop=True)
+
+
+def merge(experiment: Experiment, parts: list[tuple[Job, np.ndarray]]) -> np.ndarray:
+    """[agent, task, *grid, seed, ...], with NaN where a smaller task or agent has no value."""
+    seeds, points = len(experiment.seeds), len(experiment.grid.points)
+    sizes = np.max([(seeds, *values.shape[1:]) for _, values in parts], axis=0)
+    dtype = np.result_type(*(values for _, values in parts))
+    shape = (len(experiment.agents), len(experiment.tasks), points, *sizes)
+    final_shape = (*map(len, experiment.dims.values()), *sizes)
+    is_full = sum(values.size for _, values in parts) == math.prod(shape)
+    if is_full and len(parts) == 1:
+        # A view, since results may fill much of the memory.
+        return parts[0][1].reshape(final_shape)
+    if is_full:
+        merged = np.empty(shape, dtype)
+    else:
+        merged = np.full(shape, np.nan, np.promote_types(dtype, np.float32))
+    for job, values in parts:
+        agent, point = np.divmod(job.group.positions, points)
+        where: Any = (agent, job.task_number, point, *map(slice, (seeds, *values.shape[1:])))
+        merged[where] = values.reshape(len(agent), seeds, *values.shape[1:])
+    return merged.reshape(final_shape)

@@ -1,0 +1,283 @@
+"""What the runner needs to know of an experiment: agents × tasks × grid × seeds.
+
+    run         one variant (an agent at one point of the grid), on one task, with one seed
+    job         all the runs of one task that share compiled code
+    batch       some runs of a job, which go through their epochs together
+
+Sweeps and trainings subclass `Experiment`, `Job` and `Batch`.
+"""
+
+import abc
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from wqljax.checks import check_count, check_number
+from wqljax.experiments.archives import Arrays
+from wqljax.experiments.batching import Group, group_settings
+from wqljax.experiments.grid import Grid, make_grid, make_seeds, recorded_seeds, with_settings
+from wqljax.experiments.identity import describe, describe_for_resuming
+from wqljax.experiments.resources import Requirements
+
+Folder = str | os.PathLike[str]
+CHECKPOINT_SECONDS = 60.0
+
+
+@dataclasses.dataclass(kw_only=True)
+class RunOptions:
+    """How an experiment is run, as `wq.sweep` and `wq.deep.train` document it."""
+
+    checkpoint: Folder | None = None
+    checkpoint_seconds: float = CHECKPOINT_SECONDS
+    batch_width: int | None = None
+    tensorboard: Folder | None = None
+    progress: bool | None = None
+
+    def __post_init__(self) -> None:
+        check_number("checkpoint_seconds", self.checkpoint_seconds, 0, np.inf, "[)")
+        if self.batch_width is not None:
+            self.batch_width = check_count("batch_width", self.batch_width, 1, 2**20)
+
+    @property
+    def folder(self) -> Path | None:
+        return None if self.checkpoint is None else Path(self.checkpoint).expanduser()
+
+
+class Snapshot(NamedTuple):
+    """All that a batch needs in order to resume."""
+
+    # Each has a row for each run.
+    arrays: Arrays
+    # The steps that each run has taken, which may end within an epoch.
+    steps: int
+    # The files of a replay buffer that is saved a part at a time, oldest first.
+    chunks: tuple[Path, ...] = ()
+
+
+class Batch(abc.ABC):
+    # Set it to ask for a save before `checkpoint_seconds` have passed.
+    needs_save = False
+
+    @abc.abstractmethod
+    def advance(self, seconds: float, check_stop: Callable[[], None]) -> Arrays:
+        """Do some work, and return the metrics [runs, epochs, ...] of any epochs that it ended.
+
+        It should return within `seconds` if it can. It may call `check_stop`, which raises after a
+        signal, wherever `snapshot` would be valid.
+        """
+
+    @abc.abstractmethod
+    def snapshot(self, write_chunk: Callable[[Arrays], Path]) -> Snapshot: ...
+
+    @abc.abstractmethod
+    def final_values(self) -> Arrays:
+        """What the results keep of each run after its last epoch."""
+
+    def close(self, saved_early: bool) -> None:  # noqa: B027
+        """Release any resources. `saved_early` means that the batch was stopped, and saved."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Job(abc.ABC):
+    """Its runs are numbered through the group's variants × the seeds."""
+
+    # The prefix of `Batch.final_values` in a checkpoint.
+    final_prefix: ClassVar[str] = "final"
+
+    task_number: int
+    group: Group
+    seeds: np.ndarray
+    epochs: int
+    epoch_steps: int
+    # The engines that have computed any of its runs, in this process or in a checkpoint.
+    engines_so_far: set[str] = dataclasses.field(default_factory=set)
+
+    @property
+    def runs(self) -> int:
+        return len(self.group.positions) * len(self.seeds)
+
+    def identify(self, runs: Any) -> tuple[Any, Any]:
+        """The position of each run's variant in `Experiment.variants`, and its seed."""
+        row, column = np.divmod(runs, len(self.seeds))
+        return self.group.positions[row], self.seeds[column]
+
+    def inputs(self, runs: Any) -> tuple[list[np.ndarray], np.ndarray]:
+        """Each run's numeric hyperparameters, and its seed."""
+        row, column = np.divmod(runs, len(self.seeds))
+        return [x[row] for x in self.group.numbers], self.seeds[column].astype(np.uint32)
+
+    def batch_size(self, runs: int, width: int) -> int:
+        """How many runs go in a batch, when `runs` are waiting."""
+        return width
+
+    @abc.abstractmethod
+    def start(
+        self, runs: np.ndarray, size: int, epochs: int, saved: Snapshot | None, device: Any
+    ) -> Batch:
+        """A batch of at most `size` runs: new, or as they were saved after `epochs`."""
+
+    def state_layout(self) -> dict[str, str] | None:
+        """If given, unfinished runs that were saved with another layout start again."""
+        return None
+
+    def engines_in_use(self) -> set[str]:
+        return set()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Experiment(abc.ABC):
+    # A sweep's runs are cheap, so one that a checkpoint has lost is simply run again. A training's
+    # are not, and they round differently at another batch width, so it keeps its first width.
+    kind: ClassVar[str]
+    # False if each batch shows its own progress.
+    has_progress_bar: ClassVar[bool] = True
+
+    agents: dict[str, Any]
+    tasks: dict[str, Any]
+    # Those of "agent" and "task" that were given as dicts, and so become dims of the results.
+    labelled: tuple[str, ...]
+    grid: Grid
+    # Every agent at every point of the grid. A variant's place here is its position.
+    variants: list[Any]
+    groups: list[Group]
+    seeds: np.ndarray
+    steps: int
+    epoch_steps: int
+
+    @abc.abstractmethod
+    def describe_tasks(self) -> dict[str, Any]: ...
+
+    @abc.abstractmethod
+    def describe_options(self) -> dict[str, Any]:
+        """Leave out a new option while it has its default, so that stored experiments match."""
+
+    @property
+    @abc.abstractmethod
+    def requirements(self) -> Requirements: ...
+
+    @abc.abstractmethod
+    def jobs(self, options: RunOptions) -> list[Job]: ...
+
+    @abc.abstractmethod
+    def default_width(self, jobs: list[Any], most: int, processes: int) -> int:
+        """The best batch width, given that `most` runs fit in the memory of a device."""
+
+    def devices(self) -> list[Any]:
+        """Each gets a thread, and one batch at a time. With None, a batch places itself."""
+        return [None]
+
+    def policy_index(self) -> dict[str, Any]:
+        """What a checkpoint must record for `load_policy`."""
+        return {}
+
+    def description(self, *, for_resuming: bool = True) -> dict[str, Any]:
+        """JSON data of everything that decides the results.
+
+        For resuming, a user's agent counts as unchanged after an edit elsewhere in its module.
+        """
+        as_data = describe_for_resuming if for_resuming or self.kind != "sweep" else describe
+        return {
+            "agents": as_data(self.agents),
+            "tasks": self.describe_tasks(),
+            **as_data(self.grid.given),
+            "seeds": recorded_seeds(self.seeds),
+            "steps": self.steps,
+            "epoch_steps": self.epoch_steps,
+            **self.describe_options(),
+        }
+
+    @property
+    def epochs(self) -> int:
+        return self.steps // self.epoch_steps
+
+    @property
+    def runs(self) -> int:
+        return len(self.variants) * len(self.tasks) * len(self.seeds)
+
+    @property
+    def dims(self) -> dict[str, Any]:
+        """The labels of the dims that come before `seed`."""
+        return {"agent": list(self.agents), "task": list(self.tasks), **self.grid.dims}
+
+    @property
+    def unlabelled(self) -> list[str]:
+        return [dim for dim in ("agent", "task") if dim not in self.labelled]
+
+    def labels(self, task_number: int, position: int) -> dict[str, Any]:
+        """The coordinates in the results of one variant on one task."""
+        agent, point = divmod(position, len(self.grid.points))
+        in_grid = np.unravel_index(point, [len(x) for x in self.grid.dims.values()])
+        places: Any = zip(self.dims.items(), (agent, task_number, *in_grid), strict=True)
+        found = {dim: np.asarray(labels)[at].item() for (dim, labels), at in places}
+        return {dim: label for dim, label in found.items() if dim not in self.unlabelled}
+
+    def job_fields(self) -> list[dict[str, Any]]:
+        """The fields of `Job`, for each task and group."""
+        shared = {"seeds": self.seeds, "epochs": self.epochs, "epoch_steps": self.epoch_steps}
+        numbers = range(len(self.tasks))
+        return [shared | {"task_number": n, "group": x} for n in numbers for x in self.groups]
+
+    def without_lone_agent_dim(self) -> Self:
+        """For the command line, which labels a single agent but gives it no dim."""
+        return self if len(self.agents) > 1 else dataclasses.replace(self, labelled=())
+
+
+def experiment_fields(
+    agent: Any,
+    tasks: dict[str, Any],
+    has_task_labels: bool,
+    seeds: int | Iterable[int],
+    grid: Mapping[str, Iterable[Any]] | None,
+    settings: Iterable[Mapping[str, Any]] | None,
+    check_runs: Callable[[int], None],
+    prepare: Callable[[Any], Any] = lambda variant: variant,
+) -> dict[str, Any]:
+    """The fields of `Experiment` but for its lengths, from the arguments that all kinds take.
+
+    `check_runs` may refuse the number of runs, before any variant is built.
+    """
+    agents = by_label("agent", agent, type(agent).__name__)
+    made, seed_values = make_grid(grid, settings), make_seeds(seeds)
+    check_runs(len(agents) * len(tasks) * len(made.points) * len(seed_values))
+    variants = [prepare(with_settings(x, point)) for x in agents.values() for point in made.points]
+    return {
+        "agents": agents,
+        "tasks": tasks,
+        "labelled": ("agent",) * has_labels(agent) + ("task",) * has_task_labels,
+        "grid": made,
+        "variants": variants,
+        "groups": group_settings(variants),
+        "seeds": seed_values,
+    }
+
+
+def has_labels(given: Any) -> bool:
+    # Some dataclass libraries make an agent a Mapping of its own fields.
+    return isinstance(given, Mapping) and not hasattr(given, "act")
+
+
+def by_label(kind: str, given: Any, default_label: str) -> dict[str, Any]:
+    if type(given) in (list, tuple):
+        raise TypeError(f"give several {kind}s as a dict, {{label: {kind}}}")
+    if not has_labels(given):
+        return {default_label: given}
+    if not given:
+        raise ValueError(f"the dict of {kind}s is empty")
+    for label in given:
+        if not isinstance(label, str):
+            raise TypeError(f"{kind} labels must be strings, got {label!r}")
+    return dict(given)
+
+
+def check_whole_epochs(steps: int, epoch_steps: int) -> None:
+    if steps % epoch_steps:
+        below = steps - steps % epoch_steps
+        nearest = " or ".join(str(total) for total in (below, below + epoch_steps) if total)
+        raise ValueError(
+            f"{steps} steps do not fill whole epochs of {epoch_steps}; "
+            f"use {nearest} steps, or change epoch_steps"
+        )

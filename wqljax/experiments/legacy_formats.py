@@ -1,0 +1,118 @@
+"""Read-only access to the checkpoint formats of earlier releases.
+
+    sweep, version 1            sweep.json, and shards in pieces/ as today
+    training, versions 1 and 2  checkpoint.json lists the runs of each batch, and
+                                checkpoints/BATCH/NUMBER/PART holds a part of a batch's state, as
+                                an Orbax checkpoint or, in version 2, as an .npz file
+    Atari                       the same, with a run in each batch, and replay/BATCH/NUMBER.npz
+
+Each reader presents what it finds as today's format would have it.
+"""
+
+import functools
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from wqljax.experiments.archives import Arrays, part, prefixed, read_archive, reporting_damage
+
+SWEEP_MANIFEST, SWEEP_VERSION = "sweep.json", 1
+BATCH_FOLDERS, REPLAY_CHUNKS = "checkpoints", "replay/[0-9]*/[0-9]*.npz"
+
+# Orbax numbers its operations with a counter that the whole process shares.
+_ONE_AT_A_TIME = threading.Lock()
+
+
+def sweep_manifest(stored: dict[str, Any]) -> dict[str, Any]:
+    return stored | {"kind": "sweep", "experiment": stored["experiment"] | {"seeds": None}}
+
+
+def training_manifest(stored: dict[str, Any]) -> dict[str, Any]:
+    """It keeps the list of batches, without which their folders cannot be read."""
+    index = dict(stored["index"])
+    batches = index.pop("batches")
+    index["labels"] = [[None] * len(index["agents"]) for _ in index["specs"]]
+    for run in (run for runs in batches for run in runs):
+        labels = {dim: label for dim, label in run["labels"].items() if dim != "seed"}
+        index["labels"][run["task"]][run["agent"]] = labels
+    return stored | {"kind": "training", "index": index, "legacy_batches": batches}
+
+
+def training_shards(folder: Path, manifest: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The fields of a `Shard` for each batch that was saved."""
+    experiment = manifest["experiment"]
+    for number, runs in enumerate(manifest.get("legacy_batches", [])):
+        home = folder / BATCH_FOLDERS / str(number)
+        # A save got its number as a name only once it was complete.
+        if not (saves := [int(path.name) for path in home.glob("*") if path.name.isdigit()]):
+            continue
+        latest = home / str(max(saves))
+        shard = {
+            "path": home,
+            "task": runs[0]["task"],
+            "positions": np.array([run["agent"] for run in runs]),
+            "seeds": np.array([run["labels"]["seed"] for run in runs]),
+        }
+        if any("atari" in task for task in experiment["tasks"].values()):
+            yield shard | _atari_shard(latest, folder / "replay" / str(number))
+        else:
+            steps, read = max(saves) * experiment["epoch_steps"], _read_gymnax
+            yield shard | {
+                "epochs": max(saves),
+                "steps": steps,
+                "read": functools.partial(read, latest),
+            }
+
+
+def _read_gymnax(save: Path, prefix: str) -> Arrays:
+    if prefix != "state":
+        return _read_part(save / {"curve": "reports", "agent": "agent"}[prefix])
+    state = {name: _read_part(save / name)["value"] for name in ("seed", "nan_step")}
+    for name in ("replay", "actors", "faults"):
+        state |= prefixed(name, _read_part(save / name))
+    return state
+
+
+def _atari_shard(save: Path, replay_folder: Path) -> dict[str, Any]:
+    progress = _read_part(save / "progress")
+    epochs, reports = int(progress["counts.epochs"]), part("reports", progress)
+    reports["nan_step"] = np.where(np.isnan(reports["spread"]), progress["counts.nan_step"], 0)
+    # A row for each file: its number, then how many slots of each ring had been written.
+    files = progress.get("replay_files", np.zeros((0, 1), int))
+    state = {name: x for name, x in progress.items() if name.startswith(("counts.", "sums."))}
+    parts = {
+        "curve": {name: values[:epochs] for name, values in reports.items()},
+        "state": state | {"chunk_ends": files[:, 1:]},
+    }
+    parts["curve"]["nan_step"] = parts["curve"]["nan_step"].astype(np.int32)
+
+    def read(prefix: str) -> Arrays:
+        if prefix == "agent":
+            return {name: x for name, x in _read_part(save / "agent").items() if name != "step"}
+        return {name: np.asarray(values)[None] for name, values in parts[prefix].items()}
+
+    chunks = tuple(replay_folder / f"{number}.npz" for number in files[:, 0])
+    return {
+        "epochs": epochs,
+        "steps": int(progress["counts.steps"]),
+        "chunks": chunks,
+        "read": read,
+    }
+
+
+def _read_part(path: Path) -> Arrays:
+    if path.with_suffix(".npz").exists():
+        return dict(read_archive(path.with_suffix(".npz")))
+    import orbax.checkpoint as ocp
+
+    # By default Orbax would wait for every other process to read it too.
+    own = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    reader = ocp.Checkpointer(handler, multiprocessing_options=alone)
+    with reporting_damage(path), _ONE_AT_A_TIME, reader:
+        return {name: np.asarray(x) for name, x in reader.restore(path.resolve()).items()}

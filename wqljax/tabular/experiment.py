@@ -1,0 +1,305 @@
+"""A sweep as an `Experiment`: its checked arguments, its memory needs and its jobs."""
+
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from wqljax.checks import check_choice, check_count
+from wqljax.core.particles import Particles
+from wqljax.core.rng import GENERATOR
+from wqljax.engines.processors import cpu_threads
+from wqljax.engines.select import ENGINES, Selector
+from wqljax.experiments.archives import Arrays
+from wqljax.experiments.batching import Group
+from wqljax.experiments.compiled_job import CompiledJob, most_epochs_per_call
+from wqljax.experiments.experiment import (
+    Experiment,
+    Job,
+    RunOptions,
+    by_label,
+    check_whole_epochs,
+    experiment_fields,
+    has_labels,
+)
+from wqljax.experiments.grid import MOST_RUNS
+from wqljax.experiments.resources import Requirements, bytes_of, size_text
+from wqljax.experiments.runner import fixed_numerics
+from wqljax.mdps.model import FiniteMDP, check_task
+from wqljax.mdps.returns import greedy_returns
+from wqljax.mdps.simulator import Simulator
+from wqljax.mdps.solver import Solution, solve
+from wqljax.mdps.spec import TaskSpec
+from wqljax.tabular.agents.base import BuiltInAgent
+from wqljax.tabular.loop import Loop, Task
+from wqljax.tabular.protocol import Agent, check_protocol, check_shapes
+
+SHORTEST_DEFAULT_EPOCH = 1_000
+# Results take 12 bytes for each epoch of each run.
+MOST_RECORDED_EPOCHS = 1_000_000_000
+# Greedy policies are evaluated in float64, this many table entries at a time.
+_MOST_GREEDY_ENTRIES = 2**23
+# Results are held as they arrive, and copied once to lay them out or to save them.
+_RESULT_COPIES = 2
+# A state exists before, during and after a call, and a save copies it twice.
+_STATE_COPIES = 5
+# A call's metrics exist on the device, on the host, and after `_postprocess`.
+_METRIC_COPIES = 3
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sweep(Experiment):
+    kind = "sweep"
+
+    tasks: dict[str, FiniteMDP]
+    reset_each_epoch: bool
+    greedy_return: bool
+    posteriors: bool
+    average_loss: bool
+    # Numbers, except for a name that the tasks number differently.
+    track_states: tuple[int | str, ...]
+    # As the user asked. It is not in the description, so runs of any engine count as done.
+    engine: str | None = None
+
+    def describe_tasks(self) -> dict[str, Any]:
+        return {label: mdp._describe() for label, mdp in self.tasks.items()}
+
+    def describe_options(self) -> dict[str, Any]:
+        options = {x: getattr(self, x) for x in ("reset_each_epoch", "greedy_return", "posteriors")}
+        added = {"average_loss": self.average_loss, "track_states": list(self.track_states)}
+        return options | {name: value for name, value in added.items() if value}
+
+    def tracked_in(self, mdp: FiniteMDP) -> tuple[int, ...]:
+        return tuple(_number_in(mdp, state) for state in self.track_states)
+
+    @functools.cached_property
+    def solutions(self) -> list[Solution]:
+        return [solve(mdp) for mdp in self.tasks.values()]
+
+    @functools.cached_property
+    def requirements(self) -> Requirements:
+        specs = dict.fromkeys(task.spec for task in self.tasks.values())
+        with fixed_numerics():
+            sizes = [_run_bytes(self, group, spec) for spec in specs for group in self.groups]
+        largest = max(sizes)
+        return Requirements(
+            # The results of smaller tasks and agents are padded to the largest.
+            results=_RESULT_COPIES * self.runs * max(size.results for size in sizes),
+            results_text=f"the results of {self.runs:,} runs of {self.epochs:,} epochs",
+            results_advice="Run fewer at a time, raise epoch_steps, or record less",
+            per_run=largest.working,
+            run_text=f"{largest.name} keeps {size_text(largest.state)} for each run on this task",
+            run_advice="Choose a smaller agent or task",
+            job_runs=[max(len(group.positions) for group in self.groups) * len(self.seeds)],
+            workers=cpu_threads(),
+        )
+
+    def jobs(self, options: RunOptions) -> list[Job]:
+        selector = Selector(self.engine)
+        jobs = [self.job(selector=selector, **fields) for fields in self.job_fields()]
+        # Compile now, so that an agent that the engine cannot run is refused before any work.
+        return [job for job in jobs if job.compiled]
+
+    def job(self, task_number: int, **fields: Any) -> CompiledJob:
+        mdp, solution = list(self.tasks.values())[task_number], self.solutions[task_number]
+        regrets = np.where(mdp.available, solution.v[:, None] - solution.q, 0)
+        task = Task(Simulator.of(mdp), regrets.astype(np.float32).ravel())
+        if self.average_loss:
+            task = task._replace(values=np.float32(solution.v), discount=np.float32(mdp.discount))
+        recorded = (self.greedy_return, self.posteriors, self.tracked_in(mdp))
+        are_built_in = all(type(x).__module__.startswith("wqljax.") for x in self.agents.values())
+        return CompiledJob(
+            task_number=task_number,
+            program=Loop(self.reset_each_epoch, *recorded),
+            start_context=(mdp.spec, task),
+            context=task,
+            postprocess=functools.partial(_postprocess, mdp),
+            is_width_independent=are_built_in,
+            **fields,
+        )
+
+    def default_width(self, jobs: list[CompiledJob], most: int, processes: int) -> int:
+        return min(job.best_width(most, processes) for job in jobs)
+
+
+def plan_sweep(
+    agent: Agent | Mapping[str, Agent],
+    mdp: FiniteMDP | Mapping[str, FiniteMDP],
+    *,
+    steps: int,
+    epoch_steps: int | None = None,
+    seeds: int | Iterable[int] = 1,
+    grid: Mapping[str, Iterable[Any]] | None = None,
+    settings: Iterable[Mapping[str, Any]] | None = None,
+    reset_each_epoch: bool = True,
+    greedy_return: bool = False,
+    posteriors: bool = False,
+    average_loss: bool = False,
+    track_states: Iterable[int | str] | None = None,
+    engine: str | None = None,
+) -> Sweep:
+    """Check the arguments of `wq.sweep`, before anything compiles."""
+    if engine is not None:
+        check_choice("engine", engine, ENGINES)
+    tasks = by_label("task", mdp, getattr(mdp, "name", ""))
+    for subject in by_label("agent", agent, "").values():
+        check_protocol(subject)
+    for task in tasks.values():
+        check_task(task)
+    steps, epoch_steps = _checked_lengths(steps, epoch_steps, tasks.values())
+    tracked = _checked_states(track_states, tasks)
+    if average_loss:
+        _check_continuing(reset_each_epoch, tasks)
+
+    def prepare(variant: Any) -> Agent:
+        variant = variant.for_run_length(steps) if hasattr(variant, "for_run_length") else variant
+        for task in tasks.values() if hasattr(variant, "validate") else ():
+            variant.validate(task.spec)
+        return variant
+
+    pairs = len(tracked) * max(task.num_actions for task in tasks.values())
+    check_runs = functools.partial(_check_size, epochs=steps // epoch_steps, tracked_pairs=pairs)
+    sweep = Sweep(
+        **experiment_fields(
+            agent, tasks, has_labels(mdp), seeds, grid, settings, check_runs, prepare
+        ),
+        steps=steps,
+        epoch_steps=epoch_steps,
+        reset_each_epoch=bool(reset_each_epoch),
+        greedy_return=bool(greedy_return),
+        posteriors=bool(posteriors),
+        average_loss=bool(average_loss),
+        track_states=tracked,
+        engine=engine,
+    )
+    if not reset_each_epoch:
+        _warn_of_endless_episodes(sweep.variants, tasks.values())
+    with fixed_numerics():
+        for spec, masked in dict.fromkeys((x.spec, not x.available.all()) for x in tasks.values()):
+            for group in sweep.groups:
+                check_shapes(group, spec, masked)
+    return sweep
+
+
+def default_epoch_steps(horizon: int) -> int:
+    return horizon * math.ceil(SHORTEST_DEFAULT_EPOCH / horizon)
+
+
+def _checked_lengths(
+    steps: int, epoch_steps: int | None, tasks: Iterable[FiniteMDP]
+) -> tuple[int, int]:
+    steps = check_count("steps", steps, maximum=2**53)
+    if epoch_steps is None:
+        epoch_steps = default_epoch_steps(max(task.horizon or 1 for task in tasks))
+    epoch_steps = check_count("epoch_steps", epoch_steps, maximum=10**9)
+    check_whole_epochs(steps, epoch_steps)
+    return steps, epoch_steps
+
+
+def _checked_states(states: Any, tasks: dict[str, FiniteMDP]) -> tuple[int | str, ...]:
+    if states is None:
+        return ()
+    if isinstance(states, str) or not isinstance(states, Iterable):
+        raise TypeError(f"track_states must be a list of states, like [0], got {states!r}")
+    last = min(task.num_states for task in tasks.values()) - 1
+
+    def checked(state: Any) -> int | str:
+        if not isinstance(state, str) or not any(task.state_names for task in tasks.values()):
+            return check_count("a tracked state", state, 0, last)
+        numbers = {_number_in(task, state) for task in tasks.values()}
+        return numbers.pop() if len(numbers) == 1 else str(state)
+
+    return tuple(dict.fromkeys(map(checked, states)))
+
+
+def _number_in(mdp: FiniteMDP, state: int | str) -> int:
+    if isinstance(state, str):
+        return mdp._names.state_number(state, f"state in {mdp.name}:")
+    return state
+
+
+def _check_continuing(reset_each_epoch: bool, tasks: dict[str, FiniteMDP]) -> None:
+    """A truncation drops rewards that v* counts, so even the optimal policy would have a loss."""
+    fixes = ["reset_each_epoch=False"] if reset_each_epoch else []
+    if any(task.horizon is not None for task in tasks.values()):
+        fixes.append("mdp.replace(horizon=None)")
+    if fixes:
+        raise ValueError(f"average_loss needs a run that is never cut: pass {' and '.join(fixes)}")
+
+
+def _warn_of_endless_episodes(agents: list[Agent], tasks: Iterable[FiniteMDP]) -> None:
+    if any(task.horizon is None and not task._outcomes.terminates.any() for task in tasks):
+        effects = (agent._without_episodes() for agent in agents if isinstance(agent, BuiltInAgent))
+        for effect in filter(None, dict.fromkeys(effects)):
+            warnings.warn(f"no episode ever ends, so {effect}", stacklevel=4)
+
+
+def _check_size(runs: int, epochs: int, tracked_pairs: int) -> None:
+    if runs > MOST_RUNS:
+        raise ValueError(f"this sweep has {runs:,} runs; the limit is {MOST_RUNS:,}")
+    recorded = runs * epochs
+    if recorded > MOST_RECORDED_EPOCHS:
+        raise ValueError(
+            f"this sweep would record {recorded:,} epochs over all runs; the limit is "
+            f"{MOST_RECORDED_EPOCHS:,}. Raise epoch_steps"
+        )
+    if recorded * tracked_pairs > MOST_RECORDED_EPOCHS:
+        raise ValueError(
+            f"this sweep would record {recorded * tracked_pairs:,} tracked posteriors; the limit "
+            f"is {MOST_RECORDED_EPOCHS:,}. Track fewer states, or raise epoch_steps"
+        )
+
+
+def _postprocess(mdp: FiniteMDP, metrics: Arrays) -> Arrays:
+    if metrics.pop("illegal_actions").any():
+        if not mdp.available.all():
+            raise ValueError(
+                f"an agent chose an action that its state in {mdp.name} does not offer; act must "
+                "pick among those that `mask` marks, as wq.random_argmax(key, scores, mask) does"
+            )
+        raise ValueError(
+            f"an agent chose an action that {mdp.name} does not have; "
+            f"its actions are 0 to {mdp.num_actions - 1}"
+        )
+    if "is_greedy" in metrics:
+        is_greedy = metrics.pop("is_greedy")
+        parts = np.array_split(
+            is_greedy, min(len(is_greedy), 1 + is_greedy.size // _MOST_GREEDY_ENTRIES)
+        )
+        metrics["greedy_return"] = np.concatenate([greedy_returns(mdp, part) for part in parts])
+    return metrics
+
+
+class _RunBytes(NamedTuple):
+    working: int
+    results: int
+    state: int
+    name: str
+
+
+def _run_bytes(sweep: Sweep, group: Group, spec: TaskSpec) -> _RunBytes:
+    def state_and_particles(numbers: Any) -> tuple[Any, Any]:
+        agent = group.skeleton.fill(numbers)
+        state = agent.init(jax.random.key(0, impl=GENERATOR), spec)
+        has_posteriors = sweep.posteriors and hasattr(agent, "posteriors")
+        q = agent.posteriors(state) if has_posteriors else None
+        return state, (q.values, q.weights) if isinstance(q, Particles) else None
+
+    numbers = [column[0] for column in group.numbers]
+    state, particles = map(bytes_of, jax.eval_shape(state_and_particles, numbers))
+    pairs = spec.num_states * spec.num_actions
+    # A mean and a std for each pair, beside any particles.
+    final = (particles + 8 * pairs) * sweep.posteriors
+    # The average loss is summed in float64.
+    epoch = 12 + 4 * sweep.greedy_return + 16 * sweep.average_loss
+    epoch += 8 * len(sweep.track_states) * spec.num_actions
+    per_epoch = epoch + pairs * sweep.greedy_return
+    per_call = per_epoch * most_epochs_per_call(per_epoch)
+    working = _STATE_COPIES * state + _METRIC_COPIES * per_call + 2 * final
+    name = type(group.skeleton.fill(numbers)).__name__
+    return _RunBytes(working, sweep.epochs * epoch + final, state, name)
