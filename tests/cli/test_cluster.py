@@ -8,7 +8,7 @@ import xarray as xr
 
 import wqljax as wq
 from tests.support import run_processes
-from wqljax.experiments.reuse import only_seeds
+from wqljax.experiments.results import only_seeds
 
 
 def test_two_processes_add_seeds_and_write_one_result_and_one_table(command, tmp_path):
@@ -84,6 +84,6 @@ def test_bad_variables_are_named(
     assert not initialized
 
 
-def test_atari_is_refused_before_joining(command, initialized):
-    assert "cannot be divided" in command("train Pong-v5 --distributed", status=2)
-    assert not initialized
+def test_atari_joins_a_cluster_too(command, initialized):
+    assert "found no SLURM" in command("train Pong-v5 --distributed", status=2)
+    assert initialized == [{}]

@@ -10,7 +10,7 @@ import xarray as xr
 
 import wqljax as wq
 from tests.support import ROOT, made_up_results
-from wqljax.cli import outputs, run
+from wqljax.cli import run, session
 
 SHORT = "run chain --seeds 4 --steps 2000"
 
@@ -74,7 +74,7 @@ def test_it_says_which_prior_it_takes(flags, ends, said, command):
 
 def test_the_same_command_again_shows_the_stored_results(command, monkeypatch):
     first = command(SHORT)
-    monkeypatch.delattr(run, "run_plan")
+    monkeypatch.delattr(run, "run_sweep")
     again = command(SHORT)
     assert "Already run" in again
     assert again.partition("\n\n")[2] == first.partition("\n\n")[2]
@@ -99,7 +99,7 @@ def test_different_experiments_get_different_folders_by_default(command):
 def test_a_different_experiment_never_overwrites(flags, difference, command, monkeypatch):
     command(f"{SHORT} --out here")
     before = {path: path.read_bytes() for path in Path("here").iterdir()}
-    monkeypatch.delattr(run, "run_plan")
+    monkeypatch.delattr(run, "run_sweep")
     error = command(f"{SHORT} {flags} --out here", status=2)
     assert f"a different experiment (it differs in {difference})" in error
     assert {path: path.read_bytes() for path in Path("here").iterdir()} == before
@@ -112,13 +112,13 @@ def test_a_saved_slice_is_not_taken_for_the_whole(command):
 
 
 def test_both_results_are_kept_if_another_job_takes_the_folder_meanwhile(command, monkeypatch):
-    other, run_plan = made_up_results([[1.0]]), run.run_plan
+    other, run_sweep = made_up_results([[1.0]]), run.run_sweep
 
-    def run_while_another_saves(plan, store):
+    def run_while_another_saves(sweep, options):
         wq.save_results(other, "here")
-        return run_plan(plan, store=store)
+        return run_sweep(sweep, options)
 
-    monkeypatch.setattr(run, "run_plan", run_while_another_saves)
+    monkeypatch.setattr(run, "run_sweep", run_while_another_saves)
     spare = command(f"{SHORT} --out here", status=2).split()[-1]
     xr.testing.assert_equal(wq.load_results("here"), other)
     assert wq.load_results(spare).sizes["seed"] == 4
@@ -143,17 +143,17 @@ def test_epochs_without_an_episode_point_to_regret(command):
 
 
 def test_ctrl_c_leaves_no_results(command, monkeypatch):
-    def interrupt(plan, store):
+    def interrupt(sweep, options):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(run, "run_plan", interrupt)
+    monkeypatch.setattr(run, "run_sweep", interrupt)
     assert command(f"{SHORT} --out here", status=130) == "wqljax: interrupted\n"
     assert os.listdir("here") == []
 
 
 def test_a_folder_that_cannot_be_made_shows_before_the_run(command, monkeypatch):
     Path("file").touch()
-    monkeypatch.delattr(run, "run_plan")
+    monkeypatch.delattr(run, "run_sweep")
     assert "cannot use file/here as a folder" in command(f"{SHORT} --out file/here", status=2)
 
 
@@ -189,8 +189,12 @@ def test_several_agents_share_one_table_and_one_plot(command):
     ],
 )
 def test_it_says_what_each_agent_takes_from_the_paper(flags, said, command, monkeypatch):
-    monkeypatch.setattr(outputs, "run_and_save", lambda *arguments: made_up_results([[1.0]]))
-    monkeypatch.setattr(outputs, "draw", lambda *arguments: "")
+    def only_introduce(sweep, options, file, introduction, *_):
+        print(*introduction, sep="\n")
+        return made_up_results([[1.0]]), True
+
+    monkeypatch.setattr(session, "complete_results", only_introduce)
+    monkeypatch.setattr(session, "draw", lambda *arguments: "")
     assert said in command(f"run six_arms --seeds 1 {flags}")
 
 

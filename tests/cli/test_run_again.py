@@ -13,26 +13,27 @@ import xarray as xr
 
 import wqljax as wq
 from tests.support import ROOT
-from wqljax.cli import outputs, run
+from wqljax.cli import run
+from wqljax.experiments import results as stored
 
 SHORT = "run chain --steps 2000"
 AGENT = wq.WQL(q_min=0.0, q_max=400.0)
 
 
-def unbroken(seeds, steps=2_000, agent=AGENT):
+def uninterrupted(seeds, steps=2_000, agent=AGENT):
     return wq.sweep(agent, wq.mdps.chain(), steps=steps, seeds=seeds, batch_width=2)
 
 
 @pytest.fixture
 def asked(monkeypatch):
     """The seeds of each sweep that the command starts."""
-    seeds, run_plan = [], run.run_plan
+    seeds, run_sweep = [], run.run_sweep
 
-    def watched(plan, store):
-        seeds.append(plan.seeds.tolist())
-        return run_plan(plan, store=store)
+    def watched(sweep, options):
+        seeds.append(sweep.seeds.tolist())
+        return run_sweep(sweep, options)
 
-    monkeypatch.setattr(run, "run_plan", watched)
+    monkeypatch.setattr(run, "run_sweep", watched)
     return seeds
 
 
@@ -49,7 +50,7 @@ def test_a_killed_run_resumes_on_more_devices_and_leaves_only_its_results(comman
     assert "holds a sweep's checkpoint" in command("train DeepSea --out here", status=2)
 
     assert "Resuming from the checkpoint in here." in command(line)
-    xr.testing.assert_equal(wq.load_results("here"), unbroken(4, 10**6))
+    xr.testing.assert_equal(wq.load_results("here"), uninterrupted(4, 10**6))
     assert sorted(os.listdir("here")) == ["curves.png", "results.nc"]
 
 
@@ -61,13 +62,13 @@ def test_more_seeds_are_added_and_fewer_lose_none(command, asked):
     assert "a.nc (with 6 more seed(s) than are shown)" in printed
     assert asked == [[0, 1, 2, 3], [4, 5, 6, 7]]
     results = wq.load_results("a.nc")
-    xr.testing.assert_equal(results, unbroken(8))
+    xr.testing.assert_equal(results, uninterrupted(8))
     assert json.loads(results.attrs["experiment"])["seeds"] == 8
     assert sorted(os.listdir()) == ["a-curves.png", "a.nc"]
 
 
 def test_results_from_python_with_other_seeds_keep_their_runs_and_their_dims(command, asked):
-    labelled = functools.partial(unbroken, agent={"wql": AGENT})
+    labelled = functools.partial(uninterrupted, agent={"wql": AGENT})
     wq.save_results(labelled([9, 1, 8]), "here")
     command(f"{SHORT} --seeds 4 --out here")
     assert asked == [[0, 2, 3]]
@@ -79,12 +80,12 @@ def test_runs_that_could_not_be_saved_wait_in_the_checkpoint(command, monkeypatc
         raise OSError("No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(outputs, "save_results", refuse)
+        patch.setattr(stored, "save_results", refuse)
         error = command(f"{SHORT} --seeds 4 --out here", status=2)
     assert "The runs are in the checkpoint" in error
     # What a kill in the middle of that save would have left.
     Path("here/.results.nc.0123abcd").touch()
-    monkeypatch.delattr("wqljax.experiments.runner.Batch")
+    monkeypatch.delattr("wqljax.experiments.compiled_job.CompiledBatch")
     command(f"{SHORT} --seeds 2 --out here")
     command(f"{SHORT} --seeds 4 --out here")
     assert wq.load_results("here").sizes["seed"] == 4

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from wqljax.cli.lengths import choose_lengths
 
 import wqljax as wq
 from tests.support import ROOT
 from wqljax.cli import run
-from wqljax.cli.lengths import choose_lengths
 
 REPAIR = (ROOT / "examples" / "machine_repair.csv").read_text()
 

@@ -13,11 +13,13 @@ from tests.support import ROOT
 TRAIN = "train deepsea --size 10 --seeds 2 --batch-width 2"
 
 
-def test_a_killed_training_resumes_to_the_unbroken_result_and_solves_deep_sea(command, tmp_path):
+def test_a_killed_training_resumes_to_the_uninterrupted_result_and_solves_deep_sea(
+    command, tmp_path
+):
     words = [*TRAIN.split(), "--checkpoint-seconds", "0", "--out", "killed"]
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     with subprocess.Popen([sys.executable, "-m", "wqljax", *words], env=environment) as process:
-        while not list(tmp_path.glob("killed/checkpoints/0/[3-9]")):
+        while not list(tmp_path.glob("killed/pieces/*.npz")):
             assert process.poll() is None
             time.sleep(0.01)
         process.kill()

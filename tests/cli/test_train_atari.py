@@ -13,7 +13,7 @@ import pytest
 import wqljax as wq
 from tests.support import ROOT
 from wqljax.cli.main import main
-from wqljax.experiments import checkpoints
+from wqljax.experiments import checkpoint
 
 SMALL = "--preset fast --num-envs 4 --set learning_starts=80 batch_size=4 head_features=4"
 
@@ -29,12 +29,13 @@ def test_pdqn_trains_is_killed_resumes_and_is_evaluated(command, tmp_path, capsy
             assert child.poll() is None
             time.sleep(0.01)
         child.send_signal(signal.SIGSTOP)
-        assert "another training is using run" in command(line, 2)
+        assert "another sweep or training is using run" in command(line, 2)
     finally:
         child.kill()
     assert child.wait() == -signal.SIGKILL
     before = wq.load_results("run/so_far.nc")
-    saved = int(checkpoints.load_latest(tmp_path / "run", 0, "progress")[1]["counts.epochs"])
+    shards, _ = checkpoint.find_shards(tmp_path / "run", checkpoint.read_manifest(tmp_path / "run"))
+    saved = max(shard.epochs for shard in shards)
 
     assert main(words) == 0
     printed = capsys.readouterr()

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import wqljax as wq
-from wqljax.deep.envs.gymnax import make_task
-from wqljax.deep.loop import Loop
+from wqljax.deep.device_loop import Loop
+from wqljax.deep.envs import make_task
 
 # The first must be downloaded, and the others have continuous actions.
 LEFT_OUT = ("MNIST", "Pendulum", "MountainCarContinuous", "PointRobot", "Reacher", "Swimmer")
@@ -19,10 +19,10 @@ def test_an_epoch_traces_and_keeps_the_states_form(name):
     task, agent = make_task(preset.env, preset.env_params), preset.agents["ddqn"]
     loop = Loop(task=task, epoch_steps=8, num_envs=1, eval_episodes=2, eval_epsilon=0.0)
     before = jax.eval_shape(lambda seed: loop.start(agent, seed), np.uint32(0))
-    after, report = jax.eval_shape(lambda run: loop.advance(None, agent, run, np.int32(0)), before)
+    after, metrics = jax.eval_shape(lambda run: loop.advance(None, agent, run, np.int32(0)), before)
     forms = [[(x.shape, x.dtype) for x in jax.tree.leaves(run)] for run in (before, after)]
     assert forms[0] == forms[1]
-    assert {value.shape for value in report.values()} == {()}
+    assert {value.shape for value in metrics.values()} == {()}
 
 
 def test_a_wrappers_setting_is_part_of_the_record():

@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import wqljax as wq
-from wqljax.deep.rebuilding import rebuild
+from wqljax.deep.policy import rebuild
 from wqljax.experiments.identity import describe_for_resuming
 
 deep = wq.deep

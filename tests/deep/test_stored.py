@@ -34,14 +34,16 @@ def test_a_trainings_results_open_whole():
 
 
 def test_checkpoint_version_1_gives_its_policy_and_resumes(tmp_path):
-    folder, unbroken = shutil.copytree(CHECKPOINT, tmp_path / "run"), wq.load_results(RESULTS)
+    folder, uninterrupted = shutil.copytree(CHECKPOINT, tmp_path / "run"), wq.load_results(RESULTS)
     policy = wq.deep.load_policy(folder)
     particles = policy.posteriors(wq.deep.deep_sea_cells(2)[0]).values
     assert policy.step == 20
-    np.testing.assert_allclose(particles, unbroken.tracked_particles[0, 0, 0], atol=1e-6)
+    np.testing.assert_allclose(particles, uninterrupted.tracked_particles[0, 0, 0], atol=1e-6)
     state, resumed = train(folder)
     assert state.updates == 40
-    np.testing.assert_allclose(resumed.tracked_particles, unbroken.tracked_particles, atol=1e-4)
+    np.testing.assert_allclose(
+        resumed.tracked_particles, uninterrupted.tracked_particles, atol=1e-4
+    )
 
 
 def test_checkpoint_version_2_gives_its_policy_and_resumes(tmp_path):
@@ -49,6 +51,9 @@ def test_checkpoint_version_2_gives_its_policy_and_resumes(tmp_path):
     folder = shutil.copytree(CHECKPOINT.with_name("checkpoint_v2"), tmp_path / "run")
     old, new = (wq.deep.load_policy(each, seed=0).state.params for each in (CHECKPOINT, folder))
     np.testing.assert_equal(*jax.device_get([old, new]))
-    unbroken = wq.load_results(RESULTS).tracked_particles
-    np.testing.assert_allclose(train(folder)[1].tracked_particles, unbroken, atol=1e-4)
-    assert [path.parts[-2:] for path in folder.glob("checkpoints/*/*")] == [("1", "2")]
+    uninterrupted = wq.load_results(RESULTS).tracked_particles
+    np.testing.assert_allclose(train(folder)[1].tracked_particles, uninterrupted, atol=1e-4)
+    assert not list(folder.glob("checkpoints/*"))
+    assert wq.deep.load_policy(folder, seed=0).step == 40
+    with pytest.raises(FileNotFoundError, match="no checkpoint of that run yet"):
+        wq.deep.load_policy(folder, seed=3)

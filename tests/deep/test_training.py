@@ -15,8 +15,8 @@ from tensorboardX.proto.event_pb2 import Event
 
 import wqljax as wq
 from tests.deep.probes import CELLS, PROBE, TABLE, pick, true_values
-from wqljax.deep import training
-from wqljax.deep.plan import plan_training
+from wqljax.deep.device_loop import DeviceBatch
+from wqljax.deep.training import plan_training
 
 deep = wq.deep
 AGENT = deep.PDQN(num_particles=3, steps_per_update=2, encoding="binary", **TABLE)
@@ -106,45 +106,51 @@ def logged(folder):
     return steps
 
 
-def test_a_broken_off_training_resumes_to_the_identical_result(trained, tmp_path, monkeypatch):
-    hear, heard = training._hear, []
+@pytest.fixture
+def advanced(monkeypatch):
+    """The variants, seeds and epoch of each epoch of a batch. Its `failing` one raises, once."""
 
-    def fail_in_the_third_batch(plan, runs, logs, batch, epoch, report):
-        heard.append((batch.number, epoch))
-        if heard.count((2, 2)) == 1 and heard[-1] == (2, 2):
+    class Record(list):
+        failing = None
+
+    record, advance = Record(), DeviceBatch.advance
+
+    def watched(batch, *arguments):
+        positions, seeds = (x.tolist() for x in batch._job.identify(batch._runs))
+        record.append((positions, seeds, batch._epochs))
+        if (positions, batch._epochs) == record.failing:
+            record.failing = None
             raise OSError("no power")
-        hear(plan, runs, logs, batch, epoch, report)
+        return advance(batch, *arguments)
 
-    monkeypatch.setattr(training, "_hear", fail_in_the_third_batch)
+    monkeypatch.setattr(DeviceBatch, "advance", watched)
+    return record
+
+
+def test_a_failed_training_resumes_to_the_identical_result(trained, tmp_path, advanced):
+    advanced.failing = ([2, 2], 2)
     where = {"checkpoint": tmp_path, "checkpoint_seconds": 0, "tensorboard": tmp_path / "logs"}
     with pytest.raises(OSError, match="no power"):
         train(grid=GRID, **where)
     assert deep.load_policy(tmp_path, discount=0.9, learning_rate=0).step == 6_000
     # What a kill in the middle of a save leaves behind.
-    (tmp_path / "checkpoints" / "2" / "3.orbax-checkpoint-tmp" / "agent").mkdir(parents=True)
+    (tmp_path / "pieces" / f".{'0' * 32}.npz.0123abcd").write_bytes(b"PK")
     assert_same(train(grid=GRID, batch_width=None, **where), trained[:2])
-    assert len(heard) == 4 * 4 + 1
+    assert len(advanced) == 4 * 4 + 1
     runs = logged(tmp_path / "logs")
     assert len(runs) == 8
     assert runs["discount=0.9, learning_rate=0, seed=3"] == {3_000, 6_000, 9_000, 12_000}
 
 
-def test_other_seeds_reuse_the_batches_that_have_them(trained, tmp_path, monkeypatch):
-    folder, hear, heard = shutil.copytree(trained[2], tmp_path / "copy"), training._hear, []
-
-    def note_seeds(plan, runs, logs, batch, epoch, report):
-        heard.extend(batch.seeds.tolist())
-        hear(plan, runs, logs, batch, epoch, report)
-
-    monkeypatch.setattr(training, "_hear", note_seeds)
+def test_other_seeds_reuse_the_runs_that_are_saved(trained, tmp_path, advanced):
+    folder = shutil.copytree(trained[2], tmp_path / "copy")
     more = train(grid=GRID, seeds=[5, 3], checkpoint=folder, batch_width=None)
-    assert heard == [5] * 4 * 4
+    assert [seeds for _, seeds, _ in advanced] == [[5, 5], [5, 5]] * 4
     assert_same(more, train(grid=GRID, seeds=[5, 3]))
     policy = deep.load_policy(folder, discount=0.9, learning_rate=0.3, seed=5)
     np.testing.assert_equal(*jax.device_get([policy.state.params, pick(more[0], 1, 1, 0).params]))
-    old, new = (json.loads((x / "checkpoint.json").read_text()) for x in (trained[2], folder))
-    assert (old["format_version"], new["format_version"]) == (1, 2)
-    assert new["experiment"]["seeds"] == [7, 3, 5]
+    manifest = json.loads((folder / "checkpoint.json").read_text())
+    assert (manifest["format_version"], manifest["experiment"]["seeds"]) == (3, [7, 3, 5])
 
 
 @pytest.mark.parametrize(
@@ -168,11 +174,17 @@ def test_a_checkpoint_from_other_settings_is_refused(trained, change, message):
 def test_a_folder_in_use_damaged_or_from_a_later_release_is_refused(trained, tmp_path):
     folder = shutil.copytree(trained[2], tmp_path / "copy")
     lock = filelock.FileLock(folder / "checkpoint.lock")
-    with lock, pytest.raises(FileExistsError, match="another training"):
+    with lock, pytest.raises(FileExistsError, match="another sweep or training"):
         train(grid=GRID, checkpoint=folder)
-    shutil.rmtree(folder / "checkpoints" / "0" / "4" / "agent")
-    with pytest.raises(ValueError, match="is damaged"):
-        train(grid=GRID, checkpoint=folder)
+    shard, *others = sorted(folder.glob("pieces/*"))
+    whole = shard.read_bytes()
+    at = whole.index(b"agent.params.output.bias.npy") + 180
+    for damaged in (whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :], whole[:at]):
+        shard.write_bytes(damaged)
+        with pytest.raises(ValueError, match=f"{shard.name} is damaged") as raised:
+            train(grid=GRID, checkpoint=folder)
+        assert "\n" not in str(raised.value)
+        assert sorted(folder.glob("pieces/*")) == [shard, *others]
     (folder / "checkpoint.json").write_text(json.dumps({"format_version": 99}))
     with pytest.raises(ValueError, match="upgrade wqljax"):
         deep.load_policy(folder)

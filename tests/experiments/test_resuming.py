@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import signal
 
 import filelock
@@ -9,10 +10,10 @@ import jax
 import numpy as np
 import pytest
 
-from tests.experiments.toy import count_in
-from tests.support import run_python
+from tests.experiments.toy import count_in, counting
+from tests.support import STORED_V1, run_python
 from wqljax.engines.kernel import cpu
-from wqljax.experiments import pieces
+from wqljax.experiments import checkpoint
 
 SEEDS = [50, 10, 20, 40, 30]
 
@@ -42,7 +43,9 @@ def test_after_a_kill_no_saved_epoch_is_made_again(saved, width, threads, tmp_pa
     monkeypatch.setattr(cpu, "cpu_threads", lambda: threads)
     assert count_in(tmp_path, SEEDS, width=width) == 60 - saved
     assert count_in(tmp_path, SEEDS) == 0
-    assert all(piece.state is None for piece in pieces._scan(tmp_path)[0])
+    assert {
+        x.epochs for x in checkpoint.find_shards(tmp_path, checkpoint.read_manifest(tmp_path))[0]
+    } == {6}
 
 
 def test_finished_batches_are_kept_however_seldom_it_saves(tmp_path):
@@ -53,7 +56,7 @@ def test_finished_batches_are_kept_however_seldom_it_saves(tmp_path):
 def test_repeated_kills_leave_no_pile_of_states(tmp_path):
     for _ in range(4):
         kill_after(4, tmp_path, [1, 2])
-    assert len(files(tmp_path)) == 2
+    assert len(files(tmp_path)) == 1
     assert count_in(tmp_path, [1, 2]) == 24 - 16
 
 
@@ -78,7 +81,7 @@ import os, signal, threading, time
 from pathlib import Path
 import jax
 from tests.experiments import toy
-from wqljax.experiments.jobs import Batch
+from wqljax.experiments.compiled_job import CompiledBatch as Batch
 
 def advance(self, context, settings, state, epoch, steps):
     counts = jax.lax.while_loop(lambda x: x[0] != 0, lambda x: x | 1, state[0])
@@ -89,9 +92,9 @@ def keep_pressing():
         time.sleep(0.2)
         os.kill(os.getpid(), signal.SIGINT)
 
-def pressing(self, seconds, advance=Batch.advance):
+def pressing(self, *given, advance=Batch.advance):
     threading.Thread(target=keep_pressing).start()
-    return advance(self, seconds)
+    return advance(self, *given)
 
 toy.Counter.advance, Batch.advance = advance, pressing
 signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -108,14 +111,16 @@ def test_a_second_ctrl_c_does_not_wait_for_the_epoch(tmp_path):
     assert run_python("-c", _ENDLESS_EPOCH, cwd=tmp_path) == "stopped\n"
 
 
-@pytest.mark.parametrize("damage", [lambda x: x[:200], lambda x: x[:-900] + b"?" + x[-899:]])
-def test_a_damaged_piece_is_made_again_and_half_a_save_goes(damage, tmp_path):
+@pytest.mark.parametrize(
+    "damage", [lambda x: x[:200], lambda x: x.replace(b"\x93NUMPY", b"\x93NUMPX", 1)]
+)
+def test_a_damaged_shard_is_made_again_and_half_a_save_goes(damage, tmp_path):
     count_in(tmp_path, [1, 2, 3, 4])
     first, second = files(tmp_path)
     first.write_bytes(damage(first.read_bytes()))
     half, own = first.with_name(f".{first.name}.0123abcd"), first.with_name("mine.npz")
     half.touch(), own.touch()
-    with pytest.warns(UserWarning, match=r"1 file\(s\) .* were damaged"):
+    with pytest.warns(UserWarning, match=rf"1 file\(s\) .* were damaged.*{first.name}"):
         assert count_in(tmp_path, [1, 2, 3, 4]) == 24
     assert [file.exists() for file in (second, own, half)] == [True, True, False]
 
@@ -149,38 +154,63 @@ def test_runs_of_another_jax_are_kept_with_a_warning(tmp_path, monkeypatch):
 
 
 def test_a_folder_that_is_not_this_sweeps_is_refused_and_left_alone(tmp_path):
-    def refused(error, message, experiment='{"epochs": 6}'):
-        with pytest.raises(error, match=message), pieces.open_store(tmp_path, experiment, 0):
+    def refused(error, message, epochs=6):
+        experiment = counting(SEEDS, epochs=epochs)
+        with pytest.raises(error, match=message), checkpoint.open_store(tmp_path, experiment, None):
             pass
-        pieces.discard(tmp_path, experiment, np.array(SEEDS))
+        checkpoint.discard(tmp_path, experiment, np.array(SEEDS))
         assert files(tmp_path) == before
 
     count_in(tmp_path, SEEDS)
-    before = files(tmp_path)
-    refused(FileExistsError, "epochs was 6 and is now 7", '{"epochs": 7}')
+    before, manifest = files(tmp_path), tmp_path / "checkpoint.json"
+    refused(FileExistsError, "steps was 6 and is now 7", epochs=7)
     with filelock.FileLock(tmp_path / "checkpoint.lock"):
         refused(FileExistsError, "is using")
-    (tmp_path / "sweep.json").write_text('{"format_version": 99}')
+    manifest.write_text(manifest.read_text().replace('"steps": 6', '"steps": 7'))
+    refused(ValueError, r"checkpoint\.json is damaged", epochs=7)
+    manifest.write_text('{"format_version": 99}')
     refused(ValueError, "upgrade wqljax")
-    (tmp_path / "sweep.json").unlink()
-    refused(FileExistsError, "has pieces but no sweep.json")
-    (tmp_path / "checkpoints" / "0" / "1").mkdir(parents=True)
-    refused(FileExistsError, "holds a training's checkpoints")
+    manifest.unlink()
+    refused(FileExistsError, "has pieces but no checkpoint.json")
+    shutil.copytree(STORED_V1.with_name("checkpoint_v2"), tmp_path, dirs_exist_ok=True)
+    refused(FileExistsError, "holds a training's checkpoint")
 
 
-@pytest.mark.parametrize("text", ['{"method": "bayes"}', '{"format_version": 1}'])
-def test_the_users_own_sweep_json_is_neither_replaced_nor_removed(text, tmp_path):
+@pytest.mark.parametrize("text", ['{"method": "bayes"}', '{"format_version": 1}', "[1]"])
+def test_the_users_own_json_is_neither_replaced_nor_removed(text, tmp_path):
     (tmp_path / "sweep.json").write_text(text)
-    with pytest.raises(ValueError, match=r"sweep\.json .* not written by wqljax"):
+    count_in(tmp_path, SEEDS)
+    checkpoint.discard(tmp_path, counting(SEEDS), np.array(SEEDS))
+    (tmp_path / "checkpoint.json").write_text(text)
+    with pytest.raises(ValueError, match=r"checkpoint\.json .* not written by wqljax"):
         count_in(tmp_path, SEEDS)
-    pieces.discard(tmp_path, '{"epochs": 6}', np.array(SEEDS))
-    assert (tmp_path / "sweep.json").read_text() == text
+    (tmp_path / "checkpoint.lock").touch()
+    checkpoint.discard(tmp_path, counting(SEEDS), np.array(SEEDS))
+    assert [(tmp_path / x).read_text() for x in ("sweep.json", "checkpoint.json")] == [text] * 2
+
+
+def test_no_flipped_bit_in_a_shard_changes_what_is_read(tmp_path):
+    def contents():
+        shards, damaged = checkpoint.find_shards(tmp_path, manifest, verify=True)
+        found = [(x.epochs, x.seeds, x.positions, x.read("curve"), x.read("final")) for x in shards]
+        return None if damaged else repr(found)
+
+    count_in(tmp_path, [1, 2])
+    (file,), manifest = files(tmp_path), checkpoint.read_manifest(tmp_path)
+    whole, expected, random = file.read_bytes(), contents(), np.random.default_rng(0)
+    outcomes = set()
+    for place in random.choice(len(whole), 400, replace=False):
+        flipped = whole[place] ^ 1 << random.integers(8)
+        file.write_bytes(whole[:place] + bytes([flipped]) + whole[place + 1 :])
+        outcomes.add(contents())
+    # Some bytes, such as a member's date, hold no data.
+    assert outcomes == {None, expected}
 
 
 def test_only_what_is_safe_elsewhere_is_discarded(tmp_path):
     count_in(tmp_path, [1, 2])
     count_in(tmp_path, [3, 4])
-    pieces.discard(tmp_path, '{"epochs": 6}', np.array([1, 2, 3]))
+    checkpoint.discard(tmp_path, counting([1]), np.array([1, 2, 3]))
     assert count_in(tmp_path, [1, 2, 3, 4]) == 24
-    pieces.discard(tmp_path, '{"epochs": 6}', np.arange(5))
+    checkpoint.discard(tmp_path, counting([1]), np.arange(5))
     assert os.listdir(tmp_path) == []

@@ -138,7 +138,7 @@ def test_format_version_1_opens_whole():
     assert wq.summarize(results).score.tolist() == pytest.approx([0.9] * 4)
 
 
-def test_format_version_1_opens_with_names_and_an_action_that_is_not_on_offer():
+def test_format_version_1_opens_with_names_and_an_illegal_action():
     results = wq.load_results(STORED_V1.with_name("results_v1_names.nc"))
 
     assert results.action.values.tolist() == ["007", "off", "größe"]
@@ -159,3 +159,20 @@ def test_format_version_1_opens_whole_with_its_optional_records():
         "tracked_std": 0,
     }.items():
         assert (results[name] == values).all()
+
+
+def test_damage_anywhere_in_the_file_is_named(tmp_path):
+    file = wq.save_results(made_up_results([[1.0, 2.0]]), tmp_path)
+    whole, random = file.read_bytes(), np.random.default_rng(0)
+    places = [*random.choice(len(whole), 200), *range(64), *range(len(whole) - 50, len(whole))]
+    flipped = [whole[:at] + bytes([whole[at] ^ 8]) + whole[at + 1 :] for at in places]
+    for damaged in (*flipped, whole[:-2_000] + bytes(2_000), whole[:-2_000], b""):
+        file.write_bytes(damaged)
+        with pytest.raises(ValueError, match=r"^\S+results\.nc is damaged[^\n]*$"):
+            wq.load_results(tmp_path)
+
+
+def test_other_tools_read_the_file_and_what_they_write_still_opens(tmp_path):
+    file = wq.save_results(made_up_results([[1.0, 2.0]]), tmp_path)
+    xr.load_dataset(file).isel(epoch=[1]).to_netcdf(tmp_path / "part.nc", engine="h5netcdf")
+    assert wq.load_results(tmp_path / "part.nc").online_return.values.tolist() == [[2.0]]

@@ -10,8 +10,8 @@ import xarray as xr
 
 import wqljax as wq
 from tests.support import ROOT, STORED_V1
-from wqljax.experiments.jobs import Batch
-from wqljax.experiments.ledger import Ledger
+from wqljax.experiments.checkpoint import Store
+from wqljax.experiments.compiled_job import CompiledBatch
 
 STORED = STORED_V1.with_name("sweep_checkpoint_v1")
 
@@ -24,17 +24,17 @@ def stored_sweep(checkpoint, seeds, agent=None):
 @pytest.fixture
 def saves(monkeypatch):
     """The runs and the epochs of each save."""
-    seen, save = [], Ledger.save
+    seen, save = [], Store.write_shard
 
-    def watched(self, runs, epochs, arrays):
+    def watched(self, job, runs, epochs, snapshot):
         seen.append((len(runs), epochs))
-        save(self, runs, epochs, arrays)
+        return save(self, job, runs, epochs, snapshot)
 
-    monkeypatch.setattr(Ledger, "save", watched)
+    monkeypatch.setattr(Store, "write_shard", watched)
     return seen
 
 
-def test_a_sweep_that_is_stopped_at_every_epoch_ends_as_an_unbroken_one(tmp_path, monkeypatch):
+def test_a_sweep_that_is_stopped_at_every_epoch_ends_as_an_uninterrupted_one(tmp_path, monkeypatch):
     def sweep(**options):
         tasks = {str(slip): wq.mdps.chain(slip=slip).replace(horizon=None) for slip in (0.1, 0.2)}
         records = {"posteriors": True, "average_loss": True, "track_states": [1]}
@@ -42,16 +42,16 @@ def test_a_sweep_that_is_stopped_at_every_epoch_ends_as_an_unbroken_one(tmp_path
         return wq.sweep(wq.WQL(), tasks, steps=200, epoch_steps=100, **records, **options)
 
     def advance_and_press_ctrl_c(*arguments):
-        advance(*arguments)
         signal.raise_signal(signal.SIGINT)
+        return advance(*arguments)
 
-    unbroken, advance = sweep(), Batch.advance
-    monkeypatch.setattr(Batch, "advance", advance_and_press_ctrl_c)
+    uninterrupted, advance = sweep(), CompiledBatch.advance
+    monkeypatch.setattr(CompiledBatch, "advance", advance_and_press_ctrl_c)
     # Two tasks, for two epochs.
     for _ in range(4):
         with pytest.raises(KeyboardInterrupt):
             sweep(checkpoint=tmp_path)
-    xr.testing.assert_identical(sweep(checkpoint=tmp_path), unbroken)
+    xr.testing.assert_identical(sweep(checkpoint=tmp_path), uninterrupted)
 
 
 @pytest.mark.filterwarnings("ignore:the runs in .* were made elsewhere")
@@ -60,6 +60,28 @@ def test_checkpoint_version_1_resumes(tmp_path, saves):
     resumed = stored_sweep(folder, 2)
     assert saves == [(1, 3), (1, 4)]
     xr.testing.assert_allclose(resumed, stored_sweep(None, 2))
+    # An older release would take today's shards for damaged ones, and delete them.
+    assert not (folder / "sweep.json").exists()
+    xr.testing.assert_identical(stored_sweep(folder, 2), resumed)
+
+
+@pytest.mark.filterwarnings("ignore:the runs in .* were made elsewhere")
+def test_a_checkpoint_from_before_a_hyperparameter_existed_resumes_with_its_default(tmp_path):
+    folder = shutil.copytree(STORED, tmp_path / "run")
+    manifest = json.loads((folder / "sweep.json").read_text())
+    del manifest["experiment"]["agents"]["WQL"]["settings"]["delta"]
+    (folder / "sweep.json").write_text(json.dumps(manifest))
+    with pytest.raises(FileExistsError, match=r"delta was 0\.1 and is now 0\.2"):
+        stored_sweep(folder, 2, wq.WQL(delta=0.2))
+    xr.testing.assert_allclose(stored_sweep(folder, 2), stored_sweep(None, 2))
+
+
+def test_damaged_results_beside_a_checkpoint_are_named_and_not_reused(tmp_path):
+    file = wq.save_results(expected := stored_sweep(None, 2), tmp_path)
+    regret = expected.regret.values.tobytes()
+    file.write_bytes(file.read_bytes().replace(regret, bytes(len(regret))))
+    with pytest.warns(UserWarning, match=r"results\.nc is damaged"):
+        xr.testing.assert_identical(stored_sweep(tmp_path, 2), expected)
 
 
 def test_saved_results_count_as_done_and_give_way_to_more_seeds(tmp_path, saves):

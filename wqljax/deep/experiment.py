@@ -83,7 +83,16 @@ class Training(Experiment):
 
     @classmethod
     @abc.abstractmethod
-    def checked(cls, *, steps: int, epoch_steps: int | None, num_envs: int, eval_steps: int, track_observations: Any, **fields: Any) -> Self:
+    def checked(
+        cls,
+        *,
+        steps: int,
+        epoch_steps: int | None,
+        num_envs: int,
+        eval_steps: int,
+        track_observations: Any,
+        **fields: Any,
+    ) -> Self:
         """Build it, after checking the arguments whose rules depend on the loop."""
 
     @property

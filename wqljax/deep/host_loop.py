@@ -506,8 +506,8 @@ def _epoch_steps(task: HostTask, steps: int, given: int | None, num_envs: int) -
     )
     if steps % length:
         raise ValueError(
-            f"{length_text(task, steps)} do not fill whole epochs of {length_text(task, length)}; change the "
-            "length of the run or of an epoch"
+            f"{length_text(task, steps)} do not fill whole epochs of "
+            f"{length_text(task, length)}; change the length of the run or of an epoch"
         )
     if length < num_envs:
         raise ValueError(f"an epoch of {length:,} steps is shorter than num_envs ({num_envs:,})")

@@ -7,10 +7,9 @@ import pytest
 
 import wqljax as wq
 from tests.deep.atari.toy import table_agent
-from wqljax.deep.atari import compiled
-from wqljax.deep.atari.run import Run, Stepper
 from wqljax.deep.envs import atari as sources
 from wqljax.deep.envs.atari import action_names, open_emulators
+from wqljax.deep.host_loop import HostRun, Stepper, initial_state
 from wqljax.deep.replay.host import FrameReplay
 
 Game = wq.deep.atari.Game
@@ -48,11 +47,15 @@ class Witness:
 def test_sampled_stacks_are_the_emulators_own_observations(emulator):
     game, random = Game("Breakout", emulator=emulator, max_steps=170), np.random.default_rng(0)
     agent = table_agent(learning_starts=10**6)
-    replay = FrameReplay(450, 3, sources.SOURCES[emulator].pads_with_zeros)
-    state = compiled.initial_state(agent, game.spec, np.uint32(0))
+    task = sources.make_task(game)
+    replay = FrameReplay(450, 3, task.frames, task.spec.num_actions)
+    state = initial_state(agent, game.spec, np.uint32(0))
     with open_emulators(game, 3, random) as emulators:
         witness, sampled = Witness(emulators), set()
-        stepper = Stepper(Run(agent=agent, seed=0, state=state, replay=replay, reports={}), witness)
+        stepper = Stepper(
+            HostRun(task=task, agent=agent, seed=0, state=state, replay=replay),
+            sources.AtariEnvs(witness),
+        )
         for _ in range(14):
             for _ in range(50):
                 stepper.step()

@@ -6,8 +6,9 @@ import pytest
 
 import wqljax as wq
 from tests.deep.atari.toy import Toy, table_agent
-from wqljax.deep.atari import compiled, evaluation
-from wqljax.deep.envs.atari import SOURCES
+from wqljax.deep import host_loop
+from wqljax.deep.envs import make_task
+from wqljax.deep.envs.atari import EMULATORS
 
 
 def always_paid(stacks):
@@ -16,7 +17,7 @@ def always_paid(stacks):
 
 @pytest.mark.parametrize("episodes", [1, 10, 33, 100])
 def test_it_plays_as_many_whole_games_as_asked(toy, episodes):
-    scores = evaluation.play(toy, always_paid, np.random.default_rng(0), episodes)
+    scores = host_loop.play(make_task(toy), always_paid, np.random.default_rng(0), episodes)
     assert scores.tolist() == [30] * episodes
 
 
@@ -26,16 +27,19 @@ def test_short_games_are_not_favoured_and_a_number_of_steps_ends_on_whole_games(
             super().__init__(*arguments)
             self.max_steps = np.array([1, 5])
 
-    monkeypatch.setitem(SOURCES, "toy", Uneven)
+    monkeypatch.setitem(EMULATORS, "toy", Uneven)
     random = np.random.default_rng(0)
-    assert evaluation.play(toy, always_paid, random, 2).tolist() == [5, 25]
+    assert host_loop.play(make_task(toy), always_paid, random, 2).tolist() == [5, 25]
     # 14 steps are 7 for each: seven short games, and two long ones.
-    assert sorted(evaluation.play(toy, always_paid, random, 2, steps=14)) == [5] * 7 + [25] * 2
+    assert (
+        sorted(host_loop.play(make_task(toy), always_paid, random, 2, steps=14))
+        == [5] * 7 + [25] * 2
+    )
 
 
 def test_epsilon_and_seed_and_a_broken_or_foreign_policy(toy):
     agent = table_agent()
-    state = compiled.initial_state(agent, toy.spec, np.uint32(0))
+    state = host_loop.initial_state(agent, toy.spec, np.uint32(0))
 
     def scores(bias, game=toy, **how):
         params = {"output": state.params["output"] | {"bias": np.float32([[0, bias]])}}

@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from wqljax.deep.atari import replay_files
-from wqljax.deep.replay.host import SLOT, FrameReplay, ring_length
+from wqljax.deep.envs.base import FrameStack
+from wqljax.deep.replay.host import FrameReplay, ring_length, slot_dtype
+from wqljax.experiments.archives import from_bytes, to_bytes
+
+SCREENS = FrameStack((84, 84), "u1", 4)
 
 
 def pictures(numbers):
@@ -23,7 +26,8 @@ class Feeder:
     """Plays games of random length into a replay, and keeps each transition whole in a list."""
 
     def __init__(self, capacity, num_envs, zeros, ending):
-        self.replay, self.zeros, self.ending = FrameReplay(capacity, num_envs, zeros), zeros, ending
+        self.replay = FrameReplay(capacity, num_envs, SCREENS._replace(pads_with_zeros=zeros), 2)
+        self.zeros, self.ending = zeros, ending
         self.random, self.drawn = np.random.default_rng(capacity), 0
         self.stacks, self.history = [None] * num_envs, [[] for _ in range(num_envs)]
         self.begin(np.arange(num_envs))
@@ -34,7 +38,7 @@ class Feeder:
 
     def begin(self, envs):
         firsts = self.fresh(len(envs))
-        self.replay.begin_games(envs, pictures(firsts))
+        self.replay.begin_episodes(envs, pictures(firsts))
         for env, first in zip(envs, firsts, strict=True):
             self.stacks[env] = [0 if self.zeros else first] * 3 + [first]
             self.history[env].append(None)
@@ -85,37 +89,18 @@ def test_sampling_is_uniform_when_the_rings_are_unevenly_filled():
 
 @pytest.mark.parametrize("num_envs", [1, 32, 1_024])
 def test_a_million_transitions_take_under_seven_and_a_half_gigabytes(num_envs):
-    assert 84 * 84 * 10**6 < num_envs * ring_length(10**6, num_envs) * SLOT.itemsize < 7.5e9
+    slots = num_envs * ring_length(10**6, num_envs, 4)
+    assert 84 * 84 * 10**6 < slots * slot_dtype(SCREENS, 18).itemsize < 7.5e9
 
 
-def test_the_files_restore_the_replay_after_any_number_of_steps(tmp_path):
-    feeder, listing = Feeder(30, 3, False, 0.2), replay_files.empty_listing(3)
+def test_chunks_restore_the_replay_after_any_number_of_steps():
+    feeder, saved, views = Feeder(30, 3, False, 0.2), 0, []
     # Some gaps are longer than a ring.
-    for number, gap in enumerate([1, 4, 0, 7, 40, 3, 3, 3, 3, 3, 3, 16, 2]):
+    for gap in [1, 4, 0, 7, 40, 3, 3, 3, 3, 3, 3, 16, 2]:
         for _ in range(gap):
             feeder.step()
-        listing = replay_files.write_new_slots(tmp_path, feeder.replay, listing, number)
-        replay_files.remove_unlisted(tmp_path, listing)
-        restored = FrameReplay(30, 3, False)
-        replay_files.read_slots(tmp_path, restored, listing)
+        views += from_bytes(to_bytes(feeder.replay.slots_since(saved))).items()
+        saved, restored = feeder.replay.written.copy(), FrameReplay(30, 3, SCREENS, 2)
+        restored.restore(views, saved)
         assert restored.slots.tobytes() == feeder.replay.slots.tobytes()
         assert restored.written.tolist() == feeder.replay.written.tolist()
-    assert sorted(file.name for file in tmp_path.iterdir()) == ["11.npz", "12.npz"]
-
-
-@pytest.mark.parametrize(
-    "damage",
-    [
-        lambda data: b"",
-        lambda data: data[:5_000],
-        lambda data: data[:5_000] + b"?" + data[5_001:],
-    ],
-)
-def test_a_damaged_file_is_named(tmp_path, damage):
-    feeder = Feeder(30, 1, False, 0)
-    listing = replay_files.write_new_slots(
-        tmp_path, feeder.replay, replay_files.empty_listing(1), 7
-    )
-    (tmp_path / "7.npz").write_bytes(damage((tmp_path / "7.npz").read_bytes()))
-    with pytest.raises(ValueError, match=r"7\.npz is missing or damaged"):
-        replay_files.read_slots(tmp_path, feeder.replay, listing)

@@ -11,8 +11,10 @@ import xarray as xr
 import wqljax as wq
 from tests.deep.atari.toy import Toy, table_agent
 from wqljax.cli.main import main
-from wqljax.deep.atari import loop, replay_files, room, saving, training
-from wqljax.experiments import checkpoints
+from wqljax.deep import experiment, host_loop
+from wqljax.experiments import checkpoint, resources
+from wqljax.experiments.checkpoint import Store
+from wqljax.experiments.reporting import TensorBoardLogs
 
 
 class Killed(BaseException):
@@ -47,28 +49,30 @@ def die():
 def assert_whole(state, results, folder):
     assert state.updates == (72 - 8) / 2
     assert results.greedy_return.notnull().all()
-    assert sorted(path.name for path in folder.glob("**/*.np*")) == []
+    assert [path.parent.name for path in folder.glob("**/*.np*")] == ["pieces"]
     assert not (folder / "so_far.nc").exists()
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "evaluations_left"),
     [
-        (loop, "play", 2),
-        (replay_files, "write_new_slots", 2),
-        (checkpoints, "save", 1),
-        (training, "replace_results", 1),
+        (host_loop, "play", 2),
+        (Store, "write_chunk", 2),
+        (Store, "write_shard", 1),
+        (checkpoint, "delete_shards", 1),
+        (experiment, "replace_results", 1),
     ],
 )
 def test_a_kill_at_any_stage_of_a_save_loses_and_doubles_no_evaluation(
     toy, tmp_path, monkeypatch, owner, name, evaluations_left
 ):
     with monkeypatch.context() as patch:
-        interrupt(patch, owner, name, 2, die)
+        # The runner deletes spare shards once before it starts.
+        interrupt(patch, owner, name, 2 + (name == "delete_shards"), die)
         with pytest.raises(Killed):
             train(toy, tmp_path)
     so_far = wq.load_results(tmp_path / "so_far.nc")
-    evaluations = interrupt(monkeypatch, loop, "play", 0, die)
+    evaluations = interrupt(monkeypatch, host_loop, "greedy_player", 0, die)
     state, results = train(toy, tmp_path)
     assert len(evaluations) == evaluations_left
     assert_whole(state, results, tmp_path)
@@ -78,7 +82,7 @@ def test_a_kill_at_any_stage_of_a_save_loses_and_doubles_no_evaluation(
         assert np.isnan(so_far[curve][0, 2])
 
 
-def test_a_run_stopped_where_its_games_end_resumes_to_the_unbroken_result(
+def test_a_run_stopped_where_its_games_end_resumes_to_the_uninterrupted_result(
     toy, tmp_path, monkeypatch
 ):
     """So the networks, optimiser, keys, counters and replay all came back."""
@@ -90,15 +94,15 @@ def test_a_run_stopped_where_its_games_end_resumes_to_the_unbroken_result(
         )
 
     # The restart's first frames would take slots of their own, and move what is sampled.
-    begin = training.Saver.restore
+    begin = host_loop.HostBatch._restore
 
-    def restore_without_the_fresh_games(saver):
-        begin(saver)
-        saver._run.replay.written -= saver._run.counts.steps > 0
+    def restore_without_the_fresh_games(batch, saved):
+        begin(batch, saved)
+        batch._run.replay.written -= 1
 
-    monkeypatch.setattr(training.Saver, "restore", restore_without_the_fresh_games)
+    monkeypatch.setattr(host_loop.HostBatch, "_restore", restore_without_the_fresh_games)
     with monkeypatch.context() as patch:
-        interrupt(patch, checkpoints, "save", 1, die)
+        interrupt(patch, Store, "write_shard", 1, die)
         with pytest.raises(Killed):
             run(tmp_path)
     xr.testing.assert_equal(run(tmp_path)[1], run(None)[1])
@@ -128,9 +132,9 @@ def test_ctrl_c_and_sigterm_save_and_stop(
     assert wq.deep.load_policy(tmp_path, like=table_agent()).step == saved
     state, results = train(toy, tmp_path)
     assert_whole(state, results, tmp_path)
-    unbroken = train(toy, None)[1]
+    uninterrupted = train(toy, None)[1]
     for curve in ("episodes", "online_return", "loss", "greedy_return"):
-        assert results[curve][0, 0] == unbroken[curve][0, 0]
+        assert results[curve][0, 0] == uninterrupted[curve][0, 0]
 
 
 def test_a_hangup_that_is_ignored_stays_ignored(toy, tmp_path, monkeypatch):
@@ -146,7 +150,7 @@ def test_a_hangup_that_is_ignored_stays_ignored(toy, tmp_path, monkeypatch):
 def test_it_saves_within_an_epoch_by_the_clock_and_by_the_steps(
     toy, tmp_path, monkeypatch, seconds, most_steps, saved
 ):
-    monkeypatch.setattr(saving, "most_unsaved_steps", lambda capacity: most_steps)
+    monkeypatch.setattr(host_loop, "most_unsaved_steps", lambda capacity: most_steps)
     interrupt(monkeypatch, Toy, "receive", 5, die)
     with pytest.raises(Killed):
         train(toy, tmp_path, checkpoint_seconds=seconds)
@@ -154,7 +158,7 @@ def test_it_saves_within_an_epoch_by_the_clock_and_by_the_steps(
 
 
 def test_an_unfinished_training_is_plotted_as_far_as_it_got(toy, tmp_path, monkeypatch, capsys):
-    interrupt(monkeypatch, loop, "play", 3, die)
+    interrupt(monkeypatch, host_loop, "play", 3, die)
     with pytest.raises(Killed):
         train(toy, tmp_path)
     assert main(["plot", str(tmp_path)]) == 0
@@ -162,23 +166,23 @@ def test_an_unfinished_training_is_plotted_as_far_as_it_got(toy, tmp_path, monke
     assert "Unfinished: 2 of 3 epochs" in printed
     assert f"{last[0, 1]:.3f}" in printed
     assert "n/a" not in printed
-    monkeypatch.setattr(room, "free_host_memory", lambda: 0)
-    with pytest.raises(MemoryError, match="Make room to resume"):
+    monkeypatch.setattr(resources, "free_host_memory", lambda: 0)
+    with pytest.raises(MemoryError, match="Free some to resume"):
         train(toy, tmp_path)
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "call"),
     [
-        (checkpoints, "save", 1),
-        (training, "replace_results", 1),
-        (replay_files, "write_new_slots", 2),
+        (Store, "write_shard", 1),
+        (experiment, "replace_results", 1),
+        (Store, "write_chunk", 2),
     ],
 )
 def test_after_a_full_disk_the_last_checkpoint_resumes(
     toy, tmp_path, monkeypatch, owner, name, call
 ):
-    """The system refuses the writes: of the results so far, of the replay, and of Orbax."""
+    """The system refuses the writes: of the results so far, of the replay, and of a shard."""
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     def fill_the_disk():
@@ -187,7 +191,7 @@ def test_after_a_full_disk_the_last_checkpoint_resumes(
     with monkeypatch.context() as patch:
         interrupt(patch, owner, name, call, fill_the_disk)
         try:
-            with pytest.raises(OSError, match=r"could not .* resumes from step 24"):
+            with pytest.raises(OSError, match=r"could not .* resumes from the last save"):
                 train(toy, tmp_path)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -198,9 +202,9 @@ def test_after_a_full_disk_the_last_checkpoint_resumes(
 def test_a_folder_belongs_to_one_process_and_one_experiment(toy, tmp_path, monkeypatch):
     first = train(toy, tmp_path, epoch_steps=72)[1]
     # A lack of room must hide neither the other process nor the finished results.
-    monkeypatch.setattr(room, "free_host_memory", lambda: 0)
+    monkeypatch.setattr(resources, "free_host_memory", lambda: 0)
     held = filelock.FileLock(tmp_path / "checkpoint.lock")
-    with held, pytest.raises(FileExistsError, match="another training is using"):
+    with held, pytest.raises(FileExistsError, match="another sweep or training is using"):
         train(toy, tmp_path, epoch_steps=72)
     xr.testing.assert_identical(first, train(toy, tmp_path, epoch_steps=72)[1])
     with pytest.raises(FileExistsError, match=r"other settings .*num_envs"):
@@ -211,16 +215,16 @@ def test_tensorboard_has_every_epoch_after_a_kill_between_a_save_and_its_log(
     toy, tmp_path, monkeypatch
 ):
     with monkeypatch.context() as patch:
-        interrupt(patch, checkpoints, "save", 2, die)
+        interrupt(patch, Store, "write_shard", 2, die)
         with pytest.raises(Killed):
             train(toy, tmp_path, tensorboard=tmp_path / "logs")
-    logged, write = [], training.TensorBoardLogs.write
+    logged, write = [], TensorBoardLogs.write
 
-    def note(logs, run, step, values, is_last):
+    def note(logs, run, step, values):
         logged.append((run, step, values["frames"], values["greedy_return"]))
-        write(logs, run, step, values, is_last)
+        write(logs, run, step, values)
 
-    monkeypatch.setattr(training.TensorBoardLogs, "write", note)
+    monkeypatch.setattr(TensorBoardLogs, "write", note)
     scores = train(toy, tmp_path, tensorboard=tmp_path / "logs")[1].greedy_return.values[0]
     assert logged == list(zip(["seed=0"] * 3, [24, 48, 72], [96, 192, 288], scores, strict=True))
     assert list(tmp_path.glob("logs/seed=0/events*"))
@@ -228,9 +232,35 @@ def test_tensorboard_has_every_epoch_after_a_kill_between_a_save_and_its_log(
 
 def test_more_seeds_reuse_those_that_are_done(toy, tmp_path, monkeypatch):
     first = train(toy, tmp_path, seeds=[1], steps=24)[1]
-    evaluations = interrupt(monkeypatch, loop, "play", 0, die)
+    evaluations = interrupt(monkeypatch, host_loop, "greedy_player", 0, die)
     more = train(toy, tmp_path, seeds=2, steps=24)[1]
     assert len(evaluations) == 1
     assert more.sel(seed=[1]).equals(first)
     assert more.equals(train(toy, None, seeds=2, steps=24)[1])
     assert wq.deep.load_policy(tmp_path, like=table_agent(), seed=0).step == 24
+
+
+def test_only_the_chunks_that_the_replay_still_holds_are_kept(toy, tmp_path, monkeypatch):
+    """A ring has 15 slots, and an epoch fills 7 of them."""
+    interrupt(monkeypatch, host_loop, "play", 6, die)
+    with pytest.raises(Killed):
+        train(toy, tmp_path, steps=240)
+    assert len(list(tmp_path.glob("replay/*"))) == 3
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:5_000],
+        lambda data: data[:5_000] + b"?" + data[5_001:],
+    ],
+)
+def test_a_damaged_chunk_is_named(toy, tmp_path, monkeypatch, damage):
+    interrupt(monkeypatch, host_loop, "play", 2, die)
+    with pytest.raises(Killed):
+        train(toy, tmp_path)
+    (chunk,) = tmp_path.glob("replay/*")
+    chunk.write_bytes(damage(chunk.read_bytes()))
+    with pytest.raises(ValueError, match=f"{chunk.name} is damaged"):
+        train(toy, tmp_path)

@@ -6,7 +6,8 @@ import pytest
 
 import wqljax as wq
 from tests.deep.atari.toy import Toy, stacks_at, table_agent
-from wqljax.deep.atari import progress, room
+from wqljax.deep import status
+from wqljax.experiments import resources
 
 atari = wq.deep.atari
 
@@ -16,7 +17,7 @@ def values(agent, state, times):
     return np.array([policy.posteriors(np.moveaxis(x, 0, -1)).mean for x in stacks_at(times)])
 
 
-def test_rewards_are_clipped_a_lost_life_ends_the_bootstrap_and_scores_are_raw(toy):
+def test_rewards_are_clipped_a_lost_life_is_terminal_and_scores_are_raw(toy):
     agent = table_agent()
     state, results = atari.train(
         agent, toy, steps=2_400, epoch_steps=1_200, num_envs=4, eval_epsilon=0
@@ -114,8 +115,10 @@ def test_a_nan_is_reported_and_spoils_no_other_run(toy):
     assert results.greedy_return.isnull().values.tolist() == [[[True, True]], [[False, False]]]
 
 
-def test_progress_shows_the_pace_the_time_left_the_score_and_the_spread(toy, capsys, monkeypatch):
-    monkeypatch.setattr(progress, "_SECONDS_IN_A_LOG", 1e-9)
+def test_progress_shows_the_pace_the_time_left_the_score_and_the_posterior_std(
+    toy, capsys, monkeypatch
+):
+    monkeypatch.setattr(status, "_SECONDS_IN_A_LOG", 1e-9)
     atari.train(table_agent(), toy, steps=48, num_envs=4, progress=True)
     lines = capsys.readouterr().err.splitlines()
     assert "16 of 192 frames" in lines[0]
@@ -131,12 +134,12 @@ def test_a_replay_that_does_not_fit_is_refused_before_anything_is_written(
         agent = table_agent(replay_capacity=10**6)
         atari.train(agent, toy, steps=10**7, checkpoint=tmp_path / "run")
 
-    monkeypatch.setattr(room, "free_host_memory", lambda: 7 * 10**9)
+    monkeypatch.setattr(resources, "free_host_memory", lambda: 7 * 10**9)
     with pytest.raises(MemoryError, match=r"takes 7\.1 GB.*7\.0 GB is free.*replay_capacity"):
         train()
-    monkeypatch.setattr(room, "free_host_memory", lambda: 16 * 10**9)
-    usage = room.shutil.disk_usage(tmp_path)._replace(free=8 * 10**9)
-    monkeypatch.setattr(room.shutil, "disk_usage", lambda path: usage)
+    monkeypatch.setattr(resources, "free_host_memory", lambda: 16 * 10**9)
+    usage = resources.shutil.disk_usage(tmp_path)._replace(free=8 * 10**9)
+    monkeypatch.setattr(resources.shutil, "disk_usage", lambda path: usage)
     with pytest.raises(OSError, match=r"need 8\.5 GB of disk.*room for 8\.0 GB"):
         train()
     assert not list(tmp_path.iterdir())

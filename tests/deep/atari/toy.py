@@ -1,4 +1,4 @@
-"""A game whose every number is known, behind the emulators' seam."""
+"""A game whose every number is known, in place of an emulator."""
 
 import flax.linen as nn
 import jax

@@ -1,15 +1,14 @@
-import importlib
-
 import jax.numpy as jnp
 import pytest
 
 import wqljax as wq
 from tests.support import run_python
-from wqljax.tabular import room
+from wqljax.experiments import resources
+from wqljax.tabular import experiment
 
 
 @wq.frozen
-class Hoarder(wq.QLearning):
+class Bulky(wq.QLearning):
     """Q-learning, beside a million floats."""
 
     def init(self, key, spec):
@@ -36,12 +35,16 @@ class Hoarder(wq.QLearning):
             {"seeds": 100, "posteriors": True},
             r"results of 100 runs .* about 160\.0 MB",
         ),
-        (Hoarder(), {"seeds": 8, "batch_width": 4}, r"keeps 4\.0 MB .* 8 at once .* Lower batch"),
+        (
+            Bulky(),
+            {"seeds": 8, "batch_width": 4},
+            r"keeps 4\.0 MB .* 8 run\(s\) at once .* Lower batch",
+        ),
     ],
 )
 def test_what_cannot_fit_is_refused_before_solving(agent, options, message, monkeypatch):
-    monkeypatch.setattr(room, "free_host_memory", lambda: 10**8)
-    monkeypatch.delattr(importlib.import_module("wqljax.tabular.sweep"), "solve")
+    monkeypatch.setattr(resources, "free_host_memory", lambda: 10**8)
+    monkeypatch.delattr(experiment, "solve")
     with pytest.raises(MemoryError, match=message) as refusal:
         wq.sweep(agent, wq.mdps.chain(), **{"steps": 1_000} | options)
     assert "100.0 MB is free" in str(refusal.value)
@@ -49,8 +52,8 @@ def test_what_cannot_fit_is_refused_before_solving(agent, options, message, monk
 
 def test_batches_shrink_to_the_free_memory(monkeypatch):
     # Five copies of 4 MB for each run, on two devices.
-    monkeypatch.setattr(room, "free_host_memory", lambda: 10**8)
-    assert wq.sweep(Hoarder(), wq.mdps.chain(), steps=1_000, seeds=12).batch_width == 2
+    monkeypatch.setattr(resources, "free_host_memory", lambda: 10**8)
+    assert wq.sweep(Bulky(), wq.mdps.chain(), steps=1_000, seeds=12).batch_width == 2
 
 
 def test_a_plain_sweep_needs_none_of_the_libraries_that_a_bare_machine_lacks():

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import importlib
 import json
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 import wqljax as wq
-from wqljax.experiments.identity import describe
+from wqljax.experiments.identity import describe, differences
 
 
 def test_built_in_classes_are_named_without_their_inner_module():
@@ -65,3 +66,30 @@ def test_an_edit_to_a_base_class_in_another_module_is_recorded(tmp_path, monkeyp
     before = describe(Mine())
     (tmp_path / "my_base.py").write_text("class Base:\n    rate = 0.25\n")
     assert describe(Mine()) != before
+
+
+@wq.frozen
+class Grown:
+    """As a later release would have it. At first it had only `rate`."""
+
+    rate: float = 0.1
+    heads: int = 3
+    n_step: int = dataclasses.field(default=5, metadata={"before": 1})
+
+
+@pytest.mark.parametrize(
+    ("agent", "changes"),
+    [
+        (Grown(n_step=1), []),
+        (Grown(), ["agent.n_step was 1 and is now 5"]),
+        (Grown(n_step=1, heads=4), ["agent.heads was 3 and is now 4"]),
+    ],
+)
+def test_a_hyperparameter_that_a_record_lacks_has_its_historical_default(agent, changes):
+    stored = describe(agent) | {"settings": {"rate": 0.1}}
+    assert differences({"agent": stored}, {"agent": describe(agent)}) == changes
+    assert bool(differences([stored], [describe(agent)])) == bool(changes)
+
+
+def test_a_field_that_keeps_the_earlier_behaviour_leaves_the_description_as_it_was():
+    assert describe(Grown(n_step=1))["settings"] == {"rate": 0.1, "heads": 3}

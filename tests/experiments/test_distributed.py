@@ -11,26 +11,21 @@ import jax
 import numpy as np
 import pytest
 
-from tests.experiments.toy import count_in
+from tests.experiments.toy import count_in, counting
 from tests.support import run_processes
-from wqljax.cli.cluster import _join
-from wqljax.experiments import lifeline, team
+from wqljax.experiments import distributed, runner
 
 SEEDS = [1, 2, 3, 4]
-DYING = Path("dying")
 
 
 def until_another_fails():
     """So that this process is in the middle of its runs at that moment."""
-    with team.teamwork() as both:
+    with distributed.process_group() as both:
         while True:
             try:
                 both.check()
             except ConnectionError:
                 return
-            # No sooner, or a busy machine could make a live process seem dead.
-            if DYING.exists():
-                lifeline.SILENT_SECONDS = 1
             time.sleep(0.01)
 
 
@@ -48,7 +43,7 @@ def stop_midway(victim, how, folder):
 
     midway = Path(f"{folder.name}.midway")
     is_victim = jax.process_index() == victim
-    with team.teamwork():
+    with distributed.process_group():
         count_in(folder, SEEDS, width=4, seconds=0 if is_victim else 1e9, on_call=on_call)
 
 
@@ -60,8 +55,8 @@ def error_of(function, *arguments):
 
 
 def disagree():
-    with team.teamwork() as both:
-        both.agree(json.dumps({"steps": 100 + both.rank}))
+    with distributed.process_group() as both:
+        both.check_same_call(counting(SEEDS, epochs=100 + both.rank))
 
 
 def interrupt():
@@ -69,14 +64,13 @@ def interrupt():
 
 
 def die():
-    DYING.touch()
     os.kill(os.getpid(), signal.SIGKILL)
 
 
 def work_together():
     own = Path(f"machine-{jax.process_index()}")
     # Several messages for each exchange, each in several parts.
-    team.MESSAGE_BYTES = 300
+    distributed.MESSAGE_BYTES = runner.MESSAGE_BYTES = 300
     return {
         "shared": [count_in(Path("shared"), seeds) for seeds in (SEEDS, [*SEEDS, 5])],
         "apart": [count_in(own, seeds) for seeds in (SEEDS, [4, 1], [7, *SEEDS])],
@@ -88,7 +82,8 @@ def work_together():
 
 
 def main(victim):
-    _join()
+    distributed.HEARTBEAT_TIMEOUT_SECONDS = 6
+    distributed.join_cluster()
     if victim == 1:
         print(json.dumps(work_together()), flush=True)
     stop_midway(victim, die, Path("killed"))
@@ -126,7 +121,9 @@ def test_a_failure_or_ctrl_c_in_one_stops_both_and_each_resumes_its_own(pair):
 def test_when_a_process_is_killed_the_first_saves_and_says_so(pair):
     folder, (first, second), _ = pair
     assert (first.returncode, second.returncode) == (2, -signal.SIGKILL)
-    assert first.stderr.splitlines()[-1].startswith("wqljax: error: process 1 of 2 has died")
+    assert first.stderr.splitlines()[-1].startswith("wqljax: error: lost contact")
+    # JAX's own message names the process.
+    assert "task:1" in first.stderr
     assert count_in(folder / "killed", SEEDS) == 48 - 12
 
 
@@ -139,7 +136,7 @@ def test_when_the_coordinator_is_killed_the_other_saves_and_says_so(tmp_path):
 
 def test_a_run_stays_where_most_of_it_is_and_the_rest_are_dealt_out():
     done = np.array([[0, 5, 0, 0, 2, 0], [0, 0, 0, 3, 2, 0], [0, 4, 0, 0, 0, 0]])
-    owners = team.owners(done)
+    owners = distributed.assign_runs(done)
     assert owners[[1, 3]].tolist() == [0, 1]
     assert owners[4] != 2
     assert sorted(owners[[0, 2, 5]]) == [0, 1, 2]

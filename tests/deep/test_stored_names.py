@@ -1,0 +1,68 @@
+"""Names and orders that checkpoints depend on. tests/data has files that were written with them."""
+
+import dataclasses
+
+import pytest
+
+import wqljax as wq
+from tests.deep.probes import PROBE
+from wqljax.deep import host_loop, trainer
+from wqljax.deep.envs.base import FrameStack
+from wqljax.deep.replay.host import slot_dtype
+from wqljax.deep.training import plan_training
+from wqljax.experiments.archives import layout_of
+from wqljax.experiments.identity import describe
+
+_AGENT = (
+    "torso head_features rescale discount learning_rate optimizer max_grad_norm huber epsilon "
+    "target_period batch_size steps_per_update learning_starts replay_capacity encoding"
+)
+_WASSERSTEIN = f"{_AGENT} q_min q_max exploration estimator delta regularizer"
+FIELDS = {
+    "PDQN": f"{_WASSERSTEIN} num_particles",
+    "GaussianDQN": _WASSERSTEIN,
+    "DoubleDQN": _AGENT,
+    "BootstrappedDQN": f"{_AGENT} num_heads shared_torso prior_scale",
+    "MLP": "features layer_norm parent name",
+    "MinAtar": "filters features parent name",
+    "Nature": "parent name",
+    "PriorPull": "weight observations count",
+}
+
+
+@pytest.mark.parametrize("name", FIELDS)
+def test_a_class_keeps_its_stored_name_and_says_what_its_new_fields_were_before(name):
+    kind = getattr(wq.deep, name)
+    assert describe(kind) == {"type": f"wqljax.{name}"}
+    fields = [field.name for field in dataclasses.fields(kind) if "before" not in field.metadata]
+    assert fields == FIELDS[name].split()
+
+
+def test_the_state_of_a_run_on_the_device():
+    agent = wq.deep.DoubleDQN(torso=wq.deep.MLP(()), optimizer="sgd")
+    (job,) = plan_training(agent, PROBE, steps=100).training_jobs
+    names = {name for name in layout_of(job.run_shapes) if "env_state." not in name}
+    transition = ("observation", "action", "reward", "next_observation", "terminated")
+    assert names == {
+        *("seed", "nan_step", "faults.misfit", "faults.stale_final", "replay.added"),
+        *("actors.observation", "actors.episodes", "actors.return_so_far", "agent.updates"),
+        *(f"replay.transitions.{name}" for name in transition),
+        *(f"agent.{x}.output.{y}" for x in ("params", "target_params") for y in ("bias", "kernel")),
+    }
+
+
+def test_the_state_of_a_run_on_the_host():
+    assert list(vars(host_loop.Counts())) == ["steps", "updates", "episodes", "epochs", "nan_step"]
+    assert list(vars(host_loop.Sums())) == ["games", "score", "updates", "loss"]
+    assert slot_dtype(FrameStack((84, 84), "u1", 4), 18).descr == [
+        ("frame", "|u1", (84, 84)),
+        *[("reward", "<f4"), ("action", "|u1"), ("terminated", "|b1"), ("age", "|u1")],
+    ]
+
+
+def test_the_order_of_the_random_streams():
+    on_device = "ENVIRONMENT NETWORK RESET ACTION STEP EPISODE SAMPLE UPDATE"
+    measuring = "POSTERIOR_STD EVALUATION AFTER_TRAINING"
+    assert " ".join(trainer.Stream(k).name for k in range(11)) == f"{on_device} {measuring}"
+    on_host = " ".join(host_loop.HostStream(k).name for k in range(6))
+    assert on_host == f"TRAINING REPLAY {measuring} UNIFORM"
