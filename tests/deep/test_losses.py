@@ -5,7 +5,7 @@ import pytest
 import scipy.stats
 
 import wqljax as wq
-from wqljax.deep.losses import sort_heads
+from wqljax.deep.networks import sort_heads
 
 deep = wq.deep
 # The taken action's heads are out of order: 5 holds rank 2, and 1 holds rank 1.

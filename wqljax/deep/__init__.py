@@ -6,15 +6,14 @@ The names in `__all__` are the public interface.
 from wqljax.analysis.plots.deep_sea import deep_sea_cells, plot_deep_sea
 from wqljax.deep import atari
 from wqljax.deep.agents.base import AgentState, DeepAgent
-from wqljax.deep.agents.baselines import BootstrappedDQN, DoubleDQN
-from wqljax.deep.agents.pdqn import PDQN, GaussianDQN
-from wqljax.deep.agents.regularizer import PriorPull
-from wqljax.deep.losses import (
+from wqljax.deep.agents.baselines import (
+    BootstrappedDQN,
+    DoubleDQN,
     bootstrapped_dqn_loss,
     double_dqn_loss,
-    gaussian_dqn_loss,
-    particle_dqn_loss,
 )
+from wqljax.deep.agents.pdqn import PDQN, GaussianDQN, gaussian_dqn_loss, particle_dqn_loss
+from wqljax.deep.agents.regularizer import PriorPull
 from wqljax.deep.networks import MLP, MinAtar, MultiHead, Nature
 from wqljax.deep.policy import Policy, evaluate, load_policy
 from wqljax.deep.presets import Preset, preset

@@ -1,6 +1,6 @@
 """Convolutions with no padding, written as matrix products.
 
-Inside a compiled loop on a CPU, the gradient of XLA's own is some twenty times slower.
+Inside a compiled loop on a CPU, the gradient of XLA's convolution is some twenty times slower.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from jax import Array, lax
 
 
 class Conv(nn.Module):
-    """`nn.Conv` with no padding. `on_cpu` computes it there, from images, kernel and stride."""
+    """`nn.Conv` with no padding. On a CPU it calls `on_cpu(images, kernel, stride)`."""
 
     features: int
     size: int
@@ -43,7 +43,7 @@ def convolve_natively(x: Array, kernel: Array, stride: int) -> Array:
 
 
 def convolve_patches(x: Array, kernel: Array, stride: int) -> Array:
-    """Every patch as a row of one matrix. It suits small images."""
+    """Convolve by making every patch a row of one matrix (im2col). It suits small images."""
     size, features = len(kernel), kernel.shape[-1]
     rows, columns = (length - size + 1 for length in x.shape[1:3])
     strips = jnp.concatenate([x[:, :, j : j + columns : stride] for j in range(size)], -1)
@@ -62,7 +62,7 @@ def convolve_blocks(x: Array, kernel: Array, stride: int) -> Array:
     rows, columns = (length - span + 1 for length in blocks.shape[1:3])
     parts = _as_blocks(jnp.moveaxis(kernel, -1, 0), stride)
     if span > 2:
-        # So many shifted sums would cost more than laying a row's blocks side by side.
+        # Concatenating a row's blocks costs less than adding up so many shifted products.
         blocks = jnp.concatenate([blocks[:, :, j : j + columns] for j in range(span)], -1)
         parts = parts.reshape(features, span, 1, -1)
     depth, shifts = blocks.shape[-1], parts.shape[1:3]
@@ -76,7 +76,7 @@ def convolve_blocks(x: Array, kernel: Array, stride: int) -> Array:
 
 
 def _as_blocks(x: Array, side: int) -> Array:
-    """[batch, H, W, C] as [batch, H / side, W / side, side · side · C], less what is left over."""
+    """Reshape [batch, H, W, C] to [batch, H / side, W / side, side² · C], cropping the rest."""
     batch, rows, columns = len(x), x.shape[1] // side, x.shape[2] // side
     x = x[:, : rows * side, : columns * side].reshape(batch, rows, side, columns, -1)
     return x.swapaxes(2, 3).reshape(batch, rows, columns, -1)

@@ -1,4 +1,7 @@
-"""Torsos: Flax modules from a batch of observations to a batch of features."""
+"""Q-networks in Flax: a torso turns observations into features, and heads turn those into values.
+
+`MultiHead` is the whole network. `MLP`, `MinAtar` and `Nature` are the built-in torsos.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,8 +13,57 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from wqljax.checks import check_count, check_flag
+from wqljax.core.particles import Particles
 from wqljax.deep.convolutions import Conv, convolve_blocks, convolve_patches
 from wqljax.deep.spec import OneHot, decode
+
+# Up to this many heads, counting ranks is several times faster than XLA's sort on a CPU.
+_FEW_HEADS = 32
+
+
+class MultiHead(nn.Module):
+    """Maps a batch of observations to values [batch, actions, heads].
+
+    Attributes:
+        torso: any `flax.linen` module from a batch of observations to a batch of features.
+        head_features: the width of each head's own hidden layer; 0 makes the heads linear. Heads
+            with a hidden layer have Glorot-uniform initial weights, as in the paper.
+        shared_torso: False gives each head a torso of its own, which makes an ensemble.
+        torso_gradient: a factor on the gradient that flows from the heads into the torso.
+    """
+
+    torso: nn.Module
+    num_actions: int
+    num_heads: int
+    head_features: int = 0
+    shared_torso: bool = True
+    torso_gradient: float = 1.0
+
+    @nn.compact
+    def __call__(self, observations: Any) -> Array:
+        x = self._features(observations if isinstance(self.torso, MLP) else decode(observations))
+        if self.torso_gradient != 1:
+            x = lax.stop_gradient(x) + self.torso_gradient * (x - lax.stop_gradient(x))
+        init = nn.initializers.lecun_normal
+        if self.head_features:
+            x = nn.relu(_HiddenLayers(self.num_heads, self.head_features, name="hidden")(x))
+            init = nn.initializers.glorot_uniform
+        output = _OutputLayers(self.num_heads, self.num_actions, init, name="output")
+        return jnp.moveaxis(output(x), 0, -1)
+
+    def _features(self, observations: Any) -> Array:
+        """The torso's output: [batch, features], or [heads, batch, features] for an ensemble."""
+
+        def flat(torso: nn.Module, observations: Any) -> Array:
+            features = torso(observations)
+            return features.reshape(len(features), -1)
+
+        if self.shared_torso:
+            return flat(self.torso, observations)
+        each: Callable[..., Array] = nn.vmap(
+            flat, {"params": 0}, {"params": True}, in_axes=None, axis_size=self.num_heads
+        )
+        return each(self.torso, observations)
 
 
 class MLP(nn.Module):
@@ -22,7 +74,7 @@ class MLP(nn.Module):
 
     def __post_init__(self) -> None:
         listed = self.features if isinstance(self.features, Sequence) else [self.features]
-        # A tuple, since compiled code is found again by the torso's hash.
+        # JAX caches compiled code by the torso's hash, and a list has none.
         self.features = tuple(check_count("a layer's features", units) for units in listed)
         check_flag("layer_norm", self.layer_norm)
         super().__post_init__()
@@ -56,8 +108,8 @@ class MinAtar(nn.Module):
 class Nature(nn.Module):
     """The three convolutions of Mnih et al. (2015). Takes [batch, H, W, C], from 0 to 255.
 
-    As in the paper, the weights start Glorot-uniform, and the dense layer of 512 belongs to each
-    head: set `head_features=512`.
+    As in the WQL paper, the initial weights are Glorot-uniform, and each head has its own dense
+    layer of 512 units. Give the agent `head_features=512` for that layer.
     """
 
     @nn.compact
@@ -68,8 +120,37 @@ class Nature(nn.Module):
         return x
 
 
+def initial_params(network: MultiHead, key: Array, shape: tuple[int, ...]) -> Any:
+    """Random parameters, for observations of this shape."""
+    variables = network.init(key, jnp.zeros((1, *shape)))
+    others = sorted(set(variables) - {"params"})
+    if others and jax.tree.leaves([variables[name] for name in others]):
+        raise ValueError(
+            f"the torso keeps {others[0]!r}, but only parameters are trained; "
+            "use a layer with no state, such as LayerNorm in place of BatchNorm"
+        )
+    return variables["params"]
+
+
+def with_output_bias(params: Any, bias: Array) -> Any:
+    """`MultiHead` parameters in which head j has the output bias `bias[j]` for every action."""
+    output = params["output"]
+    return {**params, "output": {**output, "bias": jnp.zeros_like(output["bias"]) + bias[:, None]}}
+
+
+def sort_heads(heads: Array) -> Particles:
+    """Sort outputs [..., heads] into particles. Each particle's gradient goes to its own head."""
+    count = heads.shape[-1]
+    if count > _FEW_HEADS:
+        return Particles.from_unsorted(heads)
+    # A head's rank is the number of heads below it. Of two that tie, the earlier is the lower.
+    own, other, places = heads[..., :, None], heads[..., None, :], jnp.arange(count)
+    ranks = jnp.where(places < places[:, None], other <= own, other < own).sum(-1)
+    return Particles(jnp.where(ranks[..., None, :] == places[:, None], other, 0).sum(-1))
+
+
 class _FlatDense(nn.Module):
-    """A dense layer on the flattened input. A one-hot input looks its row up."""
+    """A dense layer on the flattened input. For a `OneHot` input it looks up one row of weights."""
 
     features: int
 
@@ -83,56 +164,8 @@ class _FlatDense(nn.Module):
         return decode(x).reshape(-1, size) @ kernel + bias
 
 
-# MERGED: Several heads of action values over one torso.
-
-
-class MultiHead(nn.Module):
-    """Maps a batch of observations to values [batch, actions, heads].
-
-    Attributes:
-        torso: any `flax.linen` module from a batch of observations to a batch of features.
-        head_features: the units of each head's own hidden layer; 0 makes the heads linear. Heads
-            with such a layer are the paper's, and start Glorot-uniform.
-        shared_torso: False gives each head a torso of its own, which makes an ensemble.
-        torso_gradient: what the gradient is multiplied by as it enters the torso.
-    """
-
-    torso: nn.Module
-    num_actions: int
-    num_heads: int
-    head_features: int = 0
-    shared_torso: bool = True
-    torso_gradient: float = 1.0
-
-    @nn.compact
-    def __call__(self, observations: Any) -> Array:
-        x = self._features(observations if isinstance(self.torso, MLP) else decode(observations))
-        if self.torso_gradient != 1:
-            x = lax.stop_gradient(x) + self.torso_gradient * (x - lax.stop_gradient(x))
-        init = nn.initializers.lecun_normal
-        if self.head_features:
-            x = nn.relu(_HiddenLayers(self.num_heads, self.head_features, name="hidden")(x))
-            init = nn.initializers.glorot_uniform
-        output = _OutputLayers(self.num_heads, self.num_actions, init, name="output")
-        return jnp.moveaxis(output(x), 0, -1)
-
-    def _features(self, observations: Any) -> Array:
-        """[batch, features], or [heads, batch, features] for an ensemble."""
-
-        def flat(torso: nn.Module, observations: Any) -> Array:
-            features = torso(observations)
-            return features.reshape(len(features), -1)
-
-        if self.shared_torso:
-            return flat(self.torso, observations)
-        each: Callable[..., Array] = nn.vmap(
-            flat, {"params": 0}, {"params": True}, in_axes=None, axis_size=self.num_heads
-        )
-        return each(self.torso, observations)
-
-
 class _HiddenLayers(nn.Module):
-    """A dense layer for each head, from shared or own inputs to [heads, batch, features]."""
+    """Each head's hidden layer, from the torso's output to [heads, batch, features]."""
 
     num_heads: int
     features: int
@@ -145,13 +178,13 @@ class _HiddenLayers(nn.Module):
         bias = self.param("bias", nn.initializers.zeros, (heads, features))
         if x.ndim == 3:
             return jnp.einsum("hbi,hoi->hbo", x, kernel) + bias[:, None]
-        # A CPU repacks a product's right side every time, so the large kernel goes on the left.
+        # A CPU repacks the right operand of each product, so the large kernel goes on the left.
         joined = kernel.reshape(-1, inputs) @ x.T
         return joined.reshape(heads, features, -1).swapaxes(1, 2) + bias[:, None]
 
 
 class _OutputLayers(nn.Module):
-    """The same for a few features, where the kernel is the small side."""
+    """Each head's output layer: as `_HiddenLayers`, but laid out for a small kernel."""
 
     num_heads: int
     features: int
@@ -165,23 +198,6 @@ class _OutputLayers(nn.Module):
         bias = self.param("bias", nn.initializers.zeros, (heads, features))
         if x.ndim == 3:
             return jnp.einsum("hbi,iho->hbo", x, kernel) + bias[:, None]
-        # One plain matrix product is much quicker on a CPU than a batch of them.
+        # One plain matrix product is much faster on a CPU than a batch of them.
         joined = x @ kernel.reshape(inputs, -1) + bias.ravel()
         return jnp.moveaxis(joined.reshape(-1, heads, features), 1, 0)
-
-
-def with_output_bias(params: Any, bias: Array) -> Any:
-    """`MultiHead` parameters in which head j's outputs start at bias[j]."""
-    output = params["output"]
-    return {**params, "output": {**output, "bias": jnp.zeros_like(output["bias"]) + bias[:, None]}}
-
-
-def initial_params(network: MultiHead, key: Array, shape: tuple[int, ...]) -> Any:
-    variables = network.init(key, jnp.zeros((1, *shape)))
-    others = sorted(set(variables) - {"params"})
-    if others and jax.tree.leaves([variables[name] for name in others]):
-        raise ValueError(
-            f"the torso keeps {others[0]!r}, and only parameters are trained; "
-            "use a layer with no state, such as LayerNorm for BatchNorm"
-        )
-    return variables["params"]

@@ -1,70 +1,102 @@
-"""Settings that learn untouched, for DeepSea, classic control and MinAtar."""
+"""Presets: an environment, every registered agent tuned for it, and the training's options.
+
+This module has the base class, and the presets for gymnax. Those for Atari are in atari/presets.py.
+"""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import xarray as xr
 
 from wqljax.checks import check_choice, check_count, check_number, unknown_name
 from wqljax.deep.agents.base import DeepAgent
-from wqljax.deep.agents.baselines import BootstrappedDQN, DoubleDQN
-from wqljax.deep.agents.pdqn import PDQN, GaussianDQN
+from wqljax.deep.agents.baselines import BootstrappedDQN
+from wqljax.deep.agents.pdqn import WassersteinDQN
 from wqljax.deep.agents.regularizer import PriorPull
 from wqljax.deep.networks import MLP, MinAtar
 from wqljax.deep.training import train
+from wqljax.registry import DEEP_AGENTS
 from wqljax.schedules import Linear
 
 DEEP_SEA = "DeepSea-bsuite"
 LARGEST_DEEP_SEA = 200
 
+_CLASSIC_CONTROL: dict[str, dict[str, Any]] = {
+    "CartPole-v1": {"q_max": 100},
+    # Its speeds stay far inside their bounds, so rescaling would shrink them almost to 0.
+    "Acrobot-v1": {"rescale": False, "q_min": -100, "q_max": -50},
+    "MountainCar-v0": {
+        "steps": 150_000,
+        "target_period": 25,
+        "q_min": -100,
+        "q_max": 0,
+        # Without prior regularisation, most seeds never reach the top.
+        "regularizer": PriorPull(weight=0.003),
+    },
+}
+
+_AgentsAndOptions = tuple[dict[str, DeepAgent], dict[str, Any]]
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Preset:
-    """An environment, the four agents set up for it, and how long to train them.
+class BasePreset:
+    """The part of a preset that is the same for gymnax and for Atari."""
+
+    agents: dict[str, DeepAgent]
+    options: dict[str, Any]
+
+    def train(self, agent: Any = "pdqn", **options: Any) -> tuple[Any, xr.Dataset]:
+        """Train on the preset's environment, and return the agents' states and the results.
+
+        Args:
+            agent: a name in `agents`, a list of such names, or agents of your own.
+            options: arguments of the `train` function, which replace the preset's own.
+        """
+        return self._train(_pick_agents(self.agents, agent), **self.with_options(options))
+
+    def with_options(self, changes: dict[str, Any]) -> dict[str, Any]:
+        """The preset's options, updated with `changes`."""
+        raise NotImplementedError
+
+    def _train(self, agent: Any, **options: Any) -> tuple[Any, xr.Dataset]:
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Preset(BasePreset):
+    """A gymnax environment, the built-in agents tuned for it, and how long to train them.
 
     Attributes:
-        agents: "pdqn", "gdqn", "ddqn" and "bdqn".
-        options: the arguments for `train`, such as `steps`.
-        note: what to say beside the results: what the preset knows of the task, or changes in it.
+        agents: the agents by name, such as "pdqn".
+        options: the arguments for `wq.deep.train`, such as `steps`.
+        note: a remark to report with the results, on what the preset assumes about the environment
+            or changes in it.
     """
 
     env: Any
     env_params: Any
-    agents: dict[str, DeepAgent]
-    options: dict[str, Any]
     note: str = ""
 
-    def train(self, agent: Any = "pdqn", **options: Any) -> tuple[Any, xr.Dataset]:
-        """`wq.deep.train`, for one of `agents` by name, a list of names, or agents of your own."""
-        agent = pick_agents(self.agents, agent)
-        return train(agent, self.env, self.env_params, **self.with_options(options))
-
     def with_options(self, changes: dict[str, Any]) -> dict[str, Any]:
-        """The preset's epoch gives way to the default one if it does not divide the new steps."""
+        """The updated options. The preset's `epoch_steps` is dropped unless it divides `steps`."""
         options = self.options | changes
         steps, epoch_steps = check_count("steps", options["steps"]), self.options.get("epoch_steps")
         if "epoch_steps" not in changes and epoch_steps and steps % epoch_steps:
             del options["epoch_steps"]
         return options
 
-
-def pick_agents(agents: dict[str, DeepAgent], wanted: Any) -> Any:
-    """The agent that a name stands for, or a dict for a list of names. Anything else, as it is."""
-    if isinstance(wanted, list | tuple):
-        return {name: pick_agents(agents, str(name)) for name in wanted}
-    if isinstance(wanted, str):
-        check_choice("agent", wanted, agents)
-        return agents[wanted]
-    return wanted
+    def _train(self, agent: Any, **options: Any) -> tuple[Any, xr.Dataset]:
+        return train(agent, self.env, self.env_params, **options)
 
 
 def preset(name: str, *, size: int | None = None, sticky: float | None = None) -> Preset:
-    """The preset for a gymnax environment. One that has none of its own gets untuned settings.
+    """The preset for a gymnax environment. DeepSea, classic control and MinAtar have tuned ones.
 
     Args:
-        name: a gymnax id, in any letter case. "CartPole" will do for "CartPole-v1".
-        size: DeepSea's; 10 by default.
-        sticky: the chance that the last action repeats; by default 0.1 on MinAtar, else 0.
+        name: a gymnax id, in any letter case. "CartPole" is short for "CartPole-v1".
+        size: the size of DeepSea; 10 by default.
+        sticky: the probability that the last action repeats; by default 0.1 on MinAtar, else 0.
     """
     import gymnax
     from gymnax.wrappers import StickyActionWrapper
@@ -78,21 +110,67 @@ def preset(name: str, *, size: int | None = None, sticky: float | None = None) -
         if sticky:
             raise ValueError(f"the preset for {DEEP_SEA} has no sticky actions")
         return _deep_sea(check_count("size", 10 if size is None else size, 2, LARGEST_DEEP_SEA))
+
     env, params = gymnax.make(name)
-    is_minatar = name.endswith("-MinAtar")
-    agents, options = _minatar() if is_minatar else _CONTROL.get(name, _untuned)()
-    notes = [] if is_minatar or name in _CONTROL else [f"{name} has no preset: nothing is tuned."]
-    if sticky := 0.1 * is_minatar if sticky is None else sticky:
+    notes = []
+    if name.endswith("-MinAtar"):
+        agents, options = _minatar()
+        sticky = 0.1 if sticky is None else sticky
+        notes.append(f"Episodes are truncated at {params.max_steps_in_episode:,} steps.")
+    elif name in _CLASSIC_CONTROL:
+        agents, options = _classic_control(**_CLASSIC_CONTROL[name])
+    else:
+        agents, options = _untuned()
+        notes.append(f"{name} has no preset: nothing is tuned.")
+    if sticky:
         env = StickyActionWrapper(env, sticky)
-        notes.append(f"An action repeats with chance {sticky:g}.")
-    if is_minatar:
-        notes.append(f"Episodes are cut at {params.max_steps_in_episode:,} steps.")
+        notes.append(f"Actions are sticky: the last one repeats with probability {sticky:g}.")
     return Preset(env=env, env_params=params, agents=agents, options=options, note=" ".join(notes))
+
+
+def make_agents(by_class: Mapping[type[DeepAgent], dict[str, Any]]) -> dict[str, DeepAgent]:
+    """Every agent in the registry, with the hyperparameters that `by_class` gives its classes.
+
+    `DeepAgent`'s apply to all agents, and a subclass's override them. Hyperparameters that are in
+    an agent's registry entry define that agent, so they override both.
+    """
+    agents = {}
+    for name, entry in DEEP_AGENTS.items():
+        hyperparameters: dict[str, Any] = {}
+        for base in reversed(entry.agent_class.__mro__):
+            hyperparameters |= by_class.get(base, {})
+        agents[name] = entry(**hyperparameters | entry.hyperparameters)
+    return agents
+
+
+def _deep_sea(size: int) -> Preset:
+    steps = 50 * size * size
+    shared = {
+        "torso": MLP((50, 50)),
+        "target_period": 4,
+        "encoding": "one_hot",
+        "replay_capacity": steps,
+    }
+    # A state-action pair that was tried once must be replayed soon, and its value must propagate
+    # back to the top row.
+    wasserstein: dict[str, Any] = {"batch_size": 256, "steps_per_update": 2, "discount": 0.998}
+    wasserstein["regularizer"] = PriorPull(weight=0.02, count=64)
+    # The hyperparameters of bsuite's Bootstrapped DQN (Osband et al. 2020).
+    bsuite = {"num_heads": 20, "shared_torso": False, "prior_scale": 5}
+    bsuite |= {"batch_size": 128, "learning_starts": 128, "replay_capacity": 10_000}
+    agents = make_agents({DeepAgent: shared, WassersteinDQN: wasserstein, BootstrappedDQN: bsuite})
+    options = {"steps": steps, "epoch_steps": 10 * size, "eval_episodes": 1, "best_return": 0.99}
+    note = (
+        "Each seed has its own action map. The preset stores observations as one-hot indices, "
+        "which only saves time. Its prior regularisation does not assume one-hot observations."
+    )
+    env = _DeepSeas(size)
+    return Preset(env=env, env_params=None, agents=agents, options=options, note=note)
 
 
 @dataclasses.dataclass(frozen=True)
 class _DeepSeas:
-    """A DeepSea for each key. Unlike a lambda it equals its twins, so it compiles once."""
+    """Makes a DeepSea from a key. Unlike lambdas, equal instances share their compiled code."""
 
     size: int
 
@@ -102,80 +180,52 @@ class _DeepSeas:
         return gymnax.make(DEEP_SEA, size=self.size, action_mapping_key=key)[0]
 
 
-def _deep_sea(size: int) -> Preset:
-    steps = 50 * size * size
-    shared: Any = {"torso": MLP((50, 50)), "target_period": 4, "encoding": "one_hot"}
-    own = shared | {"replay_capacity": steps}
-    # A pair that was tried once must be replayed soon, and its news must carry to the top row.
-    wasserstein = own | {"batch_size": 256, "steps_per_update": 2, "discount": 0.998}
-    wasserstein["regularizer"] = PriorPull(weight=0.02, count=64)
-    # The settings of bsuite's Bootstrapped DQN (Osband et al. 2020).
-    published = {"batch_size": 128, "learning_starts": 128, "replay_capacity": 10_000}
-    agents = {
-        "pdqn": PDQN(**wasserstein),
-        "gdqn": GaussianDQN(**wasserstein),
-        "ddqn": DoubleDQN(**own),
-        "bdqn": BootstrappedDQN(
-            num_heads=20, shared_torso=False, prior_scale=5, **shared | published
-        ),
+def _classic_control(
+    steps: int = 100_000, rescale: bool = True, target_period: int = 50, **wasserstein: Any
+) -> _AgentsAndOptions:
+    shared = {
+        "rescale": rescale,
+        "epsilon": Linear(start=1, end=0.01, steps=10_000),
+        "target_period": target_period,
+        "steps_per_update": 4,
+        "learning_starts": 1_000,
     }
-    options = {"steps": steps, "epoch_steps": 10 * size, "eval_episodes": 1, "best_return": 0.99}
-    note = (
-        "Each seed has its own action map. The preset stores observations as one-hot indices, "
-        "which saves time and changes nothing that is learned; its pull is the general one."
-    )
-    env = _DeepSeas(size)
-    return Preset(env=env, env_params=None, agents=agents, options=options, note=note)
+    agents = make_agents({DeepAgent: shared, WassersteinDQN: wasserstein | {"epsilon": 0}})
+    return agents, {"steps": steps, "epoch_steps": 5_000}
 
 
-def _four_agents(shared: Any, wasserstein: Any, epsilon: Linear) -> dict[str, DeepAgent]:
-    return {
-        "pdqn": PDQN(**shared | wasserstein),
-        "gdqn": GaussianDQN(**shared | wasserstein),
-        "ddqn": DoubleDQN(**shared, epsilon=epsilon),
-        "bdqn": BootstrappedDQN(**shared, epsilon=epsilon),
-    }
-
-
-def _untuned() -> tuple[dict[str, DeepAgent], dict[str, Any]]:
-    epsilon = Linear(start=1, end=0.05, steps=10_000)
-    return _four_agents({}, {"epsilon": epsilon}, epsilon), {"steps": 100_000}
-
-
-def _minatar() -> tuple[dict[str, DeepAgent], dict[str, Any]]:
-    epsilon = Linear(start=1, end=0.05, steps=100_000)
+def _minatar() -> _AgentsAndOptions:
     shared = {
         "torso": MinAtar(),
-        "encoding": "binary",
         "learning_rate": 5e-4,
         "huber": 1.0,
+        "epsilon": Linear(start=1, end=0.05, steps=100_000),
+        "target_period": 125,
+        "steps_per_update": 8,
+        "learning_starts": 5_000,
+        "encoding": "binary",
     }
-    shared |= {"steps_per_update": 8, "learning_starts": 5_000, "target_period": 125}
-    options = {"steps": 500_000, "epoch_steps": 20_000, "num_envs": 8, "eval_episodes": 20}
-    return _four_agents(shared, {"q_max": 5, "epsilon": epsilon}, epsilon), options
+    agents = make_agents({DeepAgent: shared, WassersteinDQN: {"q_max": 5}})
+    return agents, {"steps": 500_000, "epoch_steps": 20_000, "num_envs": 8, "eval_episodes": 20}
 
 
-def _control(
-    steps: int, rescale: bool, target_period: int = 50, **wasserstein: Any
-) -> tuple[dict[str, DeepAgent], dict[str, Any]]:
-    shared = {"rescale": rescale, "target_period": target_period}
-    shared |= {"steps_per_update": 4, "learning_starts": 1_000}
-    epsilon = Linear(start=1, end=0.01, steps=10_000)
-    return _four_agents(shared, wasserstein, epsilon), {"steps": steps, "epoch_steps": 5_000}
+def _untuned() -> _AgentsAndOptions:
+    agents = make_agents({DeepAgent: {"epsilon": Linear(start=1, end=0.05, steps=10_000)}})
+    return agents, {"steps": 100_000}
 
 
-_CONTROL = {
-    "CartPole-v1": lambda: _control(100_000, True, q_max=100),
-    # Its speeds stay far inside their bounds, so rescaling would hide them.
-    "Acrobot-v1": lambda: _control(100_000, False, q_min=-100, q_max=-50),
-    # Without the pull, most seeds never reach the top.
-    "MountainCar-v0": lambda: _control(
-        150_000, True, 25, q_min=-100, q_max=0, regularizer=PriorPull(weight=0.003)
-    ),
-}
+def _pick_agents(agents: dict[str, DeepAgent], wanted: Any) -> Any:
+    """Look up a name, or a list of names as {name: agent}. Return anything else unchanged."""
+    if isinstance(wanted, list | tuple):
+        return {name: _pick_agents(agents, str(name)) for name in wanted}
+    if isinstance(wanted, str):
+        check_choice("agent", wanted, agents)
+        return agents[wanted]
+    return wanted
 
 
 def _full_name(name: str, known: list[str]) -> str:
+    """The gymnax id that `name` spells in any letter case, with or without its last part."""
     for spelling in (str.lower, lambda full: full.lower().rpartition("-")[0]):
         for full in known:
             if spelling(full) == str(name).lower():

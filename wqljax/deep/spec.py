@@ -1,4 +1,7 @@
-"""What a deep agent is told of its task, and what it learns from."""
+"""The inputs of a deep agent: the environment's spaces, transitions, and encoded observations.
+
+The encodings `Bits` and `OneHot` are lossless. They make the replay buffer smaller and faster.
+"""
 
 import dataclasses
 import math
@@ -12,6 +15,12 @@ from jax import Array
 from wqljax.checks import check_count
 from wqljax.pytrees import frozen, static
 
+# What an observation must hold, for each encoding to be lossless.
+PROMISES = {
+    "raw": "a value within its Discrete space",
+    "binary": "only 0s and 1s",
+    "one_hot": "0s and at most one 1",
+}
 # gymnax writes "unbounded" as the largest float32.
 _LARGEST_BOUND = 1e30
 
@@ -21,8 +30,8 @@ class Spec:
     """The observation space and the number of actions.
 
     Attributes:
-        observation_shape: of one observation.
-        low, high: each feature's bounds, as one number or an array; kept flat, in a tuple.
+        observation_shape: the shape of one observation.
+        low, high: the features' bounds, each a number or an array. They are stored as flat tuples.
         discrete: an observation is one integer, which the network sees as a one-hot vector.
             `observation_shape` is then (the number of values,).
     """
@@ -48,7 +57,7 @@ class Spec:
         return np.array(self.low, np.float32), np.array(self.high, np.float32)
 
     def rescaled(self, observations: Any) -> Any:
-        """A batch, with each feature that has two bounds mapped onto [-1, 1]."""
+        """Map each feature that has two finite bounds onto [-1, 1], in a batch of observations."""
         low, high = self.bounds()
         is_bounded = np.isfinite(low) & np.isfinite(high) & (low < high)
         low, high = np.where(is_bounded, low, -1), np.where(is_bounded, high, 1)
@@ -60,8 +69,9 @@ class Batch(NamedTuple):
     """Transitions along a leading axis.
 
     Attributes:
-        next_observation: the true one, even where the environment then reset.
-        terminated: nothing more can be earned. False after a time limit, which bootstraps.
+        next_observation: the observation that the action led to, before any reset.
+        terminated: whether the next state is terminal. It is False after a truncation by a time
+            limit, so that the target still bootstraps.
     """
 
     observation: Any
@@ -71,27 +81,9 @@ class Batch(NamedTuple):
     terminated: Any
 
 
-def _flat_bounds(bound: Any, shape: tuple[int, ...]) -> tuple[float, ...]:
-    values = np.asarray(bound, float)
-    if values.size != np.prod(shape):
-        values = np.broadcast_to(values, shape)
-    values = np.where(abs(values) > _LARGEST_BOUND, np.copysign(np.inf, values), values).ravel()
-    return tuple((values[:1] if np.all(values == values[0]) else values).tolist())
-
-
-# MERGED: Compact forms of an observation. They save memory and time, and lose nothing.
-
-# What each encoding takes for granted.
-PROMISES = {
-    "raw": "a value within its Discrete space",
-    "binary": "only 0s and 1s",
-    "one_hot": "0s and at most one 1",
-}
-
-
 @frozen
 class Bits:
-    """Features that are 0 or 1, eight to a byte."""
+    """Binary observations, with eight features packed into each byte."""
 
     packed: Array
     shape: tuple[int, ...] = static()
@@ -99,14 +91,14 @@ class Bits:
 
 @frozen
 class OneHot:
-    """Where the 1 is, once flattened. An index past the end stands for all zeros."""
+    """One-hot observations, as the flat index of the 1. An index past the end means all zeros."""
 
     index: Array
     shape: tuple[int, ...] = static()
 
 
 def encode(observation: Any, spec: Spec, encoding: str) -> tuple[Any, Array]:
-    """One observation in compact form, and whether that form holds it exactly."""
+    """Encode one observation, and say whether it fits the encoding. An integer becomes `OneHot`."""
     shape, size = spec.observation_shape, math.prod(spec.observation_shape)
     if spec.discrete:
         index = jnp.asarray(observation, jnp.int32)
@@ -124,7 +116,7 @@ def encode(observation: Any, spec: Spec, encoding: str) -> tuple[Any, Array]:
 
 
 def decode(observations: Any) -> Array:
-    """Observations as float32 arrays, from whichever form they are in."""
+    """Observations in any encoding, as a float32 array."""
     if isinstance(observations, OneHot):
         flat = jax.nn.one_hot(observations.index, math.prod(observations.shape))
     elif isinstance(observations, Bits):
@@ -135,13 +127,21 @@ def decode(observations: Any) -> Array:
 
 
 def as_array(observation: Any) -> Array:
-    """One observation as one array. The parts of a dict or a tuple are laid end to end."""
+    """One observation as one array. The parts of a dict or a tuple are concatenated."""
     if not isinstance(observation, dict | tuple):
         return jnp.asarray(observation)
-    # A plain dict's leaves come sorted by key, and an OrderedDict's do not.
+    # JAX sorts a dict by key but not an OrderedDict. Both must give the same array.
     parts = (
         [x for _, x in sorted(observation.items())]
         if isinstance(observation, dict)
         else observation
     )
     return jnp.concatenate([as_array(part).ravel().astype(jnp.float32) for part in parts])
+
+
+def _flat_bounds(bound: Any, shape: tuple[int, ...]) -> tuple[float, ...]:
+    values = np.asarray(bound, float)
+    if values.size != np.prod(shape):
+        values = np.broadcast_to(values, shape)
+    values = np.where(abs(values) > _LARGEST_BOUND, np.copysign(np.inf, values), values).ravel()
+    return tuple((values[:1] if np.all(values == values[0]) else values).tolist())

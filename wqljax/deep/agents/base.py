@@ -1,8 +1,16 @@
-"""What the deep agents share: settings, state, the ε-greedy step and the gradient step."""
+"""The parts of DQN that all deep agents share: ε-greedy, the gradient step and the target network.
 
+An agent supplies its network, its loss and its way to explore. The training loop owns the
+environment and the replay buffer, and calls `init`, `act` and `update`.
+
+To add a built-in agent, subclass `DeepAgent` in a new file of this folder, and add a line to
+`DEEP_AGENTS` in registry.py. The presets, the command line and the tests then include it.
+"""
+
+import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -20,8 +28,9 @@ from wqljax.checks import (
     check_number,
     is_traced,
 )
+from wqljax.core.numerics import as_floats, computed_once
+from wqljax.core.policies import pick_at_best
 from wqljax.core.posterior import Posterior
-from wqljax.deep.draws import epsilon_greedy
 from wqljax.deep.networks import MLP, MultiHead, initial_params
 from wqljax.deep.spec import PROMISES, Batch, Bits, OneHot, Spec, as_array, decode, encode
 from wqljax.pytrees import frozen, static
@@ -35,12 +44,19 @@ _OPTIMIZERS: dict[str, Optimizer] = {
     "rmsprop": functools.partial(optax.rmsprop, decay=0.95, eps=1e-8, initial_scale=1.0),
     "sgd": optax.sgd,
 }
+# From this many numbers up, it pays to keep XLA from copying an array of weights.
 _LARGE_ARRAY = 2**20
 
 
 @frozen
 class AgentState:
-    """One run's networks and optimiser. `prior_params` is None but for fixed prior networks."""
+    """All that one run has learned.
+
+    Attributes:
+        params, target_params: the parameters of the online network and of the target network.
+        prior_params: the parameters of a fixed prior network, or None if the agent has none.
+        updates: the number of gradient steps so far.
+    """
 
     params: Any
     target_params: Any
@@ -52,23 +68,27 @@ class AgentState:
 
 @frozen
 class DeepAgent:
-    """The base of the deep agents. Its methods are pure, and know of no environment or loop.
+    """The base class of the deep agents. Its fields are hyperparameters, and its methods are pure.
 
-    A subclass gives `network`, `posteriors_of` and `losses`, and may change `action_scores`.
+    A subclass defines `network`, `posteriors_of` and `losses`. It may override `action_scores`
+    to explore in its own way.
 
     Attributes:
         torso: a `flax.linen` module from a batch of observations to a batch of features.
-        head_features: the units of each head's own hidden layer; 0 makes the heads linear.
-        rescale: map each feature that has two bounds onto [-1, 1] before the torso.
-        optimizer: "adam", "rmsprop", "sgd", or a function from the learning rate to an optax one.
-        max_grad_norm: clip the gradient's global norm to this.
+        head_features: the width of each head's own hidden layer; 0 makes the heads linear.
+        rescale: map each bounded feature of an observation onto [-1, 1] before the torso.
+        optimizer: "adam", "rmsprop", "sgd", or a function from a learning rate to an optax
+            optimiser.
+        max_grad_norm: clip the gradient to this global norm.
         huber: use the Huber loss with this threshold in place of the squared error.
-        epsilon: the chance of a random action: a number, or `wq.schedules.Linear` in the steps.
-        target_period: updates between copies to the target network.
-        steps_per_update: environment steps for each gradient step.
-        learning_starts: steps before the first update.
-        encoding: how the replay holds an observation: "raw", "binary" (a bit for each feature) or
-            "one_hot" (an index). Training stops with an error if an observation does not fit it.
+        epsilon: the probability of a random action: a number, or a `wq.schedules.Linear` over
+            environment steps.
+        target_period: the gradient steps between copies of the online to the target network.
+        steps_per_update: the environment steps for each gradient step.
+        learning_starts: the environment steps before the first gradient step.
+        replay_capacity: the transitions that the replay buffer holds.
+        encoding: how the replay buffer stores an observation: "raw", "binary" (a bit for each
+            feature) or "one_hot" (an index). An observation that does not fit stops the training.
     """
 
     torso: nn.Module = static(default=MLP())
@@ -109,14 +129,15 @@ class DeepAgent:
             check_number("epsilon", value, 0, 1)
         self._check_counts(head_features=0, learning_starts=0, target_period=1)
         self._check_counts(batch_size=1, steps_per_update=1)
-        # A training refuses a replay that is too large, and says how much memory it would take.
+        # The limit is loose, because training checks the buffer's size against the free memory.
         self._check_counts(2**50, replay_capacity=1)
 
     def network(self, spec: Spec) -> MultiHead:
+        """The Q-network: a module from observations to outputs [batch, actions, heads]."""
         raise NotImplementedError
 
     def posteriors_of(self, outputs: Array) -> Posterior:
-        """The beliefs [..., actions] that the network's outputs [..., actions, heads] stand for."""
+        """The Q-posteriors [..., actions] that network outputs [..., actions, heads] represent."""
         raise NotImplementedError
 
     def losses(self, key: Array, params: Any, state: AgentState, batch: Batch) -> Array:
@@ -124,14 +145,15 @@ class DeepAgent:
         raise NotImplementedError
 
     def action_scores(self, key: Array, outputs: Array, episode_key: Array | None) -> Array:
-        """What exploration maximises, from one observation's outputs."""
+        """The scores [actions] that `act` maximises, from the outputs for one observation."""
         return self.greedy_scores(outputs)
 
     def greedy_scores(self, outputs: Array) -> Array:
-        """What evaluation maximises, from one observation's outputs."""
+        """The scores [actions] that `greedy_action` maximises: by default, the posterior means."""
         return self.posteriors_of(outputs).mean
 
     def init(self, key: Array, spec: Spec) -> AgentState:
+        """The state of a new run. The target network starts as a copy of the online network."""
         params, prior_params = self._initial_params(key, spec)
         return AgentState(
             params=params,
@@ -151,10 +173,10 @@ class DeepAgent:
         step: ArrayLike = 0,
         episode_key: Array | None = None,
     ) -> Array:
-        """An exploring action for one observation.
+        """The action to take in training: ε-greedy in `action_scores`, for one observation.
 
-        `step` counts the environment's steps, for ε. `episode_key` stays the same all through an
-        episode, for an agent that follows one head.
+        `step` is the number of environment steps so far, which ε's schedule reads. `episode_key`
+        stays the same during an episode, so that Bootstrapped DQN can keep to one head.
         """
         score_key, choice_key = jax.random.split(key)
         scores = self.action_scores(score_key, self._outputs_at(state, observation), episode_key)
@@ -164,7 +186,7 @@ class DeepAgent:
     def greedy_action(
         self, key: Array, state: AgentState, observation: Any, epsilon: ArrayLike = 0.0
     ) -> Array:
-        """The action that evaluation takes for one observation."""
+        """The action to take in evaluation: ε-greedy in `greedy_scores`, for one observation."""
         scores = self.greedy_scores(self._outputs_at(state, observation))
         return epsilon_greedy(key, scores, epsilon)
 
@@ -173,44 +195,42 @@ class DeepAgent:
         return self.posteriors_of(self._outputs_at(state, observation))
 
     def update(self, key: Array, state: AgentState, batch: Batch) -> tuple[AgentState, Array]:
-        """One gradient step on a batch. Returns the new state and the loss before the step."""
-        if state.spec.discrete and not isinstance(batch.observation, OneHot):
-            index = jax.vmap(lambda x: encode(x, state.spec, "raw")[0])
-            batch = batch._replace(
-                observation=index(batch.observation), next_observation=index(batch.next_observation)
-            )
+        """Take one gradient step on the batch's mean loss, and update the target network if due.
+
+        Returns the new state, and the loss before the step.
+        """
+        batch = _with_one_hot_observations(batch, state.spec)
         loss, gradients = jax.value_and_grad(
             lambda params: self.losses(key, params, state, batch).mean()
         )(state.params)
         changes, optimizer_state = self._optimizer().update(
             gradients, state.optimizer_state, state.params
         )
-        changes = jax.tree.map(functools.partial(_held_for, gradients), changes)
+        changes = jax.tree.map(functools.partial(_after_all_gradients, gradients), changes)
         params, updates = optax.apply_updates(state.params, changes), state.updates + 1
         is_due = updates % self.target_period == 0
-        new = AgentState(
+        target = jax.tree.map(functools.partial(_copy_if, is_due), params, state.target_params)
+        return dataclasses.replace(
+            state,
             params=params,
-            target_params=jax.tree.map(
-                functools.partial(_copied_if, is_due), params, state.target_params
-            ),
-            prior_params=state.prior_params,
+            target_params=target,
             optimizer_state=optimizer_state,
             updates=updates,
-            spec=state.spec,
-        )
-        return new, loss
+        ), loss
 
     def outputs(self, params: Any, state: AgentState, observations: Any) -> Array:
-        """[batch, actions, heads], with the online or the target `params`."""
+        """The outputs [batch, actions, heads] of the online or the target network's `params`."""
         if self.rescale:
             observations = state.spec.rescaled(decode(observations))
         outputs: Any = self.network(state.spec).apply({"params": params}, observations)
         return outputs
 
     def discounts(self, batch: Batch) -> Array:
+        """Each transition's discount: γ, or 0 if the next state is terminal."""
         return jnp.where(batch.terminated, 0, self.discount)
 
     def _initial_params(self, key: Array, spec: Spec) -> tuple[Any, Any]:
+        """The first `params` and `prior_params`."""
         return initial_params(self.network(spec), key, spec.observation_shape), None
 
     def _outputs_at(self, state: AgentState, observation: Any) -> Array:
@@ -231,25 +251,71 @@ class DeepAgent:
         return optax.chain(optax.clip_by_global_norm(self.max_grad_norm), make(self.learning_rate))
 
     def _check_counts(self, most: int = 2**31 - 1, **minimums: int) -> None:
+        """Check the named hyperparameters against their minimums, and store them as ints."""
         for name, minimum in minimums.items():
             if not is_traced(getattr(self, name)):
                 self.__dict__[name] = check_count(name, getattr(self, name), minimum, most)
 
 
-def _held_for(gradients: Any, change: Array) -> Array:
-    """`change`, made to wait for every gradient.
+def epsilon_greedy(key: Array, scores: Array, epsilon: ArrayLike) -> Array:
+    """A random action with probability `epsilon`, or else the argmax. Ties break at random."""
+    # On a CPU each call of the generator is a loop to compile and run, so one call draws it all.
+    draws = jax.random.uniform(key, (1 + len(scores),))
+    # To explore, make all the actions tie.
+    scores = jnp.where(draws[0] < epsilon, 0, computed_once(scores))
+    return pick_at_best(jnp.arange(len(scores), dtype=jnp.int32), scores, draws[1:], None)
 
-    The backward pass reads the old weights. Unless the write must follow it, XLA copies them first.
+
+def indices(key: Array, shape: tuple[int, ...], size: ArrayLike) -> Array:
+    """Random integers below `size`, uniform to within size / 2³².
+
+    This calls the generator once, where `jax.random.randint` calls it three times.
+    """
+    return (jax.random.bits(key, shape, jnp.uint32) % jnp.uint32(size)).astype(jnp.int32)
+
+
+def squared_or_huber(error: Array, huber: ArrayLike | None) -> Array:
+    """error², or the Huber loss: error²/2 up to the threshold `huber`, and linear beyond it."""
+    return error**2 if huber is None else optax.losses.huber_loss(error, delta=huber)
+
+
+def check_outputs(axes: Sequence[str], action: ArrayLike, *outputs: ArrayLike) -> list[Array]:
+    """Check that a loss was given one transition's outputs, and return them as float arrays."""
+    arrays = as_floats(*outputs)
+    if arrays[0].ndim != len(axes) or any(x.shape != arrays[0].shape for x in arrays):
+        raise ValueError(
+            f"expected one transition's values, all of one shape [{', '.join(axes)}], got "
+            f"{', '.join(str(list(x.shape)) for x in arrays)}; use jax.vmap for a batch"
+        )
+    check_index("action", action, len(arrays[0]))
+    return arrays
+
+
+def _with_one_hot_observations(batch: Batch, spec: Spec) -> Batch:
+    """Encode a discrete space's integers, which a user's own loop may pass as they are."""
+    if not spec.discrete or isinstance(batch.observation, OneHot):
+        return batch
+    one_hot = jax.vmap(lambda x: encode(x, spec, "raw")[0])
+    return batch._replace(
+        observation=one_hot(batch.observation), next_observation=one_hot(batch.next_observation)
+    )
+
+
+def _after_all_gradients(gradients: Any, change: Array) -> Array:
+    """Return `change` with the same value, but make XLA compute it after every gradient.
+
+    The backward pass reads the old weights. XLA updates them in place only if the update must
+    follow that pass, and otherwise copies them first.
     """
     if change.size < _LARGE_ARRAY:
         return change
     return change + 0 * sum(x.ravel()[0] for x in jax.tree.leaves(gradients) if x.size)
 
 
-def _copied_if(is_due: Array, new: Array, old: Array) -> Array:
+def _copy_if(is_due: Array, new: Array, old: Array) -> Array:
     if new.size < _LARGE_ARRAY:
         return lax.select(is_due, new, old)
-    # A loop of no turns touches no memory, where `select` and `cond` pass over all of it.
+    # A loop of zero iterations touches no memory, but `select` and `cond` copy the whole array.
     return lax.fori_loop(0, is_due.astype(jnp.int32), lambda *_: new, old)
 
 

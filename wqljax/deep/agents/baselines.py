@@ -1,4 +1,12 @@
-"""Double DQN and Bootstrapped DQN."""
+"""The deep baselines: Double DQN and Bootstrapped DQN.
+
+Both use Double DQN's target, in which the online network θ selects the next action and the target
+network θ⁻ evaluates it:
+
+    y = r + γ Q(s′, argmaxₐ′ Q(s′, a′; θ); θ⁻)        with γ = 0 if s′ is terminal
+
+Double DQN has one head. Bootstrapped DQN has several, and each head forms its own target.
+"""
 
 import functools
 import math
@@ -6,15 +14,15 @@ from typing import Any
 
 import jax
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from wqljax.checks import check_flag, check_number
 from wqljax.core.gaussian import Gaussian
 from wqljax.core.particles import Particles
-from wqljax.core.policies import greedy_policy
-from wqljax.deep.agents.base import AgentState, DeepAgent
-from wqljax.deep.draws import indices
-from wqljax.deep.losses import bootstrapped_dqn_loss, sort_heads
-from wqljax.deep.networks import MultiHead
+from wqljax.core.policies import greedy_policy, mean_policy
+from wqljax.core.wtd import v_posterior, wtd_target
+from wqljax.deep.agents.base import AgentState, DeepAgent, check_outputs, indices, squared_or_huber
+from wqljax.deep.networks import MultiHead, sort_heads
 from wqljax.deep.spec import Batch, Spec
 from wqljax.pytrees import frozen, static
 from wqljax.schedules import Linear
@@ -35,7 +43,10 @@ class _DoubleTargets(DeepAgent):
 
 @frozen
 class DoubleDQN(_DoubleTargets):
-    """Double DQN (van Hasselt et al. 2016), which explores by ε alone. See `DeepAgent`."""
+    """Double DQN (van Hasselt et al. 2016), with ε-greedy exploration.
+
+    It has the hyperparameters of `DeepAgent`.
+    """
 
     epsilon: float | Linear = 0.05
 
@@ -43,18 +54,22 @@ class DoubleDQN(_DoubleTargets):
         return MultiHead(self.torso, spec.num_actions, 1, self.head_features)
 
     def posteriors_of(self, outputs: Array) -> Gaussian:
+        """Point estimates, as Gaussians with a standard deviation of 0."""
         return Gaussian(outputs[..., 0], 0.0)
 
 
 @frozen
 class BootstrappedDQN(_DoubleTargets):
-    """Bootstrapped DQN (Osband et al. 2016). It follows one head an episode; evaluation is a vote.
+    """Bootstrapped DQN (Osband et al. 2016), in which every head learns from every transition.
 
-    Every head learns from every sample. It has `DeepAgent`'s settings and these.
+    The agent follows one random head for a whole episode. In evaluation, the heads vote. It has
+    the hyperparameters of `DeepAgent`, and these.
 
     Attributes:
-        shared_torso: one torso, whose gradient is divided by the heads, or one for each head.
-        prior_scale: add this multiple of a fixed random network (Osband et al. 2018).
+        num_heads: the size of the ensemble.
+        shared_torso: True gives the heads one torso, whose gradient is divided by their number.
+            False gives each head its own.
+        prior_scale: add this multiple of a fixed random prior network (Osband et al. 2018).
     """
 
     num_heads: int = static(default=10)
@@ -70,8 +85,13 @@ class BootstrappedDQN(_DoubleTargets):
 
     def network(self, spec: Spec) -> MultiHead:
         heads, shared = self.num_heads, self.shared_torso
-        share = 1 / heads if shared else 1.0
-        return MultiHead(self.torso, spec.num_actions, heads, self.head_features, shared, share)
+        scale = 1 / heads if shared else 1.0
+        return MultiHead(self.torso, spec.num_actions, heads, self.head_features, shared, scale)
+
+    def _initial_params(self, key: Array, spec: Spec) -> tuple[Any, Any]:
+        key, prior_key = jax.random.split(key)
+        draw = super()._initial_params
+        return draw(key, spec)[0], None if self.prior_scale is None else draw(prior_key, spec)[0]
 
     def outputs(self, params: Any, state: AgentState, observations: Any) -> Array:
         learned = super().outputs(params, state, observations)
@@ -83,14 +103,64 @@ class BootstrappedDQN(_DoubleTargets):
         return sort_heads(outputs)
 
     def action_scores(self, key: Array, outputs: Array, episode_key: Array | None) -> Array:
+        """The action values of this episode's head."""
         if episode_key is None:
-            raise ValueError("BootstrappedDQN follows one head an episode: pass act an episode_key")
+            raise ValueError("BootstrappedDQN picks a head per episode, so act needs episode_key")
         return outputs[:, indices(episode_key, (), self.num_heads)]
 
     def greedy_scores(self, outputs: Array) -> Array:
+        """The number of heads that vote for each action."""
         return jax.vmap(greedy_policy, in_axes=(1, None))(outputs, None).sum(0)
 
-    def _initial_params(self, key: Array, spec: Spec) -> tuple[Any, Any]:
-        key, prior_key = jax.random.split(key)
-        draw = super()._initial_params
-        return draw(key, spec)[0], None if self.prior_scale is None else draw(prior_key, spec)[0]
+
+def double_dqn_loss(
+    q: ArrayLike,
+    action: ArrayLike,
+    reward: ArrayLike,
+    discount: ArrayLike,
+    q_next_target: ArrayLike,
+    q_next_online: ArrayLike,
+    *,
+    huber: ArrayLike | None = None,
+) -> Array:
+    """Double DQN's squared TD error for one transition. Use `jax.vmap` for a batch.
+
+    No gradient flows into the target. Next actions that tie for the highest value are averaged.
+
+    Args:
+        q: the online network's values [actions] at s.
+        discount: γ, or 0 if s′ is terminal.
+        q_next_target: the target network's values [actions] at s′, which evaluate the next action.
+        q_next_online: the online network's values [actions] at s′, which select it.
+        huber: replace the squared error by the Huber loss with this threshold.
+
+    >>> float(double_dqn_loss([1.0, 0.0], 0, 1.0, 0.5, [2.0, 8.0], [5.0, 3.0]))
+    1.0
+    """
+    q, next_target, next_online = check_outputs(
+        ["actions"], action, q, q_next_target, q_next_online
+    )
+    v_next = v_posterior(Gaussian(next_target, 0.0), mean_policy(Gaussian(next_online, 0.0)))
+    target = lax.stop_gradient(wtd_target(v_next, reward, discount).mean)
+    return squared_or_huber(q[action] - target, huber)
+
+
+def bootstrapped_dqn_loss(
+    heads: ArrayLike,
+    action: ArrayLike,
+    reward: ArrayLike,
+    discount: ArrayLike,
+    next_target_heads: ArrayLike,
+    next_online_heads: ArrayLike,
+    *,
+    huber: ArrayLike | None = None,
+) -> Array:
+    """The sum of the heads' `double_dqn_loss`. The networks' outputs are [actions, heads]."""
+    outputs = check_outputs(
+        ["actions", "heads"], action, heads, next_target_heads, next_online_heads
+    )
+
+    def one_head(q: Array, next_target: Array, next_online: Array) -> Array:
+        return double_dqn_loss(q, action, reward, discount, next_target, next_online, huber=huber)
+
+    return jax.vmap(one_head, in_axes=1)(*outputs).sum()

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from wqljax.deep.draws import indices
+from wqljax.deep.agents.base import indices
 from wqljax.deep.spec import Batch
 
 
