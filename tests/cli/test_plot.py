@@ -36,7 +36,7 @@ def test_a_large_grid_shows_its_lowest_regrets_and_says_so(command):
     # A run that diverged has no regret at all, which is not the lowest.
     results["regret"][0, 0] = np.nan
     wq.save_results(results, "a")
-    assert "the 12 of 30 settings with the lowest regret" in command("plot a --out a.svg")
+    assert "the 12 of 30 configurations with the lowest regret" in command("plot a --out a.svg")
     drawn = re.findall(r"x=(\d), y=(\d)", Path("a.svg").read_text())
     assert sorted(int(x + y) for x, y in drawn) == list(range(18, 30))
 

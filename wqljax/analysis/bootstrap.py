@@ -1,4 +1,9 @@
-"""The percentile bootstrap over seeds, for any statistic of samples that may share some."""
+"""Percentile bootstrap intervals over seeds: on one task, over many, and between two agents.
+
+A "sample" is an array with a `seed` dim, and a "cell" is one point of its other dims. Each cell
+gets its own interval. A resample is stored as counts of how often each seed was drawn. Runs with
+the same seed share their random numbers, so all samples that have a seed resample it together.
+"""
 
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -10,134 +15,15 @@ import xarray as xr
 from wqljax.analysis.labels import check_distinct_seeds
 from wqljax.checks import check_choice, check_count, check_number
 
-# Takes each sample's values [cell, seed] and counts [resample, seed]. Gives [cell, resample].
+STATISTICS = ("mean", "iqm")
+
+# Maps each sample's values [cell, seed] and counts [resample, seed] to [cell, resample].
 Statistic = Callable[[list[np.ndarray], list[np.ndarray]], np.ndarray]
 
-# Cells and resamples are taken a few at a time, so that memory does not follow their product.
+_RESAMPLES = 10_000
+# Cells and resamples are processed in blocks, so that memory does not grow with their product.
 _NUMBERS_AT_ONCE = 2**20
 _MOST_CELLS_AT_ONCE = 256
-
-
-def estimate_with_interval(
-    statistic: Statistic,
-    samples: list[xr.DataArray],
-    confidence: float,
-    resamples: int,
-    rng: int | np.random.Generator,
-) -> xr.Dataset:
-    """`estimate`, `low` and `high` for each cell: each point of the dims other than `seed`."""
-    check_number("confidence", confidence, 0, 1, "()")
-    resamples = check_count("resamples", resamples, 1, 1_000_000)
-    if isinstance(rng, np.random.Generator):
-        rng = int(rng.integers(2**63))
-    rng = check_count("rng", rng, 0, 2**64 - 1)
-
-    layout, tables = _tabulate(samples)
-    seeds = [sample["seed"].values for sample in samples]
-    finite = np.all([np.isfinite(table).all(axis=1) for table in tables], axis=0)
-    cells, width = np.flatnonzero(finite), _cells_at_once(sum(map(len, seeds)))
-    estimate, low, high = np.full((3, layout.size), np.nan)
-    for start in range(0, len(cells), width):
-        block = cells[start : start + width]
-        values = [table[block].astype(float) for table in tables]
-        estimate[block] = statistic(values, [np.ones((1, len(own))) for own in seeds])[:, 0]
-        if min(map(len, seeds)) == 1:
-            continue
-        # Every block sees the same resamples, so a cell does not depend on its neighbours.
-        batches = _resampled_counts(seeds, resamples, np.random.default_rng(rng))
-        replicates = np.hstack([statistic(values, counts) for counts in batches])
-        if replicates.size:
-            tail = (1 - confidence) / 2
-            low[block], high[block] = np.quantile(replicates, [tail, 1 - tail], axis=1)
-    columns = {"estimate": estimate, "low": low, "high": high}
-    return xr.Dataset(
-        {name: (layout.dims, column.reshape(layout.shape)) for name, column in columns.items()},
-        layout.coords,
-    )
-
-
-def weighted_means(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """[cell, resample] means of a block of values [cell, run] under weights [resample, run]."""
-    cells, runs = values.shape
-    # About their median, equal values give an interval of no width at all.
-    centre = np.median(values, axis=1, keepdims=True)
-    # A matrix product's rounding follows its shape, so a short block is padded.
-    padded = np.pad(values - centre, ((0, _cells_at_once(runs) - cells), (0, 0)))
-    return centre + (padded @ weights.T)[:cells] / weights.sum(axis=1)
-
-
-def _cells_at_once(runs: int) -> int:
-    return min(_MOST_CELLS_AT_ONCE, max(1, _NUMBERS_AT_ONCE // runs))
-
-
-def _resampled_counts(
-    seeds: list[np.ndarray], resamples: int, random: np.random.Generator
-) -> Iterator[list[np.ndarray]]:
-    """Batches of how often each sample's seeds are drawn, [resample, seed].
-
-    A resample is one stream of draws from all the seeds, and a sample of n seeds takes the first n
-    draws that are its own. So each gets an ordinary bootstrap, and shared seeds move together.
-    """
-    pool = np.unique(np.concatenate(seeds))
-    places = [np.searchsorted(pool, own) for own in seeds]
-    members = [np.isin(pool, own) for own in seeds]
-    batch = max(1, _NUMBERS_AT_ONCE // 4 // sum(map(len, seeds)))
-    for start in range(0, resamples, batch):
-        rows = min(batch, resamples - start)
-        stream = random.integers(len(pool), size=(rows, len(pool)))
-        while any(own[stream].sum(axis=1).min() < own.sum() for own in members):
-            stream = np.hstack([stream, random.integers(len(pool), size=(rows, len(pool)))])
-        yield [
-            _count_first(stream, own)[:, place] for own, place in zip(members, places, strict=True)
-        ]
-
-
-def _count_first(stream: np.ndarray, is_own: np.ndarray) -> np.ndarray:
-    """[resample, pool] counts of the first draws that are a sample's own, one for each seed."""
-    rows, pool = len(stream), len(is_own)
-    slots = stream + pool * np.arange(rows)[:, None]
-    if is_own.all():
-        slots = slots[:, :pool].ravel()
-    else:
-        taken = is_own[stream]
-        slots = slots[taken & (taken.cumsum(axis=1) <= is_own.sum())]
-    return np.bincount(slots, minlength=rows * pool).reshape(rows, pool).astype(float)
-
-
-def _tabulate(samples: list[xr.DataArray]) -> tuple[xr.DataArray, list[np.ndarray]]:
-    """An array with the cells' dims and labels, and each sample's values as [cell, seed]."""
-    samples = [sample.drop_vars(_disputed_labels(sample, samples)) for sample in samples]
-    aligned = xr.align(*samples, join="inner", exclude=["seed"], copy=False)
-    for before, after in zip(samples, aligned, strict=True):
-        for dim in before.dims:
-            if before.sizes[dim] != after.sizes[dim]:
-                raise ValueError(f"the arrays differ along {dim!r}; select the labels they share")
-    first, *others = (xr.zeros_like(sample.isel(seed=0, drop=True), float) for sample in aligned)
-    layout = sum(others, first)
-    tables = []
-    for sample in aligned:
-        spread = sample.variable.set_dims({**layout.sizes, "seed": sample.sizes["seed"]})
-        tables.append(spread.values.reshape(layout.size, sample.sizes["seed"]))
-    return layout, tables
-
-
-def _disputed_labels(sample: xr.DataArray, samples: list[xr.DataArray]) -> list[Hashable]:
-    """Coordinates, such as a selected agent's name, that are not true of all the samples."""
-
-    def holds_for(other: xr.DataArray, name: Hashable) -> bool:
-        if name in other.coords:
-            return other[name].variable.equals(sample[name].variable)
-        # Labels along a dim still say which cell is which.
-        return sample[name].ndim > 0
-
-    unindexed = [name for name in sample.coords if name not in sample.indexes]
-    return [name for name in unindexed if not all(holds_for(other, name) for other in samples)]
-
-
-# MERGED: Bootstrap intervals for one task, for many together, and for the comparison of two agent
-
-STATISTICS = ("mean", "iqm")
-_RESAMPLES = 10_000
 
 
 def bootstrap(
@@ -154,17 +40,17 @@ def bootstrap(
 
     Args:
         values: an array with a `seed` dim, such as `score(results)`. Its other dims are kept.
-        statistic: "mean", or "iqm" for the mean of the middle half.
+        statistic: "mean", or "iqm" for the interquartile mean: the mean of the middle half.
         confidence: the level of the interval.
-        resamples: how many times the seeds are drawn again.
-        rng: a seed for those draws, or a NumPy generator.
+        resamples: the number of bootstrap resamples.
+        rng: a seed for the resampling, or a NumPy generator.
 
     >>> values = xr.DataArray([0.0, 2.0, 4.0, 90.0], dims="seed")
     >>> float(bootstrap(values, "iqm").estimate)
     3.0
     """
     samples = [_as_sample("values", values)]
-    return estimate_with_interval(_named(statistic), samples, confidence, resamples, rng)
+    return _estimate_with_interval(_statistic_named(statistic), samples, confidence, resamples, rng)
 
 
 def aggregate(
@@ -178,11 +64,11 @@ def aggregate(
     """As `bootstrap`, over the runs of all tasks together (Agarwal et al. 2021).
 
     `scores` has `task` and `seed` dims, or is {task: scores} if the tasks' seeds differ. Every task
-    weighs the same. Tasks stay fixed, and a seed is resampled on all its tasks at once, because
+    has equal weight. Tasks stay fixed, and a seed is resampled on all its tasks at once, because
     those runs share random numbers.
     """
     samples = list(_by_task("scores", scores).values())
-    return estimate_with_interval(_named(statistic), samples, confidence, resamples, rng)
+    return _estimate_with_interval(_statistic_named(statistic), samples, confidence, resamples, rng)
 
 
 def probability_of_improvement(
@@ -193,10 +79,10 @@ def probability_of_improvement(
     resamples: int = _RESAMPLES,
     rng: int | np.random.Generator = 0,
 ) -> xr.Dataset:
-    """The chance that a run of `x` scores above an independent run of `y`, a tie counting half.
+    """The probability that a run of `x` scores above an independent run of `y`. Ties count half.
 
-    It is averaged over tasks. The arguments and the result are as in `aggregate`. Two runs with
-    one seed are not independent, so they are never compared, and are resampled together.
+    It is averaged over tasks. The arguments and the result are as in `aggregate`. Two runs with the
+    same seed are not independent, so they are never compared, and are resampled together.
 
     >>> x = xr.DataArray([1.0, 3.0], coords={"seed": [0, 1]})
     >>> y = xr.DataArray([1.0, 2.0], coords={"seed": [2, 3]})
@@ -214,9 +100,9 @@ def probability_of_improvement(
     shared = [np.intersect1d(*pair, return_indices=True)[1:] for pair in seeds]
     samples = [side[task] for task in xs for side in (xs, ys)]
     statistic = functools.partial(_share_of_wins, shared)
-    result = estimate_with_interval(statistic, samples, confidence, resamples, rng)
+    result = _estimate_with_interval(statistic, samples, confidence, resamples, rng)
     if fewest == 2:
-        # Every resample that can be compared is the sample itself.
+        # The only resample with an independent pair is the sample itself, so there is no interval.
         return result.assign(low=result["low"] * np.nan, high=result["high"] * np.nan)
     return result
 
@@ -258,21 +144,128 @@ def _by_task(name: str, scores: Any) -> dict[Hashable, xr.DataArray]:
     return tasks
 
 
-def _named(statistic: str) -> Statistic:
+def _estimate_with_interval(
+    statistic: Statistic,
+    samples: list[xr.DataArray],
+    confidence: float,
+    resamples: int,
+    rng: int | np.random.Generator,
+) -> xr.Dataset:
+    """The statistic and its bootstrap interval in each cell: `estimate`, `low` and `high`."""
+    check_number("confidence", confidence, 0, 1, "()")
+    resamples = check_count("resamples", resamples, 1, 1_000_000)
+    if isinstance(rng, np.random.Generator):
+        rng = int(rng.integers(2**63))
+    rng = check_count("rng", rng, 0, 2**64 - 1)
+
+    layout, tables = _tabulate(samples)
+    seeds = [sample["seed"].values for sample in samples]
+    finite = np.all([np.isfinite(table).all(axis=1) for table in tables], axis=0)
+    cells, width = np.flatnonzero(finite), _cells_at_once(sum(map(len, seeds)))
+    estimate, low, high = np.full((3, layout.size), np.nan)
+    for start in range(0, len(cells), width):
+        block = cells[start : start + width]
+        values = [table[block].astype(float) for table in tables]
+        estimate[block] = statistic(values, [np.ones((1, len(own))) for own in seeds])[:, 0]
+        if min(map(len, seeds)) == 1:
+            continue
+        # Every block sees the same resamples, so a cell does not depend on its neighbours.
+        batches = _resampled_counts(seeds, resamples, np.random.default_rng(rng))
+        replicates = np.hstack([statistic(values, counts) for counts in batches])
+        if replicates.size:
+            tail = (1 - confidence) / 2
+            low[block], high[block] = np.quantile(replicates, [tail, 1 - tail], axis=1)
+    columns = {"estimate": estimate, "low": low, "high": high}
+    return xr.Dataset(
+        {name: (layout.dims, column.reshape(layout.shape)) for name, column in columns.items()},
+        layout.coords,
+    )
+
+
+def _cells_at_once(runs: int) -> int:
+    return min(_MOST_CELLS_AT_ONCE, max(1, _NUMBERS_AT_ONCE // runs))
+
+
+def _resampled_counts(
+    seeds: list[np.ndarray], resamples: int, random: np.random.Generator
+) -> Iterator[list[np.ndarray]]:
+    """Yield batches of resamples: for each sample, how often each seed is drawn [resample, seed].
+
+    A resample is one stream of draws from the seeds of all the samples. A sample with n seeds takes
+    the first n draws that are among its seeds. So each sample gets an ordinary bootstrap, and the
+    seeds that samples share are drawn together.
+    """
+    pool = np.unique(np.concatenate(seeds))
+    places = [np.searchsorted(pool, own) for own in seeds]
+    members = [np.isin(pool, own) for own in seeds]
+    batch = max(1, _NUMBERS_AT_ONCE // 4 // sum(map(len, seeds)))
+    for start in range(0, resamples, batch):
+        rows = min(batch, resamples - start)
+        stream = random.integers(len(pool), size=(rows, len(pool)))
+        while any(own[stream].sum(axis=1).min() < own.sum() for own in members):
+            stream = np.hstack([stream, random.integers(len(pool), size=(rows, len(pool)))])
+        yield [
+            _count_first(stream, own)[:, place] for own, place in zip(members, places, strict=True)
+        ]
+
+
+def _count_first(stream: np.ndarray, is_own: np.ndarray) -> np.ndarray:
+    """Counts [resample, pool] of the first n draws that are among a sample's n seeds."""
+    rows, pool = len(stream), len(is_own)
+    slots = stream + pool * np.arange(rows)[:, None]
+    if is_own.all():
+        slots = slots[:, :pool].ravel()
+    else:
+        taken = is_own[stream]
+        slots = slots[taken & (taken.cumsum(axis=1) <= is_own.sum())]
+    return np.bincount(slots, minlength=rows * pool).reshape(rows, pool).astype(float)
+
+
+def _tabulate(samples: list[xr.DataArray]) -> tuple[xr.DataArray, list[np.ndarray]]:
+    """An array with the cells' dims and labels, and each sample's values as [cell, seed]."""
+    samples = [sample.drop_vars(_unshared_coords(sample, samples)) for sample in samples]
+    aligned = xr.align(*samples, join="inner", exclude=["seed"], copy=False)
+    for before, after in zip(samples, aligned, strict=True):
+        for dim in before.dims:
+            if before.sizes[dim] != after.sizes[dim]:
+                raise ValueError(f"the arrays differ along {dim!r}; select the labels they share")
+    first, *others = (xr.zeros_like(sample.isel(seed=0, drop=True), float) for sample in aligned)
+    layout = sum(others, first)
+    tables = []
+    for sample in aligned:
+        broadcast = sample.variable.set_dims({**layout.sizes, "seed": sample.sizes["seed"]})
+        tables.append(broadcast.values.reshape(layout.size, sample.sizes["seed"]))
+    return layout, tables
+
+
+def _unshared_coords(sample: xr.DataArray, samples: list[xr.DataArray]) -> list[Hashable]:
+    """The coordinates of `sample` that not all samples share, such as a selected agent's name."""
+
+    def holds_for(other: xr.DataArray, name: Hashable) -> bool:
+        if name in other.coords:
+            return other[name].variable.equals(sample[name].variable)
+        # Keep a coordinate that varies along a dim, because it identifies the cells.
+        return sample[name].ndim > 0
+
+    unindexed = [name for name in sample.coords if name not in sample.indexes]
+    return [name for name in unindexed if not all(holds_for(other, name) for other in samples)]
+
+
+def _statistic_named(statistic: str) -> Statistic:
     check_choice("statistic", statistic, STATISTICS)
     return _mean if statistic == "mean" else _interquartile_mean
 
 
 def _mean(values: list[np.ndarray], counts: list[np.ndarray]) -> np.ndarray:
-    return weighted_means(np.hstack(values), _pooled_weights(counts))
+    return _weighted_means(np.hstack(values), _pooled_weights(counts))
 
 
 def _interquartile_mean(values: list[np.ndarray], counts: list[np.ndarray]) -> np.ndarray:
     pooled, weights = np.hstack(values), _pooled_weights(counts)
     total = len(values) * max(own.shape[1] for own in values)
     if len(values) == 1:
-        # Drawing ranks is the same as drawing seeds, and one set of weights then serves all cells.
-        return weighted_means(np.sort(pooled), _middle_half(weights, total))
+        # Resampling ranks is the same as resampling seeds, and all cells then share the weights.
+        return _weighted_means(np.sort(pooled), _middle_half(weights, total))
     means = []
     for cell in pooled:
         order, centre = np.argsort(cell), np.median(cell)
@@ -281,14 +274,24 @@ def _interquartile_mean(values: list[np.ndarray], counts: list[np.ndarray]) -> n
     return np.array(means)
 
 
+def _weighted_means(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The means [cell, resample] of values [cell, run] under weights [resample, run]."""
+    cells, runs = values.shape
+    # Subtracting the median avoids rounding, so equal values give an interval of width 0.
+    centre = np.median(values, axis=1, keepdims=True)
+    # A matrix product's rounding depends on its shape, so pad every block to one size.
+    padded = np.pad(values - centre, ((0, _cells_at_once(runs) - cells), (0, 0)))
+    return centre + (padded @ weights.T)[:cells] / weights.sum(axis=1)
+
+
 def _pooled_weights(counts: list[np.ndarray]) -> np.ndarray:
-    """[resample, run] weights, under which each task counts as many runs as the largest has."""
+    """Weights [resample, run] that give every task the total weight of the largest task."""
     most = max(own.shape[1] for own in counts)
     return np.hstack([own * (most / own.shape[1]) for own in counts])
 
 
 def _middle_half(weights: np.ndarray, total: int) -> np.ndarray:
-    """What is left of sorted runs' weights once a quarter, rounded down, is cut from each end."""
+    """The weights of sorted runs, after trimming a quarter (rounded down) from each end."""
     cut = total // 4
     return np.diff(weights.cumsum(axis=1).clip(cut, total - cut), axis=1, prepend=cut)
 
@@ -296,7 +299,11 @@ def _middle_half(weights: np.ndarray, total: int) -> np.ndarray:
 def _share_of_wins(
     shared: list[Any], values: list[np.ndarray], counts: list[np.ndarray]
 ) -> np.ndarray:
-    """Samples alternate between x and y. `shared` says where each task has seeds of both."""
+    """The probability of improvement [cell, resample].
+
+    The samples are x and y of the first task, then x and y of the second, and so on. `shared` has,
+    for each task, the positions in x and in y of the seeds that are in both.
+    """
     wins, pairs = [], []
     for task, (in_x, in_y) in enumerate(shared):
         (xs, ys), (x_counts, y_counts) = (part[2 * task :][:2] for part in (values, counts))
@@ -304,7 +311,8 @@ def _share_of_wins(
         pairs.append(xs.shape[1] * ys.shape[1] - same_seed.sum(axis=1))
         wins.append(
             [
-                _wins(x, y, x_counts, y_counts) - same_seed @ np.heaviside(x[in_x] - y[in_y], 0.5)
+                _mann_whitney_u(x, y, x_counts, y_counts)
+                - same_seed @ np.heaviside(x[in_x] - y[in_y], 0.5)
                 for x, y in zip(xs, ys, strict=True)
             ]
         )
@@ -314,7 +322,9 @@ def _share_of_wins(
     return functools.reduce(np.add, shares) / len(shares)
 
 
-def _wins(x: np.ndarray, y: np.ndarray, x_counts: np.ndarray, y_counts: np.ndarray) -> np.ndarray:
+def _mann_whitney_u(
+    x: np.ndarray, y: np.ndarray, x_counts: np.ndarray, y_counts: np.ndarray
+) -> np.ndarray:
     """Each resample's Mann-Whitney U, without forming the pairs."""
     order = np.argsort(y)
     up_to = np.pad(y_counts[:, order].cumsum(axis=1), ((0, 0), (1, 0)))

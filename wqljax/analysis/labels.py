@@ -1,4 +1,8 @@
-"""The dims and labels of results, and names for the rows of a table and the lines of a plot."""
+"""Read the structure of a results Dataset, and label the rows of tables and the lines of plots.
+
+A "configuration" is one combination of hyperparameter values. Results hold their configurations
+along one dim for each axis of a grid, or along the single dim `setting` for a list.
+"""
 
 import json
 from collections.abc import Hashable, Iterator, Mapping
@@ -7,10 +11,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from wqljax.experiments.grid import UNCHANGED
+# Results store this in a text coordinate along `setting`, for a configuration that does not give
+# that hyperparameter. A numeric coordinate has NaN there.
+UNCHANGED = "unchanged"
 
 
 def check_results(results: Any) -> None:
+    """Refuse anything but the results of a sweep or of a deep training."""
     if not isinstance(results, xr.Dataset):
         raise TypeError(f"expected a sweep's Dataset, got a {type(results).__name__}")
     for name in ("online_return", "regret", "uniform_return", "best_return"):
@@ -19,24 +26,24 @@ def check_results(results: Any) -> None:
 
 
 def is_training(results: xr.Dataset) -> bool:
-    """Deep trainings have a loss. They have no regret, since q* is unknown."""
+    """Whether these are a deep training's results, which have a loss and no regret."""
     return "loss" in results and "regret" not in results
 
 
 def run_dims(results: xr.Dataset) -> tuple[Hashable, ...]:
-    """The dims of a curve, in their order."""
+    """The dims of the learning curves, in their order."""
     return results["online_return"].dims
 
 
 def check_distinct_seeds(name: str, runs: xr.Dataset | xr.DataArray) -> None:
-    """Joining sweeps that overlap would count one run as two."""
+    """Refuse a repeated seed, such as joining two sweeps can leave. It would count a run twice."""
     seeds, counts = np.unique(runs["seed"].values, return_counts=True)
     if counts.max() > 1:
         raise ValueError(f"{name} has seed {seeds[counts.argmax()]} more than once")
 
 
 def grid_dims(results: xr.Dataset) -> list[str]:
-    """The dims along which settings vary: the grid's axes, or `setting`."""
+    """The dims along which hyperparameters vary: the grid's axes, or `setting`."""
     dims = map(str, run_dims(results))
     return [dim for dim in dims if dim not in ("agent", "task", "seed", "epoch")]
 
@@ -49,19 +56,19 @@ def each_point(array: xr.DataArray, dims: list[Hashable]) -> Iterator[tuple[str,
 
 
 def recorded_name(results: xr.Dataset, kind: str) -> str:
-    """The label of the one "agent" or "task" of results that have no such dim."""
+    """The name of the only agent or task. `kind` is "agent" or "task", and is not a dim here."""
     if kind in results.coords:
         return str(results[kind].item())
     return next(iter(recorded(results, f"{kind}s")), kind)
 
 
 def recorded(results: xr.Dataset, part: str) -> Any:
-    """The "agents" or "tasks" in the record of the experiment; empty if it has none."""
+    """The "agents" or "tasks" of the stored experiment description, or {} if it has none."""
     return json.loads(results.attrs.get("experiment", "{}")).get(part, {})
 
 
 def task_constant(results: xr.Dataset, name: str) -> xr.DataArray:
-    """`best_return` or `uniform_return`, less the copies that `xr.concat` of more seeds makes."""
+    """`best_return` or `uniform_return`, without the seed or epoch dim that `xr.concat` adds."""
     return results[name].isel(seed=0, epoch=0, missing_dims="ignore", drop=True)
 
 
@@ -70,6 +77,7 @@ def value_label(value: Any) -> str:
 
 
 def run_label(coordinates: Mapping[str, Any]) -> str:
+    """A label such as "pdqn, delta=0.1, seed=3"."""
     return ", ".join(_label(dim, value) for dim, value in coordinates.items())
 
 
@@ -78,7 +86,7 @@ def _label_at(array: xr.DataArray, point: xr.DataArray, dim: Hashable) -> str:
     for level in _levels(array, dim):
         labels.append(_label(level, point[level].item()))
         if level == "setting":
-            # A setting's number says nothing, so its values follow.
+            # The index alone tells a reader nothing, so add the hyperparameters that it sets.
             along = [name for name, coord in array.coords.items() if coord.dims == (dim,)]
             values = {name: point[name].item() for name in along if name not in array.indexes}
             labels += [_label(name, x) for name, x in values.items() if x == x and x != UNCHANGED]
@@ -92,5 +100,5 @@ def _label(dim: Hashable, value: Any) -> str:
 
 
 def _levels(array: xr.DataArray, dim: Hashable) -> list[Hashable]:
-    """The dims that `stack` made this one from, or else itself."""
+    """The dims that were stacked to make `dim`, or `dim` alone if it is not stacked."""
     return list(array.indexes[dim].names) if dim in array.indexes else [dim]

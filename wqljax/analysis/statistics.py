@@ -1,4 +1,4 @@
-"""Scores and confidence intervals, derived from stored results."""
+"""Scores, confidence intervals and hyperparameter selection, computed from results."""
 
 import json
 from collections.abc import Hashable, Iterable
@@ -19,14 +19,15 @@ from wqljax.analysis.labels import (
 )
 from wqljax.checks import check_choice, check_number
 
+# A warning about diverged runs lists this many of them.
 _MOST_NAMED = 5
 
 
 def score(results: xr.Dataset) -> xr.DataArray:
     """Each run's mean `online_return`, scaled so that the uniform policy is 0 and the best is 1.
 
-    NaN if any of the run's epochs ended no episode, or if the best return is unknown or no higher
-    than the uniform policy's.
+    The score is NaN if no episode ended in one of the run's epochs, or if the best return is
+    unknown or no higher than the uniform policy's.
     """
     uniform, best = task_constant(results, "uniform_return"), task_constant(results, "best_return")
     gap = best - uniform
@@ -35,11 +36,11 @@ def score(results: xr.Dataset) -> xr.DataArray:
 
 
 def summarize(results: xr.Dataset, confidence: float = 0.95) -> pd.DataFrame:
-    """A row per agent, task and setting, with means over seeds and their Student's t intervals.
+    """Means over seeds with Student's t intervals: a row per agent, task and configuration.
 
-    Columns: `seeds`, `best_return`, and `score`, `mean_return` and `regret` (the run's total),
-    each of the three followed by its `_low` and `_high`. A deep training has no regret. It has
-    `final_return` and `peak_return`: the run's last and best greedy evaluation.
+    The columns are `seeds`, `best_return`, and the metrics `score`, `mean_return` and `regret` (a
+    run's total). Each metric has a `_low` and a `_high` column too. In place of regret, a deep
+    training has `final_return` and `peak_return`: a run's last and best greedy evaluation.
     """
     columns: dict[str, object] = {"seeds": results.sizes.get("seed", 1)}
     for name, values in run_totals(results).items():
@@ -53,8 +54,42 @@ def summarize(results: xr.Dataset, confidence: float = 0.95) -> pd.DataFrame:
     return table.to_dataframe(dim_order=dims)
 
 
+def select_best(
+    results: xr.Dataset, *, over: str | Iterable[str] | None = None, by: str = "score"
+) -> xr.Dataset:
+    """Select hyperparameters on the first half of the seeds, and return the other half's results.
+
+    The selection is made for each agent and task. The returned seeds took no part in it, so they
+    measure the winner without bias. The selected values become coordinates. If the number of seeds
+    is odd, the second half is the larger. Of configurations that tie, the first wins.
+
+    Args:
+        results: a sweep's results, with at least 2 seeds.
+        over: the dims to select along; by default every grid dim, or `setting`.
+        by: "score" or "mean_return" for the highest mean, or "regret" for the lowest mean total
+            regret. Deep trainings have "final_return" and "peak_return" in place of regret.
+            A configuration with NaN in the first half never wins.
+    """
+    check_results(results)
+    check_choice("criterion", by, run_totals(results))
+    dims = _dims_to_select(results, over)
+    seeds = results.sizes.get("seed", 1)
+    if seeds < 2:
+        raise ValueError(
+            f"select_best needs at least 2 seeds, to select on some and report on others; "
+            f"got {seeds}"
+        )
+    check_distinct_seeds("results", results)
+    first, second = np.split(np.arange(seeds), [seeds // 2])
+    tuning = results.isel(seed=first)
+    chosen = results.isel(_best_positions(tuning, dims, by) if dims else {}).isel(seed=second)
+    record = {"over": dims, "by": by, "seeds": tuning["seed"].values.tolist()}
+    kept = [dim for dim in run_dims(results) if dim in chosen.dims]
+    return chosen.transpose(*kept, ...).assign_attrs(selection=json.dumps(record))
+
+
 def run_totals(results: xr.Dataset) -> dict[str, xr.DataArray]:
-    """The numbers that sum up each run, as `summarize` names them."""
+    """The metrics that summarise each run, under the names that `summarize` gives them."""
     totals = {"score": score(results), "mean_return": _mean_return(results)}
     if not is_training(results):
         regret = _as_dim(results["regret"], "epoch").astype(float)
@@ -67,7 +102,7 @@ def run_totals(results: xr.Dataset) -> dict[str, xr.DataArray]:
 
 
 def nan_notice(results: xr.Dataset) -> str:
-    """Which deep runs' losses turned NaN, and when. Empty if none did."""
+    """A message that lists the deep runs whose loss became NaN. It is empty if there are none."""
     steps = results["nan_step"]
     failed = [
         f"{label} at step {int(step):,}"
@@ -86,7 +121,7 @@ def nan_notice(results: xr.Dataset) -> str:
 def mean_and_interval(
     values: xr.DataArray, confidence: float
 ) -> tuple[xr.DataArray, xr.DataArray, xr.DataArray]:
-    """The mean over seeds, and its interval's ends, which are NaN for a single seed."""
+    """The mean over seeds, and the ends of its t interval. With one seed, the ends are NaN."""
     check_number("confidence", confidence, 0, 1, "()")
     values = _as_dim(values, "seed").astype(float)
     seeds = values.sizes["seed"]
@@ -110,44 +145,7 @@ def _as_dim(values: xr.DataArray, dim: str) -> xr.DataArray:
     return values.drop_vars([dim, "step"], errors="ignore").expand_dims(dim)
 
 
-# MERGED: Tune on half of the seeds, and report on the other half.
-
-
-def select_best(
-    results: xr.Dataset, *, over: str | Iterable[str] | None = None, by: str = "score"
-) -> xr.Dataset:
-    """Each agent's and task's best setting on the first half of the seeds, run on the other half.
-
-    The luck that made a setting win does not carry over to other seeds, so what is returned is an
-    unbiased measure of it. The chosen values are coordinates. An odd seed goes to the second half,
-    and a tie to the first setting.
-
-    Args:
-        results: a sweep's results, with at least 2 seeds.
-        over: the dims to choose along; by default every grid dim, or `setting`.
-        by: "score" or "mean_return" for the highest mean, or "regret" for the lowest mean total
-            regret. Deep trainings have "final_return" and "peak_return" in place of regret.
-            A setting with NaN in the first half never wins.
-    """
-    check_results(results)
-    check_choice("criterion", by, run_totals(results))
-    dims = _dims_to_choose(results, over)
-    seeds = results.sizes.get("seed", 1)
-    if seeds < 2:
-        raise ValueError(
-            f"select_best needs at least 2 seeds, to choose on some and report on others; "
-            f"got {seeds}"
-        )
-    check_distinct_seeds("results", results)
-    first, second = np.split(np.arange(seeds), [seeds // 2])
-    tuning = results.isel(seed=first)
-    chosen = results.isel(_winners(tuning, dims, by) if dims else {}).isel(seed=second)
-    record = {"over": dims, "by": by, "seeds": tuning["seed"].values.tolist()}
-    kept = [dim for dim in run_dims(results) if dim in chosen.dims]
-    return chosen.transpose(*kept, ...).assign_attrs(selection=json.dumps(record))
-
-
-def _dims_to_choose(results: xr.Dataset, over: str | Iterable[str] | None) -> list[str]:
+def _dims_to_select(results: xr.Dataset, over: str | Iterable[str] | None) -> list[str]:
     available = grid_dims(results)
     if over is None:
         return available
@@ -157,26 +155,27 @@ def _dims_to_choose(results: xr.Dataset, over: str | Iterable[str] | None) -> li
     return [dim for dim in available if dim in named]
 
 
-def _winners(tuning: xr.Dataset, dims: list[str], by: str) -> dict[Hashable, xr.Variable]:
+def _best_positions(tuning: xr.Dataset, dims: list[str], by: str) -> dict[Hashable, xr.Variable]:
     """The best position along each of `dims`, for every point of the other dims."""
     mean = run_totals(tuning)[by].mean("seed", skipna=False)
-    hopeless = mean.isnull().all(dims)
-    for label, is_hopeless in each_point(hopeless, list(hopeless.dims)):
-        if is_hopeless:
+    all_nan = mean.isnull().all(dims)
+    for label, is_all_nan in each_point(all_nan, list(all_nan.dims)):
+        if is_all_nan:
             where = f" for {label}" if label else ""
-            raise ValueError(f"every setting's {by} is NaN{where}: {_cause_of_nan(tuning, by)}")
+            cause = _cause_of_nan(tuning, by)
+            raise ValueError(f"every configuration's {by} is NaN{where}: {cause}")
     positions = (-mean if by == "regret" else mean).argmax(dims)
     assert isinstance(positions, dict)
     return {dim: position.variable for dim, position in positions.items()}
 
 
 def _cause_of_nan(tuning: xr.Dataset, by: str) -> str:
-    other = f'Try by="{"regret" if "regret" in tuning else "final_return"}"'
+    advice = f'Try by="{"regret" if "regret" in tuning else "final_return"}"'
     causes = {
-        "score": "an epoch ended no episode, or the best return is not above the uniform "
-        f"policy's. {other}",
-        "mean_return": f"an epoch ended no episode. {other}",
+        "score": "no episode ended in some epoch, or the best return is not above the uniform "
+        f"policy's. {advice}",
+        "mean_return": f"no episode ended in some epoch. {advice}",
     }
     if by == "score" and tuning["best_return"].isnull().any():
-        return f"the best return is unknown. {other}"
+        return f"the best return is unknown. {advice}"
     return causes.get(by, "each has a run whose values became NaN")

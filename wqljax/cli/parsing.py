@@ -1,20 +1,22 @@
-"""Read the NAME=VALUE words of --set and --grid."""
+"""Read the hyperparameters of --set and --grid, and the deep agents that --agent names."""
 
 import argparse
 import contextlib
 import re
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from wqljax.deep.agents.base import DeepAgent
-from wqljax.deep.agents.regularizer import PriorPull
-from wqljax.deep.presets import pick_agents
+from wqljax.checks import check_choice
 from wqljax.experiments.grid import settings_of, with_settings
+
+if TYPE_CHECKING:
+    from wqljax.deep.agents.base import DeepAgent
 
 _KEYWORDS = {"none": None, "true": True, "false": False}
 
 
 def parse_grid(words: list[str], flag: str = "--grid") -> dict[str, list[Any]]:
+    """Read NAME=V,V words as {name: values}. `flag` is the name to use in error messages."""
     axes = {}
     for word in words:
         name, equals, values = word.partition("=")
@@ -28,6 +30,7 @@ def parse_grid(words: list[str], flag: str = "--grid") -> dict[str, list[Any]]:
 
 
 def parse_settings(words: list[str]) -> dict[str, Any]:
+    """Read the NAME=V words of --set as {name: value}."""
     axes = parse_grid(words, "--set")
     for name, values in axes.items():
         if len(values) != 1:
@@ -38,7 +41,11 @@ def parse_settings(words: list[str]) -> dict[str, Any]:
 def split_settings(
     settings: dict[str, Any], grid: dict[str, Any], agents: dict[str, Any], known: Collection[str]
 ) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-    """Those for every agent, and those written AGENT.NAME. One that an agent lacks is refused."""
+    """Split --set into the hyperparameters of every agent, and each agent's own (AGENT.NAME).
+
+    A hyperparameter that is given to every agent is refused if only some of them have it. `known`
+    holds the names of all the built-in agents.
+    """
     shared, own = dict(settings), {name: dict[str, Any]() for name in agents}
     for name in agents:
         prefix = f"{name.replace('-', '_')}."
@@ -47,19 +54,60 @@ def split_settings(
         for path in grid:
             if path.lower().startswith(prefix.lower()):
                 raise ValueError(f"--grid {path}: a grid is for every agent, so run {name} alone")
-        for setting in (shared | own[name]).keys() & grid.keys():
-            raise ValueError(f"{setting!r} is in both --set and --grid")
+        for path in (shared | own[name]).keys() & grid.keys():
+            raise ValueError(f"{path!r} is in both --set and --grid")
 
     for path in shared | grid:
-        setting = path.partition(".")[0]
-        owners = [name for name, agent in agents.items() if setting in settings_of(agent)]
-        if not owners and "." in path and setting.lower() in known:
-            raise ValueError(f"{path} is for {setting}, which --agent does not name")
+        field = path.partition(".")[0]
+        owners = [name for name, agent in agents.items() if field in settings_of(agent)]
+        if not owners and "." in path and field.lower() in known:
+            raise ValueError(f"{path} is for {field}, which --agent does not name")
         if 0 < len(owners) < len(agents):
             others = ", ".join(name for name in agents if name not in owners)
             way = f"run {owners[0]} alone" if path in grid else f"write {owners[0]}.{path}=VALUE"
-            raise ValueError(f"{setting!r} is a setting of {owners[0]}, not of {others}; {way}")
+            raise ValueError(
+                f"{field!r} is a hyperparameter of {owners[0]}, not of {others}; {way}"
+            )
     return shared, own
+
+
+def agents_and_grid(
+    options: argparse.Namespace, available: dict[str, "DeepAgent"]
+) -> tuple[dict[str, "DeepAgent"], dict[str, list[Any]]]:
+    """The deep agents that --agent names, with --set applied, and the grid of --grid."""
+    # Imported here so that `run` and `solve`, which use this module too, load no Flax.
+    from wqljax.deep.agents.regularizer import PriorPull
+
+    names = [name.lower() for name in options.agent] or ["pdqn"]
+    if len(set(names)) < len(names):
+        raise ValueError("--agent names the same agent twice")
+    grid = {
+        name: list(map(_parse_layers, values)) for name, values in parse_grid(options.grid).items()
+    }
+    settings = {name: _parse_layers(value) for name, value in parse_settings(options.set).items()}
+    for name in names:
+        check_choice("agent", name, available)
+    agents = {name: available[name] for name in names}
+    shared, own = split_settings(settings, grid, agents, available)
+    for name, agent in agents.items():
+        changes = shared | own[name]
+        # Setting regularizer.weight turns prior regularisation on, if the preset has none.
+        tunes_regularizer = any(path.startswith("regularizer.") for path in changes | grid)
+        if tunes_regularizer and getattr(agent, "regularizer", True) is None:
+            changes = {"regularizer": PriorPull()} | changes
+        agents[name] = with_settings(agent, changes)
+    return agents, grid
+
+
+def given(options: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    """The values of the flags in `names` that the user gave."""
+    return {name: vars(options)[name] for name in names if vars(options)[name] is not None}
+
+
+def refuse(options: argparse.Namespace, names: Iterable[str], reason: str) -> None:
+    """Raise an error if the user gave any of the flags in `names`."""
+    for name in given(options, names):
+        raise ValueError(f"--{name.replace('_', '-')} {reason}")
 
 
 def _parse_value(text: str) -> Any:
@@ -69,39 +117,7 @@ def _parse_value(text: str) -> Any:
     return _KEYWORDS.get(text.lower(), text)
 
 
-# MERGED: What the flags of `wqljax train` mean on gymnax and on Atari alike.
-
-
-def agents_and_grid(
-    options: argparse.Namespace, on_offer: dict[str, DeepAgent]
-) -> tuple[dict[str, DeepAgent], dict[str, list[Any]]]:
-    """What --agent, --set and --grid ask for."""
-    names = [name.lower() for name in options.agent] or ["pdqn"]
-    if len(set(names)) < len(names):
-        raise ValueError("--agent names the same agent twice")
-    grid = {name: list(map(_layers, values)) for name, values in parse_grid(options.grid).items()}
-    settings = {name: _layers(value) for name, value in parse_settings(options.set).items()}
-    agents = pick_agents(on_offer, names)
-    shared, own = split_settings(settings, grid, agents, on_offer)
-    for name, agent in agents.items():
-        changes = shared | own[name]
-        tunes_pull = any(path.startswith("regularizer.") for path in changes | grid)
-        if tunes_pull and getattr(agent, "regularizer", True) is None:
-            changes = {"regularizer": PriorPull()} | changes
-        agents[name] = with_settings(agent, changes)
-    return agents, grid
-
-
-def given(options: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
-    return {name: vars(options)[name] for name in names if vars(options)[name] is not None}
-
-
-def refuse(options: argparse.Namespace, names: Iterable[str], reason: str) -> None:
-    for name in given(options, names):
-        raise ValueError(f"--{name.replace('_', '-')} {reason}")
-
-
-def _layers(value: Any) -> Any:
-    """64x64 is two layers' sizes, since a comma would part two values."""
+def _parse_layers(value: Any) -> Any:
+    """Read 64x64 as the layer sizes (64, 64). A comma would separate two values of a grid."""
     is_sizes = isinstance(value, str) and re.fullmatch(r"\d+(x\d+)+", value)
     return tuple(map(int, value.split("x"))) if is_sizes else value

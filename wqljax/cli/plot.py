@@ -1,4 +1,4 @@
-"""`wqljax plot`."""
+"""`wqljax plot`: plot stored results, and print their scores."""
 
 import argparse
 from collections.abc import Collection
@@ -30,7 +30,7 @@ _FLAGS_BY_KIND = {
 
 
 def execute(options: argparse.Namespace) -> None:
-    choices = _choices(options)
+    arguments = _plot_arguments(options)
     loaded = {folder: _load(folder) for folder in options.folders}
     for folder, results in loaded.items():
         _check_recorded(folder, results, options)
@@ -49,23 +49,47 @@ def execute(options: argparse.Namespace) -> None:
 
     note = ""
     if options.kind == "curves":
-        note = draw(loaded, picture, **choices)
+        note = draw(loaded, picture, **arguments)
     else:
         (only,) = loaded.values()
         if options.kind == "heatmap" and only["best_return"].isnull().all():
-            choices.setdefault(
+            arguments.setdefault(
                 "variable", "final_return" if "greedy_return" in only else "mean_return"
             )
-        if "state" in choices:
-            choices["state"] = state_meant(options.state, _tracked_names(only))
+        if "state" in arguments:
+            arguments["state"] = state_meant(options.state, _tracked_names(only))
         plot: Any = plot_heatmap if options.kind == "heatmap" else plot_posteriors
         with printing_warnings():
-            plot(only, picture, **choices)
+            plot(only, picture, **arguments)
     for folder, results in loaded.items():
         print(f"{folder}\n")
         print_scores(results)
         print()
     print(f"Plot: {picture}{note}")
+
+
+def picture_beside(file: Path, kind: str) -> Path:
+    """The plot's path beside a results file: KIND.png for results.nc, or else STEM-KIND.png."""
+    return file.with_name(f"{kind}.png" if file.name == FILE_NAME else f"{file.stem}-{kind}.png")
+
+
+def draw(loaded: dict[str, xr.Dataset], picture: Path, **arguments: Any) -> str:
+    """Save the learning curves. If there are too many, draw the best and return a note of that."""
+    if "variable" not in arguments:
+        arguments["variable"] = _default_variable(loaded.values())
+    total = sum(_total_regrets(results).size for results in loaded.values())
+    note = ""
+    if total > MOST_CURVES:
+        each = max(1, _BEST_SHOWN // len(loaded))
+        loaded = {folder: _lowest_regret(results, each) for folder, results in loaded.items()}
+        shown = sum(_total_regrets(results).size for results in loaded.values())
+        within = " in each result" if len(loaded) > 1 else ""
+        best = "highest return" if any(map(is_training, loaded.values())) else "lowest regret"
+        note = f" (the {shown} of {total} configurations with the {best}{within})"
+    only = next(iter(loaded.values()))
+    with printing_warnings():
+        plot_curves(only if len(loaded) == 1 else loaded, picture, **arguments)
+    return note
 
 
 def _load(path: str) -> xr.Dataset:
@@ -77,8 +101,8 @@ def _tracked_names(results: xr.Dataset) -> list[str]:
     return [label for label in np.unique(labels).tolist() if isinstance(label, str)]
 
 
-def _choices(options: argparse.Namespace) -> dict[str, Any]:
-    """The flags that were given, as the plot's arguments."""
+def _plot_arguments(options: argparse.Namespace) -> dict[str, Any]:
+    """The flags that the user gave, as keyword arguments of the plotting function."""
     check_choice("plot kind", options.kind, _FLAGS_BY_KIND)
     if options.kind != "curves" and len(set(options.folders)) > 1:
         raise ValueError(f"--kind {options.kind} draws one folder at a time")
@@ -90,7 +114,7 @@ def _choices(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _check_recorded(folder: str, results: xr.Dataset, options: argparse.Namespace) -> None:
-    """The plots check this too, but name the fix in Python's terms."""
+    """Refuse results that lack what the plot needs. Unlike the plot's own check, name the flag."""
     wanted = "tracked_mean" if options.kind == "posteriors" else options.variable
     if wanted in _RECORDED_BY and wanted not in results and not is_training(results):
         raise ValueError(f"{folder} has no {wanted}: run it with {_RECORDED_BY[wanted]}")
@@ -113,32 +137,8 @@ def _default_variable(all_results: Collection[xr.Dataset]) -> str:
     return "loss" if any(map(is_training, all_results)) else "regret"
 
 
-def picture_beside(file: Path, kind: str) -> Path:
-    """Named after the file, unless that is the folder's own results.nc."""
-    return file.with_name(f"{kind}.png" if file.name == FILE_NAME else f"{file.stem}-{kind}.png")
-
-
-def draw(loaded: dict[str, xr.Dataset], picture: Path, **choices: Any) -> str:
-    """Save the curves, or the best of them if there are too many. Returns a note that says so."""
-    if "variable" not in choices:
-        choices["variable"] = _default_variable(loaded.values())
-    total = sum(_total_regrets(results).size for results in loaded.values())
-    note = ""
-    if total > MOST_CURVES:
-        each = max(1, _BEST_SHOWN // len(loaded))
-        loaded = {folder: _lowest_regret(results, each) for folder, results in loaded.items()}
-        shown = sum(_total_regrets(results).size for results in loaded.values())
-        within = " in each result" if len(loaded) > 1 else ""
-        best = "highest return" if any(map(is_training, loaded.values())) else "lowest regret"
-        note = f" (the {shown} of {total} settings with the {best}{within})"
-    only = next(iter(loaded.values()))
-    with printing_warnings():
-        plot_curves(only if len(loaded) == 1 else loaded, picture, **choices)
-    return note
-
-
 def _total_regrets(results: xr.Dataset) -> xr.DataArray:
-    """Per agent and setting. A deep training has none, and its lost return ranks the same way."""
+    """The total regret of each agent and configuration. For a deep training, minus the return."""
     regret = (
         results["regret"]
         if "regret" in results

@@ -1,4 +1,4 @@
-"""`wqljax solve`."""
+"""`wqljax solve`: print a task's exact optimal values and policy."""
 
 import argparse
 import math
@@ -22,14 +22,14 @@ def execute(options: argparse.Namespace) -> None:
     if options.out is not None:
         check_policy_file(options.out)
     solution = solve(mdp)
-    # Before printing, which fails if the reader has left.
+    # Export first, because printing fails if the output is a pipe that was closed.
     file = None if options.out is None else export_policy(mdp, solution, options.out)
     print(
         f"{plain(mdp.name)}: {sizes(mdp)}",
         *([] if paper else notable_states(mdp, in_full=options.all_states)),
         f"v*(start)       {solution.start_value:,.6f}",
-        f"best return     {_return(solution.episode_return)}",
-        f"uniform return  {_return(uniform_return(mdp))}\n",
+        f"best return     {_format_return(solution.episode_return)}",
+        f"uniform return  {_format_return(uniform_return(mdp))}\n",
         sep="\n",
     )
     states = range(mdp.num_states)[: None if options.all_states else _STATES_SHOWN]
@@ -42,7 +42,7 @@ def execute(options: argparse.Namespace) -> None:
         print(f"\nPolicy: {plain(str(file))}")
 
 
-def _return(value: float) -> str:
+def _format_return(value: float) -> str:
     return "n/a: an episode may never end" if math.isnan(value) else f"{value:,.6f}"
 
 

@@ -25,11 +25,23 @@ def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 
 def print_scores(results: xr.Dataset) -> None:
+    """Print a row for each agent, task and configuration, and explain any missing values."""
     (_print_training if is_training(results) else _print_sweep)(results)
 
 
+def with_margin(value: float, margin: float = math.nan, decimals: int | None = None) -> str:
+    """Format "value ± margin". A NaN value is "n/a", and a NaN margin is left out."""
+    if math.isnan(value):
+        return "n/a"
+    if decimals is None:
+        # Five significant digits, and never an exponent.
+        decimals = max(0, 4 - math.floor(math.log10(abs(value)))) if 0 < abs(value) < 1e5 else 0
+    shown = f"{value:,.{decimals}f}"
+    return shown if math.isnan(margin) else f"{shown} ± {margin:,.{decimals}f}"
+
+
 def _print_training(results: xr.Dataset) -> None:
-    results, unfinished = _so_far(results)
+    results, unfinished = _finished_epochs(results)
     summary = summarize(results)
     titles = {"score": "score"} if summary["best_return"].notna().any() else {}
     titles |= {"mean_return": "mean return"}
@@ -41,9 +53,9 @@ def _print_training(results: xr.Dataset) -> None:
         rows.append([label or recorded_name(results, "agent"), *cells])
     print_table(["agent", *titles.values()], rows)
 
-    method = _method(int(summary["seeds"].iloc[0]))
+    intervals = _interval_note(int(summary["seeds"].iloc[0]))
     scale = " Score: 0 is the uniform policy, 1 the best return." * ("score" in titles)
-    print(f"\n{method}. Mean return is over all of training.{scale}")
+    print(f"\n{intervals}. Mean return is over all of training.{scale}")
     if unfinished:
         print(unfinished)
     if results["nan_step"].any():
@@ -51,21 +63,6 @@ def _print_training(results: xr.Dataset) -> None:
     elif summary["mean_return"].isna().any() and not unfinished:
         advice = "" if "greedy_return" in results else " Lengthen the epochs."
         print(f"n/a: some epoch ended no training episode.{advice}")
-
-
-def _so_far(results: xr.Dataset) -> tuple[xr.Dataset, str]:
-    """The epochs of the run that is furthest on, and a line to say so if any run is unfinished."""
-    is_done = results["spread"].notnull() | (results["nan_step"] > 0)
-    if "frame" not in results.coords or "epoch" not in results.dims or is_done.all():
-        return results, ""
-    done = results["spread"].count("epoch")
-    epochs, behind = max(1, int(done.max())), bool((done < done.max()).any())
-    line = f"Unfinished: {epochs:,} of {results.sizes['epoch']:,} epochs so far."
-    return results.isel(epoch=slice(epochs)), line + " n/a: a run is not that far yet." * behind
-
-
-def _method(seeds: int) -> str:
-    return f"± is the 95% interval over {seeds:,} seeds" if seeds > 1 else "One seed: no interval"
 
 
 def _print_sweep(results: xr.Dataset) -> None:
@@ -88,8 +85,8 @@ def _print_sweep(results: xr.Dataset) -> None:
             cells.append(with_margin(mean, high - mean))
     print_table(headers, rows)
 
-    method = _method(int(summary["seeds"].iloc[0]))
-    print(f"\n{method}. Score: 0 is the uniform policy, 1 the exact optimum.")
+    intervals = _interval_note(int(summary["seeds"].iloc[0]))
+    print(f"\n{intervals}. Score: 0 is the uniform policy, 1 the exact optimum.")
     if summary["regret"].isna().any():
         print("n/a regret: a run's values became NaN.")
     summary = summary[summary["regret"].notna()]
@@ -101,11 +98,16 @@ def _print_sweep(results: xr.Dataset) -> None:
         print("n/a: the optimal policy's return is not above the uniform policy's.")
 
 
-def with_margin(value: float, margin: float = math.nan, decimals: int | None = None) -> str:
-    if math.isnan(value):
-        return "n/a"
-    if decimals is None:
-        # Five significant digits, and never an exponent.
-        decimals = max(0, 4 - math.floor(math.log10(abs(value)))) if 0 < abs(value) < 1e5 else 0
-    shown = f"{value:,.{decimals}f}"
-    return shown if math.isnan(margin) else f"{shown} ± {margin:,.{decimals}f}"
+def _finished_epochs(results: xr.Dataset) -> tuple[xr.Dataset, str]:
+    """Drop the epochs that no Atari run has reached. Add a message if any run is unfinished."""
+    is_done = results["spread"].notnull() | (results["nan_step"] > 0)
+    if "frame" not in results.coords or "epoch" not in results.dims or is_done.all():
+        return results, ""
+    done = results["spread"].count("epoch")
+    epochs, behind = max(1, int(done.max())), bool((done < done.max()).any())
+    line = f"Unfinished: {epochs:,} of {results.sizes['epoch']:,} epochs so far."
+    return results.isel(epoch=slice(epochs)), line + " n/a: a run is not that far yet." * behind
+
+
+def _interval_note(seeds: int) -> str:
+    return f"± is the 95% interval over {seeds:,} seeds" if seeds > 1 else "One seed: no interval"

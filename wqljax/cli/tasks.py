@@ -1,4 +1,4 @@
-"""The task that TASK and its flags ask for."""
+"""Build the task that the argument TASK and its flags describe, and summarise it for the user."""
 
 import argparse
 import dataclasses
@@ -23,48 +23,84 @@ from wqljax.mdps.validation import start_probabilities
 
 _BUILT_IN = (*PAPER_TASKS, "deep_sea", "garnet", "grid_world")
 _SUGGESTED = (*_BUILT_IN, "FrozenLake-v1", "CliffWalking-v1", "Taxi-v4")
-_ENDINGS = (".csv", ".tsv", ".npz", ".txt", ".map")
-_SAVING = "From a spreadsheet, save it as CSV UTF-8"
+_EXTENSIONS = (".csv", ".tsv", ".npz", ".txt", ".map")
+_SPREADSHEET_HINT = "From a spreadsheet, save it as CSV UTF-8"
 _FILES = "a .csv or .tsv table, an .npz file, or a .txt or .map text map"
-# Parameters whose lone value is still a list, and those that are text even if they are digits.
-_LISTS, _TEXTS = ("payments", "desc"), ("terminal",)
+# These parameters are lists even with a single value.
+_LISTS = ("payments", "desc")
+# These parameters are text even if they look like numbers.
+_TEXTS = ("terminal",)
+# If the uniform policy's return is this many times |best return| below the best, an agent that
+# pays twice the optimal cost still scores 0.9.
+_FAR_BELOW = 10
 
 
 def find_task(options: argparse.Namespace) -> tuple[FiniteMDP, PaperTask | None]:
-    """The task, and the paper's settings if it is one of the paper's in all but its discount."""
-    word, parameters = options.task, _parameters(options.param)
+    """The task, and its `PaperTask` if it is one of the paper's with at most another discount."""
+    word, parameters = options.task, _parse_parameters(options.param)
     if options.layout is not None and Path(word).suffix.lower() != ".npz":
         raise ValueError("--layout is for .npz files")
     key = word.lower().replace("-", "_")
     if key in _BUILT_IN:
-        mdp = _built(key, parameters)
-    elif Path(word).suffix.lower() in _ENDINGS:
-        mdp = _read(Path(word).expanduser(), parameters, options)
+        mdp = _built_in_task(key, parameters)
+    elif Path(word).suffix.lower() in _EXTENSIONS:
+        mdp = _read_task(Path(word).expanduser(), parameters, options)
     elif Path(word).is_file():
-        raise ValueError(f"cannot read {word}: a task's file is {_FILES}. {_SAVING}")
+        raise ValueError(f"cannot read {word}: a task's file is {_FILES}. {_SPREADSHEET_HINT}")
     elif ":" in word or re.search(r"-v\d+$", word, re.I):
-        mdp = _made(word, parameters)
+        mdp = _gymnasium_task(word, parameters)
     else:
         raise ValueError(f"{unknown_name('task', word, _SUGGESTED)}; or give {_FILES}")
-    mdp = _changed(mdp, options)
+    mdp = _apply_flags(mdp, options)
 
     paper = PAPER_TASKS.get(key)
     if paper is not None and _is_same(mdp, paper.build()):
         return mdp, paper
-    # So that variants of one task have their own panels in a plot.
-    said = [given for given in options.param if len(given) <= 30]
-    return mdp.replace(name=" ".join([mdp.name, *said])), None
+    # The parameters join the name, so that a plot tells the variants of a task apart.
+    short = [given for given in options.param if len(given) <= 30]
+    return mdp.replace(name=" ".join([mdp.name, *short])), None
 
 
 def find_state(mdp: FiniteMDP, word: str, role: str) -> int:
+    """The number of the state that `word` names. Errors call it `role`, such as "start state"."""
     state = state_meant(word, mdp.state_names or ())
     if isinstance(state, str):
         return mdp._names.state_number(state, role)
     return check_count(f"a {role}", state, 0, mdp.num_states - 1)
 
 
-def _parameters(words: list[str]) -> dict[str, Any]:
-    """NAME=V,V is a list, and NAME.KEY=V an entry of a dict."""
+def sizes(mdp: FiniteMDP) -> str:
+    horizon = "no horizon" if mdp.horizon is None else f"horizon {mdp.horizon}"
+    return f"{mdp.num_states} states, {mdp.num_actions} actions, discount {mdp.discount}, {horizon}"
+
+
+def notable_states(mdp: FiniteMDP, *, in_full: bool = False) -> list[str]:
+    """Lines that list the start, terminal and unreachable states; without names, the start only."""
+    if mdp.state_names is None:
+        first, *others = np.flatnonzero(mdp.initial)
+        return [f"Start: one of {len(others) + 1:,} states" if others else f"Start: {first}"]
+    lines = []
+    for kind, names in landmarks(mdp).items():
+        listed = ", ".join(names if in_full else first_few(names))
+        lines.append(plain(f"{kind.replace('_', ' ').capitalize()}: {listed}"))
+    return lines
+
+
+def crowded_scores(mdp: FiniteMDP) -> list[str]:
+    """A warning line, if the uniform policy does so badly that any agent would score near 1."""
+    if mdp.horizon is not None or not (uniform := uniform_return(mdp)) < 0:
+        return []
+    best = solve(mdp).episode_return
+    if not best - uniform > _FAR_BELOW * abs(best):
+        return []
+    return [
+        f"Warning: with no horizon the uniform policy's return is {uniform:,.6g} and the best "
+        f"{best:,.6g}, so even a poor agent scores near 1. Give --horizon, or compare by regret"
+    ]
+
+
+def _parse_parameters(words: list[str]) -> dict[str, Any]:
+    """Read --param. NAME=V,V is a list, and NAME.KEY=V is an entry of a dict."""
     parameters: dict[str, Any] = {}
     for path, values in parse_grid(words, "--param").items():
         name, dot, key = path.partition(".")
@@ -79,7 +115,7 @@ def _parameters(words: list[str]) -> dict[str, Any]:
     return parameters
 
 
-def _built(name: str, parameters: dict[str, Any]) -> FiniteMDP:
+def _built_in_task(name: str, parameters: dict[str, Any]) -> FiniteMDP:
     if name == "grid_world" and "rows" not in parameters:
         raise ValueError("grid_world needs a map: give its file, such as maze.txt, as the task")
     build = getattr(mdps, name)
@@ -88,6 +124,7 @@ def _built(name: str, parameters: dict[str, Any]) -> FiniteMDP:
 
 
 def _check_parameters(build: Callable[..., Any], parameters: dict[str, Any], taken: str) -> None:
+    """Refuse a parameter that `build` lacks, or the one named `taken`, which the caller gives."""
     known = [
         x for x in inspect.signature(build).parameters if x not in ("discount", "horizon", taken)
     ]
@@ -96,14 +133,14 @@ def _check_parameters(build: Callable[..., Any], parameters: dict[str, Any], tak
     check_flags(build, parameters)
 
 
-def _read(file: Path, parameters: dict[str, Any], options: argparse.Namespace) -> FiniteMDP:
+def _read_task(file: Path, parameters: dict[str, Any], options: argparse.Namespace) -> FiniteMDP:
     if not file.exists():
         raise FileNotFoundError(f"there is no file {file}")
-    ending = file.suffix.lower()
-    if ending in (".txt", ".map"):
+    extension = file.suffix.lower()
+    if extension in (".txt", ".map"):
         try:
             text = read_text(file, "UTF-8")
-            # A spreadsheet saves a table with tabs as .txt.
+            # A .txt file may also be a spreadsheet's tab-separated table, with an action column.
             if "action" not in text[:10_000].lower():
                 _check_parameters(mdps.grid_world, parameters, "rows")
                 return mdps.grid_world(text, **parameters).replace(name=file.stem)
@@ -111,32 +148,32 @@ def _read(file: Path, parameters: dict[str, Any], options: argparse.Namespace) -
             raise ValueError(f"{file}: {error}") from None
     if parameters:
         raise ValueError(f"--param is for built-in tasks, Gymnasium ids and maps, not for {file}")
-    if ending != ".npz":
+    if extension != ".npz":
         return FiniteMDP.from_csv(file)
     try:
-        # The file's own discount may be one that is refused, such as 1.
+        # Pass --discount now, because the file's own discount may be invalid, such as 1.
         return FiniteMDP.from_npz(file, layout=options.layout, discount=options.discount)
     except ValueError as error:
         raise ValueError(re.sub(r"layout='(\w+)'", r"--layout \1", str(error))) from None
 
 
-def _made(env_id: str, parameters: dict[str, Any]) -> FiniteMDP:
+def _gymnasium_task(env_id: str, parameters: dict[str, Any]) -> FiniteMDP:
     if ":" in env_id:
         import_from_here()
     try:
         return FiniteMDP.from_gymnasium(env_id, **parameters)
     except (AssertionError, AttributeError, IndexError, TypeError, ValueError) as error:
-        # Environments do not check their options, and fail on a wrong one in any way.
+        # Environments do not check their options, so a wrong one can raise any of these.
         if not parameters or env_id in str(error):
             raise
         raise ValueError(f"{env_id} failed with this --param: {error!r}") from None
 
 
-def _changed(mdp: FiniteMDP, options: argparse.Namespace) -> FiniteMDP:
+def _apply_flags(mdp: FiniteMDP, options: argparse.Namespace) -> FiniteMDP:
     if options.discount is not None:
         mdp = mdp.replace(discount=options.discount)
     if options.horizon is not None:
-        mdp = mdp.replace(horizon=_horizon(options.horizon))
+        mdp = mdp.replace(horizon=_parse_horizon(options.horizon))
     if options.start is not None:
         start = find_state(mdp, options.start, "start state")
         initial = start_probabilities(start, mdp.num_states, mdp._names)
@@ -144,7 +181,7 @@ def _changed(mdp: FiniteMDP, options: argparse.Namespace) -> FiniteMDP:
     return mdp
 
 
-def _horizon(word: str) -> int | None:
+def _parse_horizon(word: str) -> int | None:
     try:
         return None if word.lower() in ("none", "inf") else count(word)
     except ValueError:
@@ -154,39 +191,3 @@ def _horizon(word: str) -> int | None:
 def _is_same(mdp: FiniteMDP, other: FiniteMDP) -> bool:
     one, two = mdp._describe(), other._describe()
     return all(one[part] == two[part] for part in ("sha256", "horizon"))
-
-
-# MERGED: What a task is, in a few lines.
-
-# With the uniform return this many best returns below, twice the best cost still scores 0.9.
-_FAR_BELOW = 10
-
-
-def sizes(mdp: FiniteMDP) -> str:
-    horizon = "no horizon" if mdp.horizon is None else f"horizon {mdp.horizon}"
-    return f"{mdp.num_states} states, {mdp.num_actions} actions, discount {mdp.discount}, {horizon}"
-
-
-def notable_states(mdp: FiniteMDP, *, in_full: bool = False) -> list[str]:
-    """A line for each kind. Of a task without names, only the start."""
-    if mdp.state_names is None:
-        first, *others = np.flatnonzero(mdp.initial)
-        return [f"Start: one of {len(others) + 1:,} states" if others else f"Start: {first}"]
-    lines = []
-    for kind, names in landmarks(mdp).items():
-        listed = ", ".join(names if in_full else first_few(names))
-        lines.append(plain(f"{kind.replace('_', ' ').capitalize()}: {listed}"))
-    return lines
-
-
-def crowded_scores(mdp: FiniteMDP) -> list[str]:
-    """A line if a random walk with no time limit costs so much that any agent scores 1."""
-    if mdp.horizon is not None or not (uniform := uniform_return(mdp)) < 0:
-        return []
-    best = solve(mdp).episode_return
-    if not best - uniform > _FAR_BELOW * abs(best):
-        return []
-    return [
-        f"Warning: with no horizon the uniform policy's return is {uniform:,.6g} and the best "
-        f"{best:,.6g}, so even a poor agent scores near 1. Give --horizon, or compare by regret"
-    ]

@@ -1,9 +1,9 @@
-"""Words from the command line, and words for the terminal. It imports no JAX."""
+"""Read single command-line arguments, and escape text for the terminal. It imports no JAX."""
 
 import re
 from collections.abc import Sequence
 
-# Control characters, line separators, and those that reverse the direction of what follows.
+# Control characters, line separators, marks that change the text's direction, and surrogates.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -16,13 +16,16 @@ def count(text: str) -> int:
 
 
 def state_meant(word: str, names: Sequence[str]) -> int | str:
-    """The name that `word` spells, in any letter case; else its number; else itself, unknown."""
+    """The state name that `word` matches in any letter case, or else `word` as a state number.
+
+    A word that is neither is returned unchanged, for the caller to refuse.
+    """
     if word in names:
         return word
     alike = [name for name in names if name.casefold() == word.strip().casefold()]
     if len(alike) == 1:
         return alike[0]
-    # Among states that are called 1 to 9, a 0 is a mistake and not the first of them.
+    # If the states are named 1 to 9, then 0 is a mistake and must not select the first state.
     if any(name.isdecimal() for name in names):
         return word
     try:
@@ -32,7 +35,7 @@ def state_meant(word: str, names: Sequence[str]) -> int | str:
 
 
 def plain(text: str) -> str:
-    r"""With what a terminal would act on spelt out.
+    r"""Escape the characters that a terminal would interpret instead of printing.
 
     >>> print(plain("\x1b[31mréd\n"))
     \x1b[31mréd\n

@@ -1,4 +1,4 @@
-"""Figures of results. They never touch pyplot's global state."""
+"""Plots of results. They never touch pyplot's global state."""
 
 from wqljax.analysis.plots.curves import plot_curves
 from wqljax.analysis.plots.figures import MOST_CURVES

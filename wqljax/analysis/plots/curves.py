@@ -27,7 +27,7 @@ _AXIS_TITLES = {
     "average_loss": "average loss",
     "episodes": "episodes per epoch",
     "loss": "loss",
-    "spread": "std of the Q-posteriors",
+    "spread": "posterior standard deviation",
 }
 _BEST = "best return"
 
@@ -35,8 +35,7 @@ _BEST = "best return"
 @dataclasses.dataclass(frozen=True)
 class _Curve:
     label: str
-    # [seed, epoch]
-    values: xr.DataArray
+    values: xr.DataArray  # [seed, epoch]
     best_return: float
 
 
@@ -49,15 +48,17 @@ def plot_curves(
     confidence: float = 0.95,
     ax: Axes | None = None,
 ) -> Figure:
-    """Draw a statistic over seeds and its interval: a panel per task, a line per agent and setting.
+    """Draw learning curves with confidence bands over seeds.
+
+    Each task gets a panel, and each agent and configuration of hyperparameters gets a line.
 
     Args:
         results: a sweep's results, or {label: results} to compare several. A label may have a
             list of results, one for each task.
-        path: where to save the figure; the ending picks PNG, SVG or PDF.
+        path: where to save the figure; the extension picks PNG, SVG or PDF.
         variable: "online_return", "regret", "cumulative_regret" or "episodes"; or, if they were
             recorded, "greedy_return" or "average_loss", which gets log-log axes. Deep trainings
-            have "loss" and "spread" in place of regret.
+            have "loss" and "spread" (the posterior standard deviation) in place of regret.
         statistic: "mean" with Student's t bands, or "iqm" with bootstrap bands.
         confidence: the level of the bands.
         ax: axes of your own to draw on, for results of one task.
@@ -79,12 +80,13 @@ def plot_curves(
         for axes, (title, curves) in zip(all_axes, panels.items(), strict=True):
             bands = [_band(curve.values, statistic, confidence) for curve in curves]
             handles |= _draw_panel(axes, curves, bands, labels, variable)
-            figures.set_title(axes, title, _method(curves, statistic, confidence))
+            figures.set_title(axes, title, _subtitle(curves, statistic, confidence))
         figures.add_legend(all_axes[0], handles, inside=ax is not None)
     return figures.finish(all_axes[0], path)
 
 
 def _panels(labelled: Mapping[str, Any], variable: str) -> dict[str, list[_Curve]]:
+    """The curves of each panel, by its title."""
     if not isinstance(labelled, Mapping):
         kind = type(labelled).__name__
         raise TypeError(f"expected a sweep's Dataset or {{label: Dataset}}, got a {kind}")
@@ -96,7 +98,7 @@ def _panels(labelled: Mapping[str, Any], variable: str) -> dict[str, list[_Curve
                 kind = type(results).__name__
                 raise TypeError(f"{source!r} must have a Dataset or a list of them, got a {kind}")
             for task, curves in _curves_by_task(results, variable, str(source)):
-                # Different tasks may have one name, and must not share a panel.
+                # Different tasks may have the same name, and must not share a panel.
                 identity = (task, str(recorded(results, "tasks").get(task)))
                 seen[identity] += 1
                 title = f"{task} ({number if is_list else source})" if task in panels else task
@@ -144,7 +146,8 @@ def _band(values: xr.DataArray, statistic: str, confidence: float) -> np.ndarray
     return bootstrap(runs, statistic, confidence=confidence).to_dataarray().values
 
 
-def _method(curves: list[_Curve], statistic: str, confidence: float) -> str:
+def _subtitle(curves: list[_Curve], statistic: str, confidence: float) -> str:
+    """The second line of a panel's title, which says what the lines and bands show."""
     seeds = sorted({curve.values.sizes.get("seed", 1) for curve in curves})
     if seeds == [1]:
         return "one seed"
@@ -155,17 +158,18 @@ def _method(curves: list[_Curve], statistic: str, confidence: float) -> str:
 def _draw_panel(
     axes: Axes, curves: list[_Curve], bands: list[np.ndarray], labels: list[str], variable: str
 ) -> dict[str, Any]:
+    """Draw one task's curves, and return their legend handles."""
     handles, axis_title, is_log = {}, _AXIS_TITLES[variable], variable == "average_loss"
-    # Atari's papers count frames.
-    clock = "frame" if all("frame" in curve.values.coords for curve in curves) else "step"
-    all_steps = [curve.values[clock].values for curve in curves]
+    # Papers on Atari count frames, not steps.
+    unit = "frame" if all("frame" in curve.values.coords for curve in curves) else "step"
+    all_steps = [curve.values[unit].values for curve in curves]
     if is_log:
         if any((line <= 0).any() for line, *_ in bands):
             axis_title += " (gaps where ≤ 0)"
         bands = _fit_log_axes(axes, np.concatenate(all_steps), bands)
     else:
         axes.set_xlim(0, 1.02 * max(steps.max() for steps in all_steps))
-    # Bands add up where they overlap, and must not drown the lines.
+    # Bands add up where they overlap, and must not hide the lines.
     opacity = 0.12 if figures.needs_markers(len(curves)) else 0.2
     for curve, steps, (line, low, high) in zip(curves, all_steps, bands, strict=True):
         style = _style(np.log(steps) if is_log else steps, line, curve.label, labels)
@@ -178,12 +182,12 @@ def _draw_panel(
             handles[_BEST] = axes.axhline(best, color="0.25", linewidth=0.8, zorder=1)
     if not any(np.isfinite(line).any() for line, *_ in bands):
         notes = {
-            "online_return": "no epoch ended an episode in every seed: plot regret instead, "
+            "online_return": "no epoch has a finished episode in every seed: plot regret instead, "
             "or a deep agent's greedy_return",
             "average_loss": "no value is above 0, so a log axis can show none",
         }
         figures.add_note(axes, notes.get(variable, "every epoch has NaN in some seed"))
-    figures.style_axes(axes, axis_title, f"{clock}s")
+    figures.style_axes(axes, axis_title, f"{unit}s")
     return handles
 
 
@@ -203,7 +207,7 @@ def _style(
 
 
 def _fit_log_axes(axes: Axes, steps: np.ndarray, bands: list[np.ndarray]) -> list[np.ndarray]:
-    """The bands as log axes can show them: a line has gaps, and a band reaches the floor."""
+    """Set log axes. Where values are ≤ 0, leave a gap in a line and clip a band to the bottom."""
     line, low, high = np.hstack(bands)
     # A low edge close to 0 would stretch the axis over empty decades.
     shown = np.concatenate([line, high, np.maximum(low, line / 2)[line > 0]])

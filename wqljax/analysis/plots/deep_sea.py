@@ -1,4 +1,4 @@
-"""A picture of one run's particles over DeepSea's grid, as they shrink."""
+"""A plot of how one run's Q-posteriors narrow over DeepSea's grid."""
 
 import math
 import os
@@ -39,13 +39,17 @@ def plot_deep_sea(
     seed: int | None = None,
     epochs: list[int] | None = None,
 ) -> Figure:
-    """Draw each cell's spread, and below it the particles along the diagonal, at a few epochs.
+    """Draw the posteriors of a run on DeepSea, in a column for each of a few epochs.
+
+    The top row shows each cell's posterior standard deviation. The bottom row shows the particles
+    along the diagonal, which is the only path to the reward.
 
     Args:
-        results: of one agent and setting, trained with `track_observations=deep_sea_cells(size)`.
-        path: where to save the figure; the ending picks PNG, SVG or PDF.
+        results: the results of one agent and configuration of hyperparameters, trained with
+            `track_observations=deep_sea_cells(size)`.
+        path: where to save the figure; the extension picks PNG, SVG or PDF.
         seed: the run to show; by default the first.
-        epochs: which to show; by default four, closer together at the start.
+        epochs: the epochs to show; by default four, closer together at the start.
     """
     check_results(results)
     cells = results.sizes.get("tracked_state", 0)
@@ -57,22 +61,22 @@ def plot_deep_sea(
     run = select_label(results, "seed", seed)
     others = [dim for dim in run["loss"].dims if dim != "epoch"]
     if several := [f"{dim}=..." for dim in others if run.sizes[dim] > 1]:
-        raise ValueError(f"the picture shows one run; use results.sel({', '.join(several)})")
+        raise ValueError(f"the plot shows one run; use results.sel({', '.join(several)})")
     run = run.squeeze(others)
     if epochs is None:
         places = np.unique(np.geomspace(1, run.sizes["epoch"], 4).round().astype(int) - 1)
         epochs = run["epoch"].values[places].tolist()
     check_count("the number of epochs", len(epochs), 1, _MOST_EPOCHS)
-    moments = [select_label(run, "epoch", epoch) for epoch in epochs]
+    snapshots = [select_label(run, "epoch", epoch) for epoch in epochs]
 
-    widest = np.nanmax([moment["tracked_std"].values for moment in moments], initial=0) or 1
-    colours = ScalarMappable(Normalize(0, widest), "viridis")
+    max_std = np.nanmax([snapshot["tracked_std"].values for snapshot in snapshots], initial=0) or 1
+    colours = ScalarMappable(Normalize(0, max_std), "viridis")
     with figures.plain_text():
-        figure = Figure(figsize=(max(6, 2.8 * len(moments) + 1), 6), layout="constrained")
-        grids, diagonals = figure.subplots(2, len(moments), sharey="row", squeeze=False)
-        for grid, diagonal, moment in zip(grids, diagonals, moments, strict=True):
-            _draw_grid(grid, moment, size, widest)
-            _draw_diagonal(diagonal, moment, size)
+        figure = Figure(figsize=(max(6, 2.8 * len(snapshots) + 1), 6), layout="constrained")
+        grids, diagonals = figure.subplots(2, len(snapshots), sharey="row", squeeze=False)
+        for grid, diagonal, snapshot in zip(grids, diagonals, snapshots, strict=True):
+            _draw_grid(grid, snapshot, size, max_std)
+            _draw_diagonal(diagonal, snapshot, size)
         grids[0].set_ylabel("row")
         diagonals[0].set_ylabel("Q-value")
         figure.colorbar(colours, ax=list(grids), label="std of the less certain action")
@@ -88,25 +92,25 @@ def plot_deep_sea(
     return figures.finish(grids[0], path)
 
 
-def _draw_grid(axes: Axes, moment: xr.Dataset, size: int, widest: float) -> None:
-    spread = np.full((size, size), np.nan)
-    spread[np.tril_indices(size)] = moment["tracked_std"].values.max(-1)
-    axes.imshow(spread, cmap="viridis", vmin=0, vmax=widest)
+def _draw_grid(axes: Axes, snapshot: xr.Dataset, size: int, max_std: float) -> None:
+    stds = np.full((size, size), np.nan)
+    stds[np.tril_indices(size)] = snapshot["tracked_std"].values.max(-1)
+    axes.imshow(stds, cmap="viridis", vmin=0, vmax=max_std)
     axes.plot(size - 1, size - 1, "*", color="white", markeredgecolor="black", markersize=9)
-    axes.set(title=f"after {int(moment['step']) // size:,} episodes", xlabel="column")
+    axes.set(title=f"after {int(snapshot['step']) // size:,} episodes", xlabel="column")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_locator(MaxNLocator(5, integer=True))
 
 
-def _draw_diagonal(axes: Axes, moment: xr.Dataset, size: int) -> None:
-    """The one path to the reward. An agent without particles shows its mean ± 1 std."""
+def _draw_diagonal(axes: Axes, snapshot: xr.Dataset, size: int) -> None:
+    """Draw the particles along the diagonal. For an agent without any, draw the mean ± 1 std."""
     rows = np.arange(size)
-    path = moment.isel(tracked_state=rows * (rows + 3) // 2)
+    path = snapshot.isel(tracked_state=rows * (rows + 3) // 2)
     mean, std = path["tracked_mean"].values, path["tracked_std"].values
     points = mean[..., None] + std[..., None] * [-1, 0, 1]
     if "tracked_particles" in path and path["tracked_particles"].notnull().any():
         points = path["tracked_particles"].values
-    # Each cell has its own action map, so an action's number would say nothing.
+    # Each cell has its own action map, so colour the actions by their means, not their numbers.
     for actions, shift, colour, label in (
         (mean.argmax(-1), 0.15, _BEST, "action of the higher mean"),
         (1 - mean.argmax(-1), -0.15, _OTHER, "the other action"),

@@ -1,4 +1,7 @@
-"""What every figure shares: panels, titles, the legend and saving."""
+"""The parts that all plots share: panels, titles, legends, line styles and saving.
+
+Lines differ in colour, dashes and marker, for colour-blind readers and for greyscale print.
+"""
 
 import contextlib
 import math
@@ -24,16 +27,23 @@ MOST_PANELS = 24
 _LABEL_WIDTH = 70
 _NO_GLYPH = re.compile(r"Glyph (\d+) .*missing from")
 
+# Okabe and Ito's colours, with Tol's wine in place of a yellow that is faint on white.
+_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#882255")
+# Each marker has the size at which it looks as large as the others.
+_MARKERS = {"o": 7, "s": 6.5, "^": 8.5, "D": 6, "v": 8.5, "X": 8.5, "P": 8.5, "*": 11.5}
+_DASHES = ("-", "--", "-.", ":")
+MOST_CURVES = 3 * len(_COLOURS)
+
 
 def plain_text() -> contextlib.AbstractContextManager[None]:
-    """Labels are the user's text: a $ in one must not start a formula."""
+    """Turn formulas off. Labels are the user's text, in which a $ is an ordinary character."""
     return mpl.rc_context({"text.parse_math": False})
 
 
 def titled_panels(
     results: xr.Dataset, array: xr.DataArray, dims: list[Hashable], ax: Axes | None
 ) -> list[tuple[str, xr.DataArray]]:
-    """The title and the slice of `array` at each point of `dims`, if there is room for them."""
+    """The title and the slice of `array` at each point of `dims`. Too many panels are refused."""
     count = math.prod(array.sizes[dim] for dim in dims)
     if not count:
         raise ValueError("there are no results to plot")
@@ -54,9 +64,10 @@ def new_axes(
     inches: tuple[float, float] = (4.6, 3.8),
     row_length: int = 0,
 ) -> list[Axes]:
-    """A new figure's panels, each `inches` wide and high, above room for a legend of `labels`.
+    """The axes of a new figure, with space below them for a legend of `labels`.
 
-    Panels that vary in two ways form a table, if `row_length` says how and it fits on a page.
+    `inches` is the width and height of a panel. If the panels vary along two dims, `row_length` is
+    the size of the second, and each row then has that many panels if they fit on a page.
     """
     is_table = 1 < row_length <= 4 and row_length < panels
     columns = row_length if is_table else min(panels, 2 if panels == 4 else 3)
@@ -75,7 +86,7 @@ def set_title(axes: Axes, subject: str, method: str) -> None:
 
 
 def add_note(axes: Axes, note: str) -> None:
-    """Say why a panel is empty."""
+    """Write a note on a panel, to explain why it is empty."""
     axes.text(0.5, 0.3, textwrap.fill(note, 40), ha="center", transform=axes.transAxes)
 
 
@@ -92,21 +103,63 @@ def add_legend(axes: Axes, handles: dict[str, Any], inside: bool) -> None:
         )
 
 
+def line_style(rank: int) -> dict[str, Any]:
+    """The colour, dashes and marker of line number `rank`."""
+    cycle, place = divmod(rank, len(_COLOURS))
+    marker = list(_MARKERS)[place]
+    return {
+        "color": _COLOURS[place],
+        "linestyle": _DASHES[(place + cycle) % len(_DASHES)],
+        "marker": marker,
+        "markersize": _MARKERS[marker],
+        # A white edge keeps a marker's shape clear on a jagged line.
+        "markeredgecolor": "white",
+        "markeredgewidth": 0.7,
+    }
+
+
+def needs_markers(lines: int) -> bool:
+    return lines > len(_DASHES)
+
+
+def spaced_marks(positions: np.ndarray, rank: int, lines: int, marks: int = 6) -> np.ndarray:
+    """Which points get a marker: a few, evenly spaced, and staggered from line to line."""
+    fractions = (np.arange(marks) + (rank + 0.5) / lines) / marks
+    targets = positions.min() + fractions * np.ptp(positions)
+    return np.isin(np.arange(len(positions)), abs(positions - targets[:, None]).argmin(axis=1))
+
+
+def style_axes(axes: Axes, ylabel: str, xlabel: str = "steps") -> None:
+    """Set the labels, ticks and grid. Call this after setting the scales and limits."""
+    axes.set(xlabel=xlabel, ylabel=ylabel)
+    # Matplotlib's tick labels for a log axis are formulas, which `plain_text` turns off.
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.yaxis.set_major_formatter("{x:,.10g}")
+    if isinstance(axes.xaxis.get_major_locator(), AutoLocator):
+        # Use round ticks only, because labels as long as 12.5k would overlap.
+        axes.locator_params("x", steps=[1, 2, 5, 10])
+    for axis in (axes.xaxis, axes.yaxis):
+        if axis.get_scale() == "log":
+            _set_log_ticks(axis)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+
+
 def finish(axes: Axes, path: str | os.PathLike[str] | None) -> Figure:
-    """The figure that holds `axes`, saved if there is a path."""
+    """Return the figure that holds `axes`, after saving it if there is a path."""
     figure = _figure_of(axes)
     if path is not None:
         file = Path(path).expanduser()
         file.parent.mkdir(parents=True, exist_ok=True)
         # Many publishers refuse the Type 3 fonts that are Matplotlib's default.
-        with mpl.rc_context({"pdf.fonttype": 42}), _one_warning_of_missing_letters():
+        with mpl.rc_context({"pdf.fonttype": 42}), _merged_glyph_warnings():
             figure.savefig(file, dpi=150)
     return figure
 
 
 @contextlib.contextmanager
-def _one_warning_of_missing_letters() -> Iterator[None]:
-    """Matplotlib gives one for each letter, and does not say what to do."""
+def _merged_glyph_warnings() -> Iterator[None]:
+    """Replace Matplotlib's warning for each missing glyph by one warning that names the fix."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", _NO_GLYPH.pattern)
         yield
@@ -133,58 +186,6 @@ def _figure_of(axes: Axes) -> Figure:
 def _legend_columns(inches: float, labels: Sequence[str]) -> int:
     widest = min(_LABEL_WIDTH, max([12, *map(len, labels)]))
     return max(1, int(inches / (0.08 * widest + 0.85)))
-
-
-# MERGED: Lines over steps that colour-blind readers, and readers of greyscale print, can tell apa
-
-# Okabe and Ito's colours, with Tol's wine in place of a yellow that is faint on white.
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#882255")
-# Each with the size at which it looks as large as the others.
-_MARKERS = {"o": 7, "s": 6.5, "^": 8.5, "D": 6, "v": 8.5, "X": 8.5, "P": 8.5, "*": 11.5}
-_DASHES = ("-", "--", "-.", ":")
-MOST_CURVES = 3 * len(_COLOURS)
-
-
-def line_style(rank: int) -> dict[str, Any]:
-    """The colour, dashes and marker of line number `rank`."""
-    lap, place = divmod(rank, len(_COLOURS))
-    marker = list(_MARKERS)[place]
-    return {
-        "color": _COLOURS[place],
-        "linestyle": _DASHES[(place + lap) % len(_DASHES)],
-        "marker": marker,
-        "markersize": _MARKERS[marker],
-        # A rim keeps a marker's shape clear on a jagged line.
-        "markeredgecolor": "white",
-        "markeredgewidth": 0.7,
-    }
-
-
-def needs_markers(lines: int) -> bool:
-    return lines > len(_DASHES)
-
-
-def spaced_marks(positions: np.ndarray, rank: int, lines: int, marks: int = 6) -> np.ndarray:
-    """Which points get a marker: a few, evenly spaced, and staggered from line to line."""
-    fractions = (np.arange(marks) + (rank + 0.5) / lines) / marks
-    targets = positions.min() + fractions * np.ptp(positions)
-    return np.isin(np.arange(len(positions)), abs(positions - targets[:, None]).argmin(axis=1))
-
-
-def style_axes(axes: Axes, ylabel: str, xlabel: str = "steps") -> None:
-    """Label and tidy axes whose scales and limits are set."""
-    axes.set(xlabel=xlabel, ylabel=ylabel)
-    # Matplotlib's own labels for a log axis are formulas, which plain text would spell out.
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    axes.yaxis.set_major_formatter("{x:,.10g}")
-    if isinstance(axes.xaxis.get_major_locator(), AutoLocator):
-        # Labels such as 12.5k would run together.
-        axes.locator_params("x", steps=[1, 2, 5, 10])
-    for axis in (axes.xaxis, axes.yaxis):
-        if axis.get_scale() == "log":
-            _set_log_ticks(axis)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
 
 
 def _set_log_ticks(axis: Axis) -> None:

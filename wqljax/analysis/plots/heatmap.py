@@ -1,4 +1,4 @@
-"""A grid of two settings, as coloured and labelled cells."""
+"""A heatmap of performance over a grid of two hyperparameters."""
 
 import math
 import os
@@ -26,7 +26,7 @@ _SCALE_TITLES = {
     "final_return": "last greedy return",
     "peak_return": "best greedy return",
 }
-# Past this many along an axis, cells are too small to hold their values.
+# With more cells than this along an axis, they are too small to show their values.
 _MOST_LABELLED = 20
 
 
@@ -40,13 +40,15 @@ def plot_heatmap(
     statistic: str = "mean",
     ax: Axes | None = None,
 ) -> Figure:
-    """Draw a statistic over seeds for two grid dims: a panel per agent and task, brighter better.
+    """Draw a statistic over seeds for two grid dims, in a panel for each agent and task.
+
+    A brighter cell is a better one.
 
     Args:
         results: a sweep's results.
-        path: where to save the figure; the ending picks PNG, SVG or PDF.
-        x: the grid dim to lay across; by default the second of the two.
-        y: the grid dim to lay upward; by default the first.
+        path: where to save the figure; the extension picks PNG, SVG or PDF.
+        x: the grid dim for the x-axis; by default the second of the two.
+        y: the grid dim for the y-axis; by default the first.
         variable: "score", "mean_return", or "regret" for the run's total. Deep trainings have
             "final_return" and "peak_return" in place of regret.
         statistic: "mean" or "iqm".
@@ -63,17 +65,17 @@ def plot_heatmap(
     cells = bootstrap(runs, statistic, resamples=1)["estimate"].transpose(..., y, x)
     panels = figures.titled_panels(results, cells, list(cells.dims[:-2]), ax)
     seeds = runs.sizes["seed"]
-    method = f"{'mean' if statistic == 'mean' else 'IQM'} of {seeds} seeds"
+    subtitle = f"{'mean' if statistic == 'mean' else 'IQM'} of {seeds} seeds"
 
     with figures.plain_text():
-        layout: Any = {"inches": _inches(cells), "row_length": cells.sizes.get("task", 0)}
+        layout: Any = {"inches": _panel_size(cells), "row_length": cells.sizes.get("task", 0)}
         all_axes = figures.new_axes(len(panels), **layout) if ax is None else [ax]
         for axes, (title, panel) in zip(all_axes, panels, strict=True):
             # Only scores can be compared from one task to another.
             by_task = variable != "score" and "task" in cells.dims
             on_scale = cells.sel(task=panel["task"].item()) if by_task else cells
             _draw_panel(axes, panel, on_scale, variable)
-            figures.set_title(axes, title, method if seeds > 1 else "one seed")
+            figures.set_title(axes, title, subtitle if seeds > 1 else "one seed")
     return figures.finish(all_axes[0], path)
 
 
@@ -103,11 +105,12 @@ def _choose_dims(results: xr.Dataset, x: str | None, y: str | None) -> tuple[str
 
 
 def _tick_labels(cells: xr.DataArray) -> list[list[str]]:
-    """Those of the rows, then those of the columns."""
+    """The labels of the rows, and the labels of the columns."""
     return [list(map(value_label, cells[dim].values.tolist())) for dim in cells.dims[-2:]]
 
 
-def _inches(cells: xr.DataArray) -> tuple[float, float]:
+def _panel_size(cells: xr.DataArray) -> tuple[float, float]:
+    """The width and height of a panel."""
     rows, columns = _tick_labels(cells)
     width = 0.62 * min(len(columns), _MOST_LABELLED) + 0.08 * max(map(len, rows))
     height = 0.4 * min(len(rows), _MOST_LABELLED) + 0.04 * max(map(len, columns))
@@ -115,7 +118,7 @@ def _inches(cells: xr.DataArray) -> tuple[float, float]:
 
 
 def _draw_panel(axes: Axes, cells: xr.DataArray, on_scale: xr.DataArray, variable: str) -> None:
-    """`on_scale` holds the values of all the panels that share this one's colours."""
+    """Draw `cells`. `on_scale` holds the values of all the panels with the same colour scale."""
     known = on_scale.values[np.isfinite(on_scale.values)]
     colours = mpl.colormaps["viridis_r" if variable == "regret" else "viridis"]
     rows, columns = (np.arange(size + 1) - 0.5 for size in cells.shape)

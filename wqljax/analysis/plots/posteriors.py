@@ -1,4 +1,4 @@
-"""One run's Q-posteriors in one state, narrowing toward the truth."""
+"""A plot of one state's Q-posteriors during one run, against the true values."""
 
 import os
 import textwrap
@@ -27,15 +27,17 @@ def plot_posteriors(
     truth: ArrayLike | None = None,
     ax: Axes | None = None,
 ) -> Figure:
-    """Draw each action's posterior mean ± 1 std against q*: a panel per agent, task and setting.
+    """Draw each action's posterior mean ± 1 std in one state, with its true value q*.
+
+    Each agent, task and configuration of hyperparameters gets a panel.
 
     Args:
         results: the results of a sweep that was given `track_states`.
-        path: where to save the figure; the ending picks PNG, SVG or PDF.
+        path: where to save the figure; the extension picks PNG, SVG or PDF.
         state: one of the tracked states, by number or name; by default the first.
         seed: the run to show; by default the first.
         truth: [S, A] values to draw in place of q*, such as those of a fixed policy.
-        ax: axes of your own to draw on, for results of one agent, task and setting.
+        ax: axes of your own to draw on, for results of one agent, task and configuration.
     """
     check_results(results)
     if "tracked_mean" not in results:
@@ -52,7 +54,7 @@ def plot_posteriors(
     others = [dim for dim in mean.dims if dim not in ("epoch", "action")]
     stacked = parts.to_dataarray("_part").transpose(..., "_part", "action", "epoch")
     panels = figures.titled_panels(results, stacked, others, ax)
-    # What the state does not offer, or only a larger task has, takes no colour.
+    # Leave out illegal actions, and the padding up to a larger task's number of actions.
     drawn = np.flatnonzero(stacked.notnull().any([x for x in stacked.dims if x != "action"]))
     panels = [(title, panel.isel(action=drawn)) for title, panel in panels]
     if len(drawn) > figures.MOST_CURVES:
@@ -70,28 +72,45 @@ def plot_posteriors(
             handles |= _draw_panel(axes, panel, labels)
             shown = "mean ± 1 std" if np.isfinite(panel.values[1]).any() else "point estimates"
             which = f"state {_names(panel, 'tracked_state')[0]}, seed {run['seed'].item()}"
-            method = textwrap.fill(f"{which}: {shown}", 52, break_on_hyphens=False)
-            figures.set_title(axes, title, method)
+            subtitle = textwrap.fill(f"{which}: {shown}", 52, break_on_hyphens=False)
+            figures.set_title(axes, title, subtitle)
         if truth is not None or "tracked_q_star" in results:
             truth_label = "true q*" if truth is None else "true value"
-            # An action may have that very name.
+            # If an action has the same name, a trailing space keeps both in the legend.
             truth_label += " " * (truth_label in handles)
             handles[truth_label] = Line2D([], [], color="0.25", **_TRUTH_STYLE)
         figures.add_legend(all_axes[0], handles, inside=ax is not None)
     return figures.finish(all_axes[0], path)
 
 
+def select_label(results: xr.Dataset, dim: str, label: Any) -> xr.Dataset:
+    """The results at one label of `dim`, by default the first. `dim` may be a scalar already."""
+    name = dim.replace("_", " ")
+    if dim not in results.coords:
+        raise ValueError(f"these results do not say which {name} they hold; select without drop")
+    known = np.atleast_1d(results[dim]).tolist()
+    label = known[0] if label is None else check_count(name, label, 0, 2**32 - 1)
+    if label not in known:
+        raise ValueError(f"these results have no {name} {label}; they have {_listed(known)}")
+    return results.isel({dim: known.index(label)}, missing_dims="ignore")
+
+
 def _select_state(results: xr.Dataset, state: int | str | None) -> xr.Dataset:
-    """The results at a tracked state. It is labelled by name, or by number with names beside."""
+    """The results at one tracked state, which is given by its name or its number.
+
+    The dim's labels are names or numbers, and a second coordinate may hold the other kind.
+    """
     dim = "tracked_state"
     if dim not in results.coords or not {f"{dim}_name", f"{dim}_number"} & set(results.coords):
         return select_label(results, dim, state)
     place = 0
     if state is not None:
         wanted = state if isinstance(state, str) else check_count("tracked state", state, 0)
-        beside = results.coords.get(f"{dim}_{'name' if isinstance(state, str) else 'number'}")
+        other_kind = results.coords.get(f"{dim}_{'name' if isinstance(state, str) else 'number'}")
         rows = [np.atleast_1d(results[dim]).tolist()]
-        rows += [] if beside is None else np.reshape(beside.values, (-1, len(rows[0]))).tolist()
+        rows += (
+            [] if other_kind is None else np.reshape(other_kind.values, (-1, len(rows[0]))).tolist()
+        )
         places = [row.index(wanted) for row in rows if wanted in row]
         if not places:
             listed = _listed(list(map(repr, rows[0])))
@@ -101,7 +120,7 @@ def _select_state(results: xr.Dataset, state: int | str | None) -> xr.Dataset:
 
 
 def _names(panel: xr.DataArray, dim: str) -> list[str]:
-    """What the panel's own task calls the labels of `dim`."""
+    """The names that the panel's task has for the states or actions along `dim`."""
     labels = np.atleast_1d(panel[dim]).tolist()
     names = np.atleast_1d(panel.coords.get(f"{dim}_name", panel[dim])).tolist()
     return [str(label if name == "" else name) for name, label in zip(names, labels, strict=True)]
@@ -122,25 +141,14 @@ def _listed(labels: list[Any]) -> str:
     return ", ".join(map(str, labels if len(labels) <= 10 else [*labels[:9], "…", labels[-1]]))
 
 
-def select_label(results: xr.Dataset, dim: str, label: Any) -> xr.Dataset:
-    """The results at one label of `dim`, which `.sel` may have reduced already."""
-    name = dim.replace("_", " ")
-    if dim not in results.coords:
-        raise ValueError(f"these results do not say which {name} they hold; select without drop")
-    known = np.atleast_1d(results[dim]).tolist()
-    label = known[0] if label is None else check_count(name, label, 0, 2**32 - 1)
-    if label not in known:
-        raise ValueError(f"these results have no {name} {label}; they have {_listed(known)}")
-    return results.isel({dim: known.index(label)}, missing_dims="ignore")
-
-
 def _given_truth(run: xr.Dataset, truth: ArrayLike) -> xr.DataArray:
+    """The row of the user's [S, A] table for the tracked state."""
     if run.sizes.get("task", 1) > 1:
         raise ValueError("truth belongs to one task; use results.sel(task=...)")
     table, state = np.asarray(truth), run.get("tracked_state_number", run["tracked_state"]).item()
     if table.dtype.kind not in "iuf":
         raise TypeError(f"truth must be an [S, A] array of numbers, got a {type(truth).__name__}")
-    # A task that was swept beside a larger one has actions that are only padding.
+    # A task that was swept together with a larger one is padded with extra actions.
     known = run.get("tracked_q_star", run["tracked_mean"]).notnull()
     is_real = known.any([dim for dim in known.dims if dim != "action"]).values
     actions = run.get("action_number", run["action"]).values[is_real]
@@ -162,12 +170,12 @@ def _draw_panel(axes: Axes, panel: xr.DataArray, labels: list[str]) -> dict[str,
     actions = np.flatnonzero(np.isfinite(panel.values).any(axis=(0, 2))).tolist()
     for place, action in enumerate(actions):
         mean, std, truth = panel.values[:, action]
-        # Dashes are kept for the truth, so markers tell the actions apart.
+        # Only true values are dashed, so markers tell the actions apart.
         style: dict[str, Any] = figures.line_style(action) | {"linestyle": "-"}
         colour, spacing = style["color"], (np.log(steps), place, len(actions))
         marked = figures.spaced_marks(*spacing, marks=4)
         (handles[labels[action]],) = axes.plot(steps, mean, markevery=marked, **style)
-        # Every band starts as the same prior, so each is faint and has an edge.
+        # All bands start at the same prior and overlap, so each is faint and has an edge.
         face, edge = (colour, 0.25 / len(actions)), (colour, 0.6)
         axes.fill_between(steps, mean - std, mean + std, fc=face, ec=edge, linewidth=0.5)
         style |= _TRUTH_STYLE | {"markeredgecolor": colour, "markeredgewidth": 1, "zorder": 3}
