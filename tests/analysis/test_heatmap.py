@@ -6,7 +6,7 @@ import wqljax as wq
 from tests.support import made_up_results
 
 DIMS = ("estimator", "delta", "seed", "epoch")
-# [estimator, delta], spread over seeds so that the IQM is the value and the mean is 2 more.
+# [estimator, delta], varied over seeds so that the IQM is the value and the mean is 2 more.
 RETURNS = np.array([[10, 20, 30], [12, np.nan, 26]])[..., None, None] + [[-1], [0], [0], [9]]
 GRID = made_up_results(RETURNS, DIMS, estimator=[r"$\bad{$", "mean"], delta=[0.3, 0.1, 0.2])
 

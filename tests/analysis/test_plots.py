@@ -38,7 +38,7 @@ def test_a_curve_is_the_mean_with_its_t_interval_beside_the_best_return():
     assert "mean of 3 seeds, 95% interval" in axes.get_title()
 
 
-def test_each_task_gets_a_panel_and_each_setting_a_line():
+def test_each_task_gets_a_panel_and_each_configuration_a_line():
     dims, labels = ("task", "delta", "seed", "epoch"), {"task": ["a", "b"], "delta": [0.1, 0.25]}
     returns = np.arange(4).reshape(2, 2, 1, 1) * np.ones((2, 2, 2, 2))
     figure = wq.plot_curves(made_up_results(returns, dims, [0, 0], [8, 9], **labels))
@@ -64,13 +64,13 @@ def test_labels_stay_text(tmp_path):
     results = made_up_results(np.ones((3, 2, 2)), BY_AGENT, agent=labels)
     figure = wq.plot_curves(results.assign_coords(task=r"$5 or \x$"), tmp_path / "a.svg")
     assert legend_of(figure)[:3] == labels
-    # A notebook draws the figure again later, under its own settings.
+    # A notebook draws the figure again later, under its own rcParams.
     figure.savefig(tmp_path / "again.png")
     assert (tmp_path / "again.png").stat().st_size > 0
 
 
 @pytest.mark.parametrize(("name", "start"), [("a.png", b"\x89PNG"), ("new/a.pdf", b"%PDF")])
-def test_the_ending_picks_the_format(name, start, tmp_path):
+def test_the_extension_picks_the_format(name, start, tmp_path):
     wq.plot_curves(made_up_results([[1, 2]]), tmp_path / name)
     assert (tmp_path / name).read_bytes().startswith(start)
 
@@ -124,7 +124,7 @@ def test_different_tasks_of_one_name_get_their_own_panels():
     assert lines == {"chain": 3, "chain (b)": 2}
 
 
-def test_a_list_of_settings_is_labelled_by_its_values():
+def test_a_list_of_configurations_is_labelled_by_its_values():
     results = made_up_results(np.ones((2, 1, 2)), ("setting", "seed", "epoch")).assign_coords(
         delta=("setting", [0.1, np.nan]), estimator=("setting", ["unchanged", "mean"])
     )

@@ -85,7 +85,7 @@ def test_what_cannot_be_drawn_is_refused(results, options, message):
         wq.plot_posteriors(results, **options)
 
 
-def test_actions_that_the_state_does_not_offer_count_toward_no_limit():
-    offered = TRACKED.assign_coords(action=[7, 29]).reindex(action=range(30))
-    (legend,) = wq.plot_posteriors(offered).legends
+def test_illegal_actions_count_toward_no_limit():
+    sparse = TRACKED.assign_coords(action=[7, 29]).reindex(action=range(30))
+    (legend,) = wq.plot_posteriors(sparse).legends
     assert [text.get_text() for text in legend.texts] == ["action 7", "action 29", "true q*"]

@@ -32,7 +32,7 @@ def test_it_chooses_on_the_first_half_and_holds_the_rest():
 
 
 @pytest.mark.parametrize("by", ["score", "regret"])
-def test_each_agent_and_task_gets_its_own_setting(full_grid, by):
+def test_each_agent_and_task_gets_its_own_configuration(full_grid, by):
     before = full_grid.copy(deep=True)
     best = wq.select_best(full_grid, by=by)
     assert best.regret.dims == ("agent", "task", "seed", "epoch")
@@ -60,7 +60,7 @@ def test_the_selection_can_be_summarized_plotted_and_stored(full_grid, tmp_path)
     assert wq.load_results(wq.save_results(best, tmp_path)).identical(best)
 
 
-def test_a_list_of_settings_keeps_the_winners_values():
+def test_a_list_of_configurations_keeps_the_winners_values():
     results = made_up_results([[[1], [1]], [[2], [2]]], ("setting", "seed", "epoch"))
     best = wq.select_best(results.assign_coords(delta=("setting", [0.3, 0.4])))
     assert (best.setting, best.delta) == (1, 0.4)
@@ -70,11 +70,11 @@ def test_results_with_no_grid_lose_their_first_half():
     assert wq.select_best(made_up_results([[1], [2], [3], [4]])).seed.values.tolist() == [2, 3]
 
 
-def test_a_tie_goes_to_the_first_setting():
+def test_a_tie_goes_to_the_first_configuration():
     assert wq.select_best(by_delta([[1, 1], [1, 9]])).delta == 0.1
 
 
-def test_a_setting_with_nan_never_wins_and_a_later_failure_is_not_hidden():
+def test_a_configuration_with_nan_never_wins_and_a_later_failure_is_not_hidden():
     best = wq.select_best(by_delta([[99, np.nan, 99, 99], [1, 1, np.nan, 1]]))
     assert best.delta == 0.2
     assert wq.summarize(best).score.isna().all()

@@ -12,6 +12,7 @@ import pytest
         ("solve riverswim", "did you mean 'river_swim'?"),
         ("run chain taxi", "unexpected argument 'taxi'"),
         ("run chain --seed 3", "did you mean '--seeds'?"),
+        ("run chain --continuous", "did you mean '--continuing'?"),
         ("run chain --delta 0.3", "goes in --set NAME=VALUE"),
         ("run chain --agent wqll", "did you mean 'wql'?"),
         ("run chain --agent wql wql", "the same agent twice"),

@@ -1,13 +1,13 @@
 """A reader that leaves early, as `head` does."""
 
+import io
 import os
 import subprocess
 import sys
 
-import pytest
-
 import wqljax as wq
 from tests.support import ROOT
+from wqljax.cli.main import main
 
 
 def leave_early(line, folder, lines_read, unbuffered):
@@ -27,9 +27,19 @@ def leave_early(line, folder, lines_read, unbuffered):
     return process.returncode, errors
 
 
-@pytest.mark.parametrize("unbuffered", ["", "1"])
-def test_a_closed_pipe_ends_the_command_without_a_message(unbuffered, tmp_path):
-    assert leave_early("solve chain", tmp_path, 0, unbuffered) == (1, "")
+def test_a_closed_pipe_ends_the_command_without_a_message(tmp_path):
+    assert leave_early("solve chain", tmp_path, lines_read=0, unbuffered="") == (1, "")
+
+
+def test_a_closed_pipe_ends_an_unbuffered_command_without_a_message(capsys, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    # This is the stdout that PYTHONUNBUFFERED gives.
+    with io.TextIOWrapper(io.FileIO(writer, "w"), "utf-8", write_through=True) as stdout:
+        monkeypatch.setattr(sys, "stdout", stdout)
+        status = main(["solve", "chain"])
+        monkeypatch.undo()
+    assert (status, capsys.readouterr().err) == (1, "")
 
 
 def test_a_finished_run_is_saved_though_nobody_reads_the_output(tmp_path):

@@ -1,4 +1,4 @@
-"""TASK in each of its forms, and what `run` takes for one that is not the paper's."""
+"""Each kind of TASK, and the defaults of `run` for a task that is not the paper's."""
 
 import csv
 import json
@@ -53,7 +53,7 @@ def start_value(printed):
         ("taxi --param rows=SG payments=3 --discount 0", 2.7),
     ],
 )
-def test_each_form_of_task_has_its_known_value(task, expected, command, files):
+def test_each_kind_of_task_has_its_known_value(task, expected, command, files):
     assert start_value(command(f"solve {task}")) == pytest.approx(expected, abs=5e-7)
 
 
@@ -150,6 +150,12 @@ def planned(command, monkeypatch):
 
     monkeypatch.setattr(run, "_run", stop)
     return plan_of
+
+
+def test_continuing_is_another_name_for_unbroken(planned):
+    assert (
+        planned("run chain --continuing") == planned("run chain --unbroken") != planned("run chain")
+    )
 
 
 @pytest.mark.parametrize(

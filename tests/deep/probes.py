@@ -10,9 +10,9 @@ import wqljax as wq
 
 # Each cell's rewards for the two actions, its successor, and whether leaving it terminates.
 #   0     one step: the value is the reward
-#   1, 2  two steps: the later reward counts by the discount, for the better action
-#   3, 4  the time limit falls on leaving 4, for 2, which must be bootstrapped from
-#   5, 6  leaving 6 both terminates and meets the time limit, and termination wins
+#   1, 2  two steps: the value of 1 is the discounted reward of the better action in 2
+#   3, 4  the step from 4 to 2 is truncated, so its target must bootstrap from 2
+#   5, 6  the step from 6 is both terminal and truncated, and counts as terminal
 _REWARDS = np.array([[1, -1], [0, 0], [0, 1], [0, 0], [0.5, 0.5], [0, 0], [0.5, 0.5]], np.float32)
 _NEXT = np.array([2, 2, 0, 4, 2, 6, 2])
 _TERMINATES = np.array([1, 0, 1, 0, 0, 0, 1], bool)
@@ -61,7 +61,7 @@ class NumberedProbe(Probe):
 
 
 PROBE = Probe()
-# A table, in effect. It acts at random, so that every pair is learned.
+# A linear network on one-hot cells is a table. Random actions visit every state-action pair.
 TABLE = {
     "torso": wq.deep.MLP(()),
     "epsilon": 1.0,

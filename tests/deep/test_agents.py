@@ -8,11 +8,14 @@ import optax
 import pytest
 
 import wqljax as wq
+from tests.deep.fast_compile import unoptimized  # noqa: F401
+from wqljax.registry import DEEP_AGENTS, Entry
 
 deep = wq.deep
 SPEC = deep.Spec(observation_shape=(2,), num_actions=2, low=0, high=1)
 ZERO = np.zeros(2, np.float32)
 KEYS = jax.random.split(jax.random.key(0), 4_000)
+each_agent = pytest.mark.parametrize("name", DEEP_AGENTS)
 
 
 def with_outputs(agent, outputs):
@@ -29,12 +32,65 @@ def with_outputs(agent, outputs):
     )
 
 
-def linear(kind, **settings):
-    return kind(torso=deep.MLP(()), optimizer="sgd", **settings)
+def linear(kind, **hyperparameters):
+    return kind(torso=deep.MLP(()), optimizer="sgd", **hyperparameters)
 
 
 def share_of_action_1(choose):
     return float(jax.jit(jax.vmap(choose))(KEYS).mean())
+
+
+@each_agent
+def test_contract_the_methods_trace_and_an_update_keeps_the_states_structure(name):
+    batch = deep.Batch(ZERO[None], np.array([0]), np.array([1.0]), ZERO[None], np.array([True]))
+
+    def use(agent, key):
+        state = agent.init(key, SPEC)
+        updated, loss = agent.update(key, state, batch)
+        actions = (
+            agent.act(key, state, ZERO, episode_key=key),
+            agent.greedy_action(key, state, ZERO),
+        )
+        q = agent.posteriors(state, ZERO)
+        return state, updated, loss, actions, (q.mean, q.std)
+
+    # The agent is an argument, so its numeric hyperparameters are traced, as they are in a grid.
+    agent = DEEP_AGENTS[name](torso=deep.MLP(()))
+    state, updated, loss, actions, moments = jax.eval_shape(use, agent, KEYS[0])
+    assert isinstance(agent, deep.DeepAgent)
+    assert updated == state
+    assert (loss.shape, loss.dtype) == ((), np.float32)
+    assert [(action.shape, action.dtype) for action in actions] == [((), np.int32)] * 2
+    assert [moment.shape for moment in moments] == [(SPEC.num_actions,)] * 2
+
+
+@each_agent
+@pytest.mark.parametrize("value", ["many", float("nan"), [1, 2]])
+def test_contract_a_bad_value_of_any_hyperparameter_is_refused_by_name(name, value):
+    for field in dataclasses.fields(DEEP_AGENTS[name]()):
+        with pytest.raises((ValueError, TypeError), match=field.name):
+            DEEP_AGENTS[name](**{field.name: value})
+
+
+def test_contract_every_exported_agent_is_registered():
+    exported = [getattr(deep, name) for name in deep.__all__]
+    agents = {x for x in exported if isinstance(x, type) and issubclass(x, deep.DeepAgent)}
+    assert agents - {deep.DeepAgent} <= {entry.agent_class for entry in DEEP_AGENTS.values()}
+
+
+@pytest.mark.parametrize("env", ["DeepSea", "CartPole", "Breakout-MinAtar", "Catch", "Enduro-v5"])
+def test_a_line_in_the_registry_puts_an_agent_in_each_preset(env, monkeypatch):
+    monkeypatch.setitem(DEEP_AGENTS, "plain", Entry("deep.agents.base:DeepAgent"))
+    monkeypatch.setitem(DEEP_AGENTS, "variant", Entry("deep.agents.pdqn:PDQN", estimator="mean"))
+    is_atari = env == "Enduro-v5"
+    preset = (
+        deep.atari.preset(deep.atari.Game(env, emulator="ale")) if is_atari else deep.preset(env)
+    )
+    agents = preset.agents
+    assert list(agents) == list(DEEP_AGENTS)
+    assert agents["variant"] == dataclasses.replace(agents["pdqn"], estimator="mean")
+    # Double DQN has only the shared hyperparameters, and its own default ε.
+    assert vars(agents["plain"]) | {"epsilon": agents["ddqn"].epsilon} == vars(agents["ddqn"])
 
 
 @pytest.mark.parametrize(
@@ -50,7 +106,7 @@ def test_a_new_network_holds_the_prior(agent, expected):
 
 
 @pytest.mark.parametrize(
-    ("settings", "step", "share"),
+    ("hyperparameters", "step", "share"),
     [
         ({}, 0, 0),
         ({"delta": 0.5}, 0, 1),
@@ -58,8 +114,8 @@ def test_a_new_network_holds_the_prior(agent, expected):
         ({"epsilon": wq.schedules.Linear(start=1, end=0.2, steps=100)}, 50, 0.3),
     ],
 )
-def test_pdqn_explores_by_its_policy(settings, step, share):
-    agent = linear(deep.PDQN, num_particles=2, **settings)
+def test_pdqn_explores_by_its_policy(hyperparameters, step, share):
+    agent = linear(deep.PDQN, num_particles=2, **hyperparameters)
     state = with_outputs(agent, [[8, 0], [4, 6]])
     acted = share_of_action_1(lambda key: agent.act(key, state, ZERO, step=step))
     assert acted == pytest.approx(share, abs=0.03)
@@ -93,10 +149,15 @@ def test_bootstrapped_dqn_follows_one_head_an_episode():
 
 
 @pytest.mark.backend
-def test_an_update_on_paper_with_the_pull_and_the_target_copy():
-    pull = deep.PriorPull(weight=0.5, observations=lambda key, spec, replayed: replayed)
+def test_an_update_by_hand_with_prior_regularization_and_the_target_copy():
+    regularizer = deep.PriorPull(weight=0.5, observations=lambda key, spec, replayed: replayed)
     agent = linear(
-        deep.PDQN, num_particles=2, q_max=4, learning_rate=1, target_period=2, regularizer=pull
+        deep.PDQN,
+        num_particles=2,
+        q_max=4,
+        learning_rate=1,
+        target_period=2,
+        regularizer=regularizer,
     )
     start = with_outputs(agent, [[0, 2], [4, 0]])
     batch = deep.Batch(ZERO[None], np.array([0]), np.array([1.0]), ZERO[None], np.array([True]))
@@ -125,7 +186,7 @@ def test_a_prior_network_is_added_and_never_trained():
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("hyperparameters", "message"),
     [
         ({"q_min": 2}, "above q_max"),
         ({"exploration": "mean"}, "unknown exploration"),
@@ -138,15 +199,15 @@ def test_a_prior_network_is_added_and_never_trained():
         ({"target_period": 2.5}, "whole number"),
     ],
 )
-def test_a_bad_setting_is_named(settings, message):
+def test_a_bad_hyperparameter_is_named(hyperparameters, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        deep.PDQN(**settings)
+        deep.PDQN(**hyperparameters)
 
 
 @pytest.mark.parametrize(
     ("torso", "message"),
     [(deep.MinAtar(), "needs images"), (nn.BatchNorm(False), "keeps 'batch_stats'")],
 )
-def test_a_torso_that_cannot_serve_is_named(torso, message):
+def test_a_torso_that_cannot_be_trained_is_named(torso, message):
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(lambda key: deep.PDQN(torso=torso).init(key, SPEC), KEYS[0])

@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+from tests.deep.fast_compile import unoptimized  # noqa: F401
 from wqljax.deep.convolutions import convolve_blocks, convolve_natively, convolve_patches
 
 

@@ -5,6 +5,7 @@ import pytest
 import scipy.stats
 
 import wqljax as wq
+from tests.deep.fast_compile import unoptimized  # noqa: F401
 from wqljax.deep.networks import sort_heads
 
 deep = wq.deep
@@ -36,7 +37,7 @@ def with_gradients(loss, *arguments, **options):
     ],
 )
 @pytest.mark.backend
-def test_particle_loss_on_paper(options, loss, gradient):
+def test_particle_loss_by_hand(options, loss, gradient):
     value, (online, target) = with_gradients(
         deep.particle_dqn_loss, HEADS, 1, 1.0, 0.5, NEXT_HEADS, **options
     )
@@ -57,7 +58,7 @@ WIN = scipy.stats.norm.cdf(-2 / 5)
     ],
 )
 @pytest.mark.backend
-def test_gaussian_loss_on_paper(options, v_next, tolerance):
+def test_gaussian_loss_by_hand(options, v_next, tolerance):
     q, q_next = wq.Gaussian([9.0, 1.0], [9.0, 2.0]), wq.Gaussian([2.0, 4.0], [5.0, 0.0])
     value, (online, target) = with_gradients(
         deep.gaussian_dqn_loss, q, 1, 1.0, 0.5, q_next, **options
@@ -70,7 +71,7 @@ def test_gaussian_loss_on_paper(options, v_next, tolerance):
     assert not np.any([target.mean, target.std])
 
 
-def test_gaussian_huber_loss_on_paper():
+def test_gaussian_huber_loss_by_hand():
     # The errors are -3 in the mean and 0.5 in the std.
     q, q_next = wq.Gaussian([0.0], [1.5]), wq.Gaussian([4.0], [2.0])
     value, (online, _) = with_gradients(deep.gaussian_dqn_loss, q, 0, 1.0, 0.5, q_next, huber=1.0)
@@ -78,13 +79,13 @@ def test_gaussian_huber_loss_on_paper():
 
 
 @pytest.mark.parametrize(
-    ("picker", "discount", "error"),
+    ("next_online", "discount", "error"),
     [([5.0, 3.0], 0.5, 2), ([3.0, 5.0], 0.5, -1), ([3.0, 3.0], 0.5, 0.5), ([3.0, 5.0], 0.0, 3)],
 )
-def test_double_dqn_loss_on_paper(picker, discount, error):
-    q, valuer = jnp.array([4.0, 9.0]), jnp.array([2.0, 8.0])
+def test_double_dqn_loss_by_hand(next_online, discount, error):
+    q, next_target = jnp.array([4.0, 9.0]), jnp.array([2.0, 8.0])
     value, (online, *others) = with_gradients(
-        deep.double_dqn_loss, q, 0, 1.0, discount, valuer, jnp.array(picker)
+        deep.double_dqn_loss, q, 0, 1.0, discount, next_target, jnp.array(next_online)
     )
     assert value == error**2
     assert online.tolist() == [2 * error, 0]
@@ -93,9 +94,9 @@ def test_double_dqn_loss_on_paper(picker, discount, error):
 
 def test_bootstrapped_loss_sums_each_heads_own():
     # Head 0 picks action 1, worth 4, and head 1 picks action 0, worth 0. The errors are 2 and 0.5.
-    picker, heads = jnp.array([[0.0, 1.0], [1.0, 0.0]]), jnp.array([[9.0, 9.0], [5.0, 1.5]])
+    next_online, heads = jnp.array([[0.0, 1.0], [1.0, 0.0]]), jnp.array([[9.0, 9.0], [5.0, 1.5]])
     value, (online, *others) = with_gradients(
-        deep.bootstrapped_dqn_loss, heads, 1, 1.0, 0.5, NEXT_HEADS, picker
+        deep.bootstrapped_dqn_loss, heads, 1, 1.0, 0.5, NEXT_HEADS, next_online
     )
     assert value == 4.25
     assert online.tolist() == [[0, 0], [4, 1]]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import wqljax as wq
+from tests.deep.fast_compile import unoptimized  # noqa: F401
 from wqljax.deep.spec import OneHot
 
 deep = wq.deep
@@ -84,7 +85,7 @@ def test_the_papers_network_starts_glorot_uniform():
 
 
 def test_a_large_layer_learns_and_reaches_its_target_as_a_small_one_does():
-    """Arrays of 2²⁰ numbers take a quicker path."""
+    """Arrays of 2²⁰ numbers take a faster path."""
     size = 2**20
     agent = deep.DoubleDQN(
         torso=deep.MLP(()), optimizer="sgd", learning_rate=0.125, target_period=2

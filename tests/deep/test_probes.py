@@ -1,20 +1,25 @@
+"""Every registered agent must learn the known values of the probe environment."""
+
 import numpy as np
 import pytest
 
 import wqljax as wq
+from tests.deep.fast_compile import unoptimized  # noqa: F401
 from tests.deep.probes import CELLS, PROBE, TABLE, NumberedProbe, true_values
+from wqljax.registry import DEEP_AGENTS
 
 deep = wq.deep
 DISCOUNTS = [0.5, 0.9]
-AGENTS = {
-    "pdqn": deep.PDQN(num_particles=3, **TABLE),
-    "pdqn-posterior": deep.PDQN(
-        num_particles=3, exploration="posterior", estimator="posterior", encoding="binary", **TABLE
-    ),
-    "gdqn": deep.GaussianDQN(estimator="mean", **TABLE),
-    "ddqn": deep.DoubleDQN(**TABLE),
-    "bdqn": deep.BootstrappedDQN(num_heads=3, prior_scale=1, encoding="one_hot", **TABLE),
+# Hyperparameters that make the built-in agents cover the encodings and the estimators.
+VARIED = {
+    "pdqn": {"num_particles": 3},
+    "gdqn": {"estimator": "mean"},
+    "bdqn": {"num_heads": 3, "prior_scale": 1, "encoding": "one_hot"},
 }
+AGENTS = {name: make(**TABLE | VARIED.get(name, {})) for name, make in DEEP_AGENTS.items()}
+AGENTS["pdqn-posterior"] = deep.PDQN(
+    num_particles=3, exploration="posterior", estimator="posterior", encoding="binary", **TABLE
+)
 
 
 @pytest.mark.parametrize("name", AGENTS)
@@ -24,6 +29,7 @@ def test_values_discount_termination_and_truncation(name):
         AGENTS[name],
         env,
         steps=8_000,
+        epoch_steps=4_000,
         grid={"discount": DISCOUNTS},
         num_envs=2 if name == "gdqn" else 1,
         eval_episodes=400,

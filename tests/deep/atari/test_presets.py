@@ -6,14 +6,14 @@ atari = wq.deep.atari
 
 
 @pytest.mark.parametrize(
-    ("game", "frames", "form"),
+    ("game", "frames", "exploration"),
     [
         ("Asterix", 100e6, "posterior"),
         ("Breakout", 40e6, "posterior"),
         ("Enduro", 10e6, "optimistic"),
     ],
 )
-def test_the_paper_preset_has_the_authors_settings(game, frames, form):
+def test_the_paper_preset_has_the_authors_hyperparameters(game, frames, exploration):
     preset = atari.preset(atari.Game(game, emulator="ale"))
     falling, pdqn = wq.schedules.Linear(start=1, end=0.05, steps=10**6), preset.agents["pdqn"]
     for name, agent in preset.agents.items():
@@ -22,10 +22,10 @@ def test_the_paper_preset_has_the_authors_settings(game, frames, form):
         assert (agent.batch_size, agent.steps_per_update) == (32, 4)
         assert (agent.replay_capacity, agent.learning_starts) == (10**6, 50_000)
         assert agent.target_period * agent.steps_per_update == 10_000
-        is_optimistic = form == "optimistic" and name in ("pdqn", "gdqn")
+        is_optimistic = exploration == "optimistic" and name in ("pdqn", "gdqn")
         assert agent.epsilon == (0 if is_optimistic else falling)
     assert (pdqn.q_min, pdqn.q_max, pdqn.num_particles, pdqn.regularizer) == (0, 100, 10, None)
-    assert (pdqn.exploration, preset.agents["bdqn"].num_heads) == (form, 10)
+    assert (pdqn.exploration, preset.agents["bdqn"].num_heads) == (exploration, 10)
     plan = atari.plan.plan_training(pdqn, preset.game, **preset.options)
     assert (4 * plan.steps, 4 * plan.epoch_steps, plan.num_envs) == (frames, 1e6, 1)
     assert (plan.eval_steps, plan.eval_epsilon, plan.game.sticky) == (125_000, 0.05, 0)
