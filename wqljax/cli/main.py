@@ -22,6 +22,10 @@ _TASK_HELP = (
     "chain, river_swim, six_arms, taxi, deep_sea or garnet; a Gymnasium id, such as FrozenLake-v1; "
     "or a file: a .csv of transitions, an .npz of arrays, or a .txt map of a grid world"
 )
+_ENV_HELP = (
+    "an Atari game, such as Enduro-v5, or a gymnax id with discrete actions. DeepSea-bsuite, "
+    "CartPole-v1, Acrobot-v1, MountainCar-v0 and the five GAME-MinAtar ids have tuned presets"
+)
 _AGENT_HELP = (
     f"one or more of {', '.join(TABULAR_AGENTS)}, or your own MODULE:CLASS (default: wql). "
     "planning_wql needs no prior"
@@ -30,8 +34,11 @@ _DISTRIBUTED_HELP = (
     "divide the runs among the processes of a SLURM, MPI or TPU job, or of the cluster given by "
     "JAX_COORDINATOR_ADDRESS, JAX_NUM_PROCESSES and JAX_PROCESS_ID"
 )
-_SET_HELP = "set a hyperparameter of every agent, or of one agent as in {}"
-_GRID_HELP = "run every combination of these hyperparameter values"
+_VARIABLE_HELP = (
+    "for curves: online_return (the default), regret, cumulative_regret, episodes, greedy_return, "
+    "average_loss, loss, or spread (the posterior standard deviation). For a heatmap: score (the "
+    "default), mean_return, regret, final_return or peak_return"
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -97,150 +104,103 @@ def _unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
     return unknown_name(kind, name, known)
 
 
-def _add_list(parser: argparse.ArgumentParser, flag: str, metavar: str, text: str) -> None:
-    parser.add_argument(flag, nargs="+", action="extend", default=[], metavar=metavar, help=text)
+def _add_flag(parser: Any, usage: str, text: str, kind: Any = str, **options: Any) -> None:
+    """`usage` is "--switch", "--flag VALUE" or "--flag VALUES...". A slash separates aliases."""
+    flags, _, value = usage.partition(" ")
+    if not value:
+        options |= {"action": "store_true"}
+    elif value.endswith("..."):
+        options = {"nargs": "+", "action": "extend", "default": [], "metavar": value[:-3]} | options
+    else:
+        options |= {"type": kind, "metavar": value}
+    parser.add_argument(*flags.split("/"), help=text, **options)
 
 
 def _add_task_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("task", metavar="TASK", help=_TASK_HELP)
-    _add_list(parser, "--param", "NAME=V", "parameters of the task, such as size=20 or slip=0.1")
-    add("--discount", type=float, metavar="G", help="discount factor (default: the task's own)")
-    add("--horizon", metavar="N", help="time limit in steps, or none (default: the task's own)")
-    add("--start", metavar="S", help="start state, by name or number (default: the task's own)")
-    add("--layout", metavar="AXES", help="axis order of an .npz file's transitions: SAS or ASS")
+    parser.add_argument("task", metavar="TASK", help=_TASK_HELP)
+    add = functools.partial(_add_flag, parser)
+    add("--param NAME=V...", "parameters of the task, such as size=20, seed=3 or slip=0.1")
+    add("--discount G", "discount factor (default: the task's own)", float)
+    add("--horizon N", "time limit in steps, or none (default: the task's own)")
+    add("--start S", "start state, by name or number (default: the task's own)")
+    add("--layout AXES", "axis order of an .npz file's transitions: SAS or ASS")
+
+
+def _add_experiment_flags(parser: argparse.ArgumentParser, agent_help: str, seeds: int) -> None:
+    add = functools.partial(_add_flag, parser)
+    add("--agent NAME...", agent_help)
+    add("--set NAME=V...", "set a hyperparameter of every agent, or with AGENT.NAME=V, of one")
+    add("--grid NAME=V,V...", "run every combination of these hyperparameter values")
+    add("--seeds N", f"run seeds 0 to N-1 (default: {seeds})", count, default=seeds)
+    add("--distributed", _DISTRIBUTED_HELP)
 
 
 def _add_run_flags(parser: argparse.ArgumentParser) -> None:
-    add, add_list = parser.add_argument, functools.partial(_add_list, parser)
     _add_task_flags(parser)
-    add_list("--agent", "NAME", _AGENT_HELP)
-    add("--seeds", type=count, default=256, metavar="N", help="seeds 0 to N-1 (default: 256)")
-    add("--steps", type=count, metavar="N", help="steps per run (default: to suit the task)")
-    add("--epoch-steps", type=count, metavar="N", help="steps per epoch (default: likewise)")
-    add_list("--set", "NAME=V", _SET_HELP.format("wql.delta=0.2"))
-    add_list("--grid", "NAME=V,V", _GRID_HELP)
+    _add_experiment_flags(parser, _AGENT_HELP, seeds=256)
+    add = functools.partial(_add_flag, parser)
+    add("--steps N", "steps per run (default: chosen for the task)", count)
+    add("--epoch-steps N", "steps per epoch (default: chosen for the task)", count)
+    add("--prior KIND", "paper (the default on the paper's four tasks), or derived from rewards")
+    add("--continuing/--unbroken", "do not reset the task at each epoch", dest="unbroken")
+    add("--greedy-return", "record the greedy policy's exact return")
+    add("--posteriors", "record the final Q-posteriors")
+    add("--average-loss", "record the average loss; implies --continuing and no time limit")
     add(
-        "--prior",
-        metavar="KIND",
-        help="paper (the default on the paper's four tasks), or derived from the rewards",
+        "--track-states S...",
+        "record the Q-posteriors of these states after each epoch",
+        default=None,
     )
-    add(
-        "--continuing",
-        "--unbroken",
-        dest="unbroken",
-        action="store_true",
-        help="do not reset the task at the start of each epoch",
-    )
-    add("--greedy-return", action="store_true", help="record the greedy policy's exact return")
-    add("--posteriors", action="store_true", help="record the final Q-posteriors")
-    add(
-        "--average-loss",
-        action="store_true",
-        help="record the average loss; implies --continuing and no time limit",
-    )
-    add(
-        "--track-states",
-        nargs="+",
-        action="extend",
-        metavar="S",
-        help="record the Q-posteriors of these states (names or numbers) after each epoch",
-    )
-    add("--export-policy", metavar="FILE", help="write the policy that seed 0 learned as CSV")
-    add("--out", metavar="DIR", help="output folder (default: results/TASK-ID)")
-    add(
-        "--checkpoint-seconds",
-        type=float,
-        default=60.0,
-        metavar="S",
-        help="seconds between checkpoints (default: 60)",
-    )
-    add("--engine", metavar="NAME", help="kernel or vmap (default: kernel, wherever it works)")
-    add("--distributed", action="store_true", help=_DISTRIBUTED_HELP)
+    add("--export-policy FILE", "write the policy that seed 0 learned as CSV")
+    add("--out DIR", "folder for results.nc and curves.png (default: results/TASK-ID)")
+    add("--checkpoint-seconds S", "time between checkpoints (default: 60)", float, default=60.0)
+    add("--engine NAME", "kernel or vmap (default: kernel, wherever it works)")
 
 
 def _add_train_flags(parser: argparse.ArgumentParser) -> None:
-    add, add_list = parser.add_argument, functools.partial(_add_list, parser)
-    add(
-        "env",
-        metavar="ENV",
-        help="an Atari game, such as Enduro-v5, or a gymnax id with discrete actions. "
-        "DeepSea-bsuite, CartPole-v1, Acrobot-v1, MountainCar-v0 and the five MinAtar games, such "
-        "as Breakout-MinAtar, have tuned presets",
-    )
-    add_list("--agent", "NAME", f"one or more of {', '.join(DEEP_AGENTS)} (default: pdqn)")
-    add("--seeds", type=count, default=1, metavar="N", help="seeds 0 to N-1 (default: 1)")
-    for flag, meaning in (
-        ("--steps", "environment steps per run"),
-        ("--epoch-steps", "steps per epoch, after which the agent is evaluated"),
-        ("--num-envs", "copies of the environment in each run"),
-        ("--eval-episodes", "greedy evaluation episodes after each epoch"),
-    ):
-        add(flag, type=count, metavar="N", help=f"{meaning} (default: the preset's)")
-    add("--size", type=count, metavar="N", help="size of DeepSea (default: 10)")
-    add(
-        "--sticky",
-        type=float,
-        metavar="P",
-        help="probability that the last action repeats (default: 0.1 on MinAtar, else 0)",
-    )
-    add_list("--set", "NAME=V", _SET_HELP.format("pdqn.q_max=2"))
-    add_list("--grid", "NAME=V,V", _GRID_HELP)
-    add("--batch-width", type=count, metavar="N", help="number of runs to vmap together")
-    add(
-        "--checkpoint-seconds",
-        type=float,
-        metavar="S",
-        help="seconds between checkpoints (default: 60, on Atari 600)",
-    )
-    add("--tensorboard", action="store_true", help="write logs to DIR/tensorboard")
-    add("--out", metavar="DIR", help="output folder (default: results/ENV-ID)")
-    add("--distributed", action="store_true", help=_DISTRIBUTED_HELP)
-    add = parser.add_argument_group("Atari", "A step is 4 frames.").add_argument
-    add("--preset", metavar="NAME", help="paper (the default), or fast")
-    add("--emulator", metavar="NAME", help="envpool (the default), or ale")
-    add("--frames", type=count, metavar="N", help="frames per run, in place of --steps")
-    add(
-        "--epoch-frames",
-        type=count,
-        metavar="N",
-        help="frames per epoch, in place of --epoch-steps",
-    )
-    add("--eval-steps", type=count, metavar="N", help="evaluate for at least this many steps")
+    parser.add_argument("env", metavar="ENV", help=_ENV_HELP)
+    agent_help = f"one or more of {', '.join(DEEP_AGENTS)} (default: pdqn)"
+    _add_experiment_flags(parser, agent_help, seeds=1)
+    add = functools.partial(_add_flag, parser)
+    add("--steps N", "environment steps per run (default: the preset's)", count)
+    add("--epoch-steps N", "steps between evaluations (default: the preset's)", count)
+    add("--num-envs N", "copies of the environment in each run (default: the preset's)", count)
+    add("--eval-episodes N", "greedy episodes in each evaluation (default: the preset's)", count)
+    add("--size N", "size of DeepSea (default: 10)", count)
+    add("--sticky P", "probability that an action repeats (default: 0, on MinAtar 0.1)", float)
+    add("--batch-width N", "number of runs to vmap together", count)
+    add("--checkpoint-seconds S", "time between checkpoints (default: 60, on Atari 600)", float)
+    add("--tensorboard", "write logs to DIR/tensorboard")
+    add("--out DIR", "folder for results and checkpoints (default: results/ENV-ID)")
+    add = functools.partial(_add_flag, parser.add_argument_group("Atari", "A step is 4 frames."))
+    add("--preset NAME", "paper (the default), or fast")
+    add("--emulator NAME", "envpool (the default), or ale")
+    add("--frames N", "frames per run, in place of --steps", count)
+    add("--epoch-frames N", "frames between evaluations, in place of --epoch-steps", count)
+    add("--eval-steps N", "play whole games until an evaluation has this many steps", count)
 
 
 def _add_evaluate_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("folder", metavar="DIR", help="the output folder of a training, finished or not")
-    add("--episodes", type=count, metavar="N", help="episodes per run (default: 100, on Atari 10)")
-    add(
-        "--epsilon",
-        type=float,
-        metavar="P",
-        help="probability of a random action (default: 0, on Atari 0.05)",
-    )
-    add("--seed", type=count, default=0, metavar="N", help="seed of the episodes (default: 0)")
-    add("--video", metavar="FILE", help="record an Atari game of the first run, as .mp4 or .gif")
-    add("--video-seconds", type=count, metavar="S", help="maximum video length (default: 60)")
+    parser.add_argument("folder", metavar="DIR", help="the --out of a training, finished or not")
+    add = functools.partial(_add_flag, parser)
+    add("--episodes N", "episodes per run (default: 100, on Atari 10)", count)
+    add("--epsilon P", "probability of a random action (default: 0, on Atari 0.05)", float)
+    add("--seed N", "seed of the episodes (default: 0)", count, default=0)
+    add("--video FILE", "record an Atari game of the first run, as .mp4 or .gif")
+    add("--video-seconds S", "maximum length of the video (default: 60)", count)
 
 
 def _add_solve_flags(parser: argparse.ArgumentParser) -> None:
     _add_task_flags(parser)
-    parser.add_argument("--all-states", action="store_true", help="list every state, not just 20")
-    parser.add_argument("--out", metavar="FILE", help="write the optimal policy as CSV")
+    _add_flag(parser, "--all-states", "list every state, and not only the first 20")
+    _add_flag(parser, "--out FILE", "write the optimal policy as CSV")
 
 
 def _add_plot_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("folders", nargs="+", metavar="DIR", help="a folder with results.nc, or a .nc file")
-    add("--kind", default="curves", help="curves (the default), heatmap or posteriors")
-    add(
-        "--variable",
-        metavar="NAME",
-        help="for curves: online_return (the default), regret, cumulative_regret, episodes, "
-        "greedy_return, average_loss, loss, or spread (the posterior standard deviation). "
-        "For a heatmap: score (the default), mean_return, regret, final_return or peak_return",
-    )
-    add("--statistic", metavar="NAME", help="mean (the default), or iqm (interquartile mean)")
-    add("--state", metavar="S", help="state for --kind posteriors (default: the first tracked)")
-    add("--out", metavar="FILE", help="a .png, .svg or .pdf file (default: beside the results)")
+    parser.add_argument("folders", nargs="+", metavar="DIR", help="a results folder or a .nc file")
+    add = functools.partial(_add_flag, parser)
+    add("--kind KIND", "curves (the default), heatmap or posteriors", default="curves")
+    add("--variable NAME", _VARIABLE_HELP)
+    add("--statistic NAME", "mean (the default), or iqm (the interquartile mean)")
+    add("--state S", "the state for --kind posteriors (default: the first tracked)")
+    add("--out FILE", "a .png, .svg or .pdf file (default: beside the results)")

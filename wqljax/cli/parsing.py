@@ -65,9 +65,7 @@ def split_settings(
         if 0 < len(owners) < len(agents):
             others = ", ".join(name for name in agents if name not in owners)
             way = f"run {owners[0]} alone" if path in grid else f"write {owners[0]}.{path}=VALUE"
-            raise ValueError(
-                f"{field!r} is a hyperparameter of {owners[0]}, not of {others}; {way}"
-            )
+            raise ValueError(f"{field} is a hyperparameter of {owners[0]}, not of {others}; {way}")
     return shared, own
 
 
@@ -81,9 +79,7 @@ def agents_and_grid(
     names = [name.lower() for name in options.agent] or ["pdqn"]
     if len(set(names)) < len(names):
         raise ValueError("--agent names the same agent twice")
-    grid = {
-        name: list(map(_parse_layers, values)) for name, values in parse_grid(options.grid).items()
-    }
+    grid = {name: list(map(_parse_layers, x)) for name, x in parse_grid(options.grid).items()}
     settings = {name: _parse_layers(value) for name, value in parse_settings(options.set).items()}
     for name in names:
         check_choice("agent", name, available)

@@ -120,7 +120,8 @@ def preset(name: str, *, size: int | None = None, sticky: float | None = None) -
     elif name in _CLASSIC_CONTROL:
         agents, options = _classic_control(**_CLASSIC_CONTROL[name])
     else:
-        agents, options = _untuned()
+        agents = make_agents({DeepAgent: {"epsilon": Linear(start=1, end=0.05, steps=10_000)}})
+        options = {"steps": 100_000}
         notes.append(f"{name} has no preset: nothing is tuned.")
     if sticky:
         env = StickyActionWrapper(env, sticky)
@@ -207,11 +208,6 @@ def _minatar() -> _AgentsAndOptions:
     }
     agents = make_agents({DeepAgent: shared, WassersteinDQN: {"q_max": 5}})
     return agents, {"steps": 500_000, "epoch_steps": 20_000, "num_envs": 8, "eval_episodes": 20}
-
-
-def _untuned() -> _AgentsAndOptions:
-    agents = make_agents({DeepAgent: {"epsilon": Linear(start=1, end=0.05, steps=10_000)}})
-    return agents, {"steps": 100_000}
 
 
 def _pick_agents(agents: dict[str, DeepAgent], wanted: Any) -> Any:

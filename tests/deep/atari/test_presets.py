@@ -16,13 +16,13 @@ atari = wq.deep.atari
 def test_the_paper_preset_has_the_authors_hyperparameters(game, frames, exploration):
     preset = atari.preset(atari.Game(game, emulator="ale"))
     falling, pdqn = wq.schedules.Linear(start=1, end=0.05, steps=10**6), preset.agents["pdqn"]
-    for name, agent in preset.agents.items():
+    for agent in preset.agents.values():
         assert (agent.torso, agent.head_features) == (wq.deep.Nature(), 512)
         assert (agent.optimizer, agent.learning_rate, agent.discount) == ("rmsprop", 2.5e-4, 0.99)
         assert (agent.batch_size, agent.steps_per_update) == (32, 4)
         assert (agent.replay_capacity, agent.learning_starts) == (10**6, 50_000)
         assert agent.target_period * agent.steps_per_update == 10_000
-        is_optimistic = exploration == "optimistic" and name in ("pdqn", "gdqn")
+        is_optimistic = exploration == "optimistic" and hasattr(agent, "exploration")
         assert agent.epsilon == (0 if is_optimistic else falling)
     assert (pdqn.q_min, pdqn.q_max, pdqn.num_particles, pdqn.regularizer) == (0, 100, 10, None)
     assert (pdqn.exploration, preset.agents["bdqn"].num_heads) == (exploration, 10)
