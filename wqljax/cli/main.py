@@ -1,31 +1,43 @@
-"""Parse the flags, run a subcommand, and turn a user's mistake into one line."""
+"""The `wqljax` command: parse the flags, run a subcommand, and report a user's error in one line.
+
+Each subcommand is the function `execute` in the module of its name. This module imports no JAX, so
+that --help answers at once.
+"""
 
 import argparse
 import functools
 import importlib
 import io
 import os
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import wqljax
-from wqljax.checks import unknown_name
 from wqljax.cli.words import count, plain
+from wqljax.registry import DEEP_AGENTS, TABULAR_AGENTS
 
-_POSITIONAL = ("command", "task", "env", "folder", "folders")
 _TASK_HELP = (
     "chain, river_swim, six_arms, taxi, deep_sea or garnet; a Gymnasium id, such as FrozenLake-v1; "
     "or a file: a .csv of transitions, an .npz of arrays, or a .txt map of a grid world"
 )
+_ENV_HELP = (
+    "an Atari game, such as Enduro-v5, or a gymnax id with discrete actions. DeepSea-bsuite, "
+    "CartPole-v1, Acrobot-v1, MountainCar-v0 and the five GAME-MinAtar ids have tuned presets"
+)
 _AGENT_HELP = (
-    "one or more of wql (the default), pwql, mwql, planning_wql (which needs no prior), sarsa, "
-    "expected_sarsa, ql, double_ql, boltzmann_ql, double_boltzmann_ql, bql, single_bql, "
-    "delayed_ql, mbie_eb, psrl, or your own MODULE:CLASS"
+    f"one or more of {', '.join(TABULAR_AGENTS)}, or your own MODULE:CLASS (default: wql). "
+    "planning_wql needs no prior"
 )
 _DISTRIBUTED_HELP = (
-    "divide the runs among the processes of a SLURM, MPI or TPU job, or those that "
-    "JAX_COORDINATOR_ADDRESS, JAX_NUM_PROCESSES and JAX_PROCESS_ID describe"
+    "divide the runs among the processes of a SLURM, MPI or TPU job, or of the cluster given by "
+    "JAX_COORDINATOR_ADDRESS, JAX_NUM_PROCESSES and JAX_PROCESS_ID"
+)
+_VARIABLE_HELP = (
+    "for curves: online_return (the default), regret, cumulative_regret, episodes, greedy_return, "
+    "average_loss, loss, or spread (the posterior standard deviation). For a heatmap: score (the "
+    "default), mean_return, regret, final_return or peak_return"
 )
 
 
@@ -39,13 +51,12 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns the exit status: 0, 1 for a closed pipe, 2 for a mistake, 130 after Ctrl-C."""
+    """Return the exit status: 0, 1 for a closed pipe, 2 for a user's error, 130 after Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name may have letters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         options = _parse(sys.argv[1:] if argv is None else list(argv))
-        # Only now, since loading JAX would make --help slow.
         importlib.import_module(f"wqljax.cli.{options.command}").execute(options)
         sys.stdout.flush()
     except BrokenPipeError:
@@ -70,128 +81,126 @@ def _parse(words: list[str]) -> argparse.Namespace:
         ("train", _add_train_flags, "train deep agents on a gymnax environment or an Atari game"),
         ("evaluate", _add_evaluate_flags, "play greedy episodes with trained policies"),
         ("solve", _add_solve_flags, "print a task's exact optimal values and policy"),
-        ("plot", _add_plot_flags, "draw stored results"),
+        ("plot", _add_plot_flags, "plot stored results"),
     ):
         add_flags(commands.add_parser(name, help=summary, description=summary))
 
     if words and not words[0].startswith("-") and words[0] not in commands.choices:
-        raise ValueError(unknown_name("command", words[0], commands.choices))
+        raise ValueError(_unknown_name("command", words[0], commands.choices))
     options, extra = parser.parse_known_args(words or ["--help"])
     if extra and extra[0].startswith("-"):
-        flags = [f"--{name.replace('_', '-')}" for name in vars(options)]
-        flags = [flag for flag in flags if flag[2:] not in _POSITIONAL]
-        hint = ". An agent's setting goes in --set NAME=VALUE" if "--set" in flags else ""
+        flags = re.findall(r"--[\w-]+", commands.choices[options.command].format_usage())
+        hint = ". A hyperparameter goes in --set NAME=VALUE" if "--set" in flags else ""
         hint += ". A task's parameter goes in --param NAME=VALUE" if "--param" in flags else ""
-        raise ValueError(unknown_name("flag", extra[0].partition("=")[0], flags) + hint)
+        raise ValueError(_unknown_name("flag", extra[0].partition("=")[0], flags) + hint)
     if extra:
         raise ValueError(f"unexpected argument {extra[0]!r}")
     return options
 
 
-def _add_list(parser: argparse.ArgumentParser, flag: str, metavar: str, text: str) -> None:
-    parser.add_argument(flag, nargs="+", action="extend", default=[], metavar=metavar, help=text)
+def _unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
+    from wqljax.checks import unknown_name  # That module imports JAX.
+
+    return unknown_name(kind, name, known)
+
+
+def _add_flag(parser: Any, usage: str, text: str, kind: Any = str, **options: Any) -> None:
+    """`usage` is "--switch", "--flag VALUE" or "--flag VALUES...". A slash separates aliases."""
+    flags, _, value = usage.partition(" ")
+    if not value:
+        options |= {"action": "store_true"}
+    elif value.endswith("..."):
+        options = {"nargs": "+", "action": "extend", "default": [], "metavar": value[:-3]} | options
+    else:
+        options |= {"type": kind, "metavar": value}
+    parser.add_argument(*flags.split("/"), help=text, **options)
 
 
 def _add_task_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("task", metavar="TASK", help=_TASK_HELP)
-    _add_list(parser, "--param", "NAME=V", "of the task, such as size=20, seed=3 or slip=0.1")
-    add("--discount", type=float, metavar="G", help="default: the task's own")
-    add("--horizon", metavar="N", help="an episode's most steps, or none (default: the task's own)")
-    add("--start", metavar="S", help="a state's name or number (default: the task's own)")
-    add("--layout", metavar="AXES", help="of an .npz file's transitions: SAS or ASS")
+    parser.add_argument("task", metavar="TASK", help=_TASK_HELP)
+    add = functools.partial(_add_flag, parser)
+    add("--param NAME=V...", "parameters of the task, such as size=20, seed=3 or slip=0.1")
+    add("--discount G", "discount factor (default: the task's own)", float)
+    add("--horizon N", "time limit in steps, or none (default: the task's own)")
+    add("--start S", "start state, by name or number (default: the task's own)")
+    add("--layout AXES", "axis order of an .npz file's transitions: SAS or ASS")
+
+
+def _add_experiment_flags(parser: argparse.ArgumentParser, agent_help: str, seeds: int) -> None:
+    add = functools.partial(_add_flag, parser)
+    add("--agent NAME...", agent_help)
+    add("--set NAME=V...", "set a hyperparameter of every agent, or with AGENT.NAME=V, of one")
+    add("--grid NAME=V,V...", "run every combination of these hyperparameter values")
+    add("--seeds N", f"run seeds 0 to N-1 (default: {seeds})", count, default=seeds)
+    add("--distributed", _DISTRIBUTED_HELP)
 
 
 def _add_run_flags(parser: argparse.ArgumentParser) -> None:
-    add, add_list = parser.add_argument, functools.partial(_add_list, parser)
     _add_task_flags(parser)
-    add_list("--agent", "NAME", _AGENT_HELP)
-    add("--seeds", type=count, default=256, metavar="N", help="seeds 0 to N-1 (default: 256)")
-    add("--steps", type=count, metavar="N", help="steps per run (default: to suit the task)")
-    add("--epoch-steps", type=count, metavar="N", help="steps per report (default: likewise)")
-    add_list("--set", "NAME=V", "fix a setting of every agent, or as wql.delta=0.2, of one")
-    add_list("--grid", "NAME=V,V", "try every combination of these values")
-    add("--prior", metavar="KIND", help="paper (the default on its four tasks), or derived")
-    add("--unbroken", action="store_true", help="do not reset the task at each epoch")
-    add("--greedy-return", action="store_true", help="record the greedy policy's exact return")
-    add("--posteriors", action="store_true", help="record the final Q-posteriors")
-    add("--average-loss", action="store_true", help="record it, on a run with no time limit")
+    _add_experiment_flags(parser, _AGENT_HELP, seeds=256)
+    add = functools.partial(_add_flag, parser)
+    add("--steps N", "steps per run (default: chosen for the task)", count)
+    add("--epoch-steps N", "steps per epoch (default: chosen for the task)", count)
+    add("--prior KIND", "paper (the default on the paper's four tasks), or derived from rewards")
+    add("--continuing/--unbroken", "do not reset the task at each epoch", dest="unbroken")
+    add("--greedy-return", "record the greedy policy's exact return")
+    add("--posteriors", "record the final Q-posteriors")
+    add("--average-loss", "record the average loss; implies --continuing and no time limit")
     add(
-        "--track-states",
-        nargs="+",
-        action="extend",
-        metavar="S",
-        help="record these states' Q-posteriors after each epoch; by name or number",
+        "--track-states S...",
+        "record the Q-posteriors of these states after each epoch",
+        default=None,
     )
-    add("--export-policy", metavar="FILE", help="write the policy that seed 0 learned as CSV")
-    add("--out", metavar="DIR", help="for results.nc and curves.png (default: results/TASK-ID)")
-    add("--checkpoint-seconds", type=float, default=60.0, metavar="S", help="default: 60")
-    add("--engine", metavar="NAME", help="kernel or vmap (default: kernel, wherever it works)")
-    add("--distributed", action="store_true", help=_DISTRIBUTED_HELP)
+    add("--export-policy FILE", "write the policy that seed 0 learned as CSV")
+    add("--out DIR", "folder for results.nc and curves.png (default: results/TASK-ID)")
+    add("--checkpoint-seconds S", "time between checkpoints (default: 60)", float, default=60.0)
+    add("--engine NAME", "kernel or vmap (default: kernel, wherever it works)")
 
 
 def _add_train_flags(parser: argparse.ArgumentParser) -> None:
-    add, add_list = parser.add_argument, functools.partial(_add_list, parser)
-    add(
-        "env",
-        metavar="ENV",
-        help="an Atari game, such as Enduro-v5, or a gymnax id with discrete actions. "
-        "DeepSea-bsuite, CartPole-v1, Acrobot-v1, MountainCar-v0 and the five GAME-MinAtar have "
-        "presets",
-    )
-    add_list("--agent", "NAME", "one or more of pdqn (the default), gdqn, ddqn and bdqn")
-    add("--seeds", type=count, default=1, metavar="N", help="seeds 0 to N-1 (default: 1)")
-    for flag, meaning in (
-        ("--steps", "environment steps per run"),
-        ("--epoch-steps", "steps per report and evaluation"),
-        ("--num-envs", "copies of the environment in each run"),
-        ("--eval-episodes", "greedy episodes after each epoch"),
-    ):
-        add(flag, type=count, metavar="N", help=f"{meaning} (default: the preset's)")
-    add("--size", type=count, metavar="N", help="of DeepSea (default: 10)")
-    add("--sticky", type=float, metavar="P", help="chance that an action repeats (MinAtar: 0.1)")
-    add_list("--set", "NAME=V", "fix a setting of every agent, or as pdqn.q_max=2, of one")
-    add_list("--grid", "NAME=V,V", "try every combination of these values")
-    add("--batch-width", type=count, metavar="N", help="runs that are vmapped together")
-    add("--checkpoint-seconds", type=float, metavar="S", help="default: 60, and on Atari 600")
-    add("--tensorboard", action="store_true", help="write logs to DIR/tensorboard")
-    add("--out", metavar="DIR", help="for results and checkpoints (default: results/ENV-ID)")
-    add("--distributed", action="store_true", help=_DISTRIBUTED_HELP)
-    add = parser.add_argument_group("Atari", "A step is 4 frames.").add_argument
-    add("--preset", metavar="NAME", help="paper (the default), or fast")
-    add("--emulator", metavar="NAME", help="envpool (the default), or ale")
-    add("--frames", type=count, metavar="N", help="in place of --steps")
-    add("--epoch-frames", type=count, metavar="N", help="in place of --epoch-steps")
-    add("--eval-steps", type=count, metavar="N", help="play whole games for at least this long")
+    parser.add_argument("env", metavar="ENV", help=_ENV_HELP)
+    agent_help = f"one or more of {', '.join(DEEP_AGENTS)} (default: pdqn)"
+    _add_experiment_flags(parser, agent_help, seeds=1)
+    add = functools.partial(_add_flag, parser)
+    add("--steps N", "environment steps per run (default: the preset's)", count)
+    add("--epoch-steps N", "steps between evaluations (default: the preset's)", count)
+    add("--num-envs N", "copies of the environment in each run (default: the preset's)", count)
+    add("--eval-episodes N", "greedy episodes in each evaluation (default: the preset's)", count)
+    add("--size N", "size of DeepSea (default: 10)", count)
+    add("--sticky P", "probability that an action repeats (default: 0, on MinAtar 0.1)", float)
+    add("--batch-width N", "number of runs to vmap together", count)
+    add("--checkpoint-seconds S", "time between checkpoints (default: 60, on Atari 600)", float)
+    add("--tensorboard", "write logs to DIR/tensorboard")
+    add("--out DIR", "folder for results and checkpoints (default: results/ENV-ID)")
+    add = functools.partial(_add_flag, parser.add_argument_group("Atari", "A step is 4 frames."))
+    add("--preset NAME", "paper (the default), or fast")
+    add("--emulator NAME", "envpool (the default), or ale")
+    add("--frames N", "frames per run, in place of --steps", count)
+    add("--epoch-frames N", "frames between evaluations, in place of --epoch-steps", count)
+    add("--eval-steps N", "play whole games until an evaluation has this many steps", count)
 
 
 def _add_evaluate_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("folder", metavar="DIR", help="the --out of a training, finished or not")
-    add("--episodes", type=count, metavar="N", help="for each run (default: 100, on Atari 10)")
-    add("--epsilon", type=float, metavar="P", help="chance of a random action (0, on Atari 0.05)")
-    add("--seed", type=count, default=0, metavar="N", help="of the episodes (default: 0)")
-    add("--video", metavar="FILE", help="an .mp4 or .gif of the first run's Atari game")
-    add("--video-seconds", type=count, metavar="S", help="the video's longest (default: 60)")
+    parser.add_argument("folder", metavar="DIR", help="the --out of a training, finished or not")
+    add = functools.partial(_add_flag, parser)
+    add("--episodes N", "episodes per run (default: 100, on Atari 10)", count)
+    add("--epsilon P", "probability of a random action (default: 0, on Atari 0.05)", float)
+    add("--seed N", "seed of the episodes (default: 0)", count, default=0)
+    add("--video FILE", "record an Atari game of the first run, as .mp4 or .gif")
+    add("--video-seconds S", "maximum length of the video (default: 60)", count)
 
 
 def _add_solve_flags(parser: argparse.ArgumentParser) -> None:
     _add_task_flags(parser)
-    parser.add_argument("--all-states", action="store_true", help="list more than the first 20")
-    parser.add_argument("--out", metavar="FILE", help="write the optimal policy as CSV")
+    _add_flag(parser, "--all-states", "list every state, and not only the first 20")
+    _add_flag(parser, "--out FILE", "write the optimal policy as CSV")
 
 
 def _add_plot_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("folders", nargs="+", metavar="DIR", help="a folder with results.nc, or a .nc file")
-    add("--kind", default="curves", help="curves (the default), heatmap or posteriors")
-    add(
-        "--variable",
-        metavar="NAME",
-        help="for curves: online_return (the default), regret, cumulative_regret, episodes, "
-        "greedy_return, average_loss, loss or spread. For a heatmap: score (the default), "
-        "mean_return, regret, final_return or peak_return",
-    )
-    add("--statistic", metavar="NAME", help="mean (the default), or iqm")
-    add("--state", metavar="S", help="for posteriors (default: the first tracked)")
-    add("--out", metavar="FILE", help="a .png, .svg or .pdf file (default: beside the results)")
+    parser.add_argument("folders", nargs="+", metavar="DIR", help="a results folder or a .nc file")
+    add = functools.partial(_add_flag, parser)
+    add("--kind KIND", "curves (the default), heatmap or posteriors", default="curves")
+    add("--variable NAME", _VARIABLE_HELP)
+    add("--statistic NAME", "mean (the default), or iqm (the interquartile mean)")
+    add("--state S", "the state for --kind posteriors (default: the first tracked)")
+    add("--out FILE", "a .png, .svg or .pdf file (default: beside the results)")
