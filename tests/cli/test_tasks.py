@@ -1,7 +1,6 @@
 """Each kind of TASK, and the defaults of `run` for a task that is not the paper's."""
 
 import csv
-import json
 import os
 import re
 import shutil
@@ -13,7 +12,7 @@ from wqljax.cli.lengths import choose_lengths
 
 import wqljax as wq
 from tests.support import ROOT
-from wqljax.cli import run
+from wqljax.cli import run, session
 
 REPAIR = (ROOT / "examples" / "machine_repair.csv").read_text()
 
@@ -98,7 +97,7 @@ def test_solve_says_where_a_gymnasium_task_starts_and_what_its_actions_mean(
 )
 def test_a_run_warns_if_any_agent_would_score_one(task, is_warned, planned, monkeypatch):
     notes = []
-    monkeypatch.setattr(run, "_announce", lambda *given: notes.extend(given[-1]))
+    monkeypatch.setattr(run, "_introduction", lambda *given: notes.extend(given[-1]))
     planned(f"run {task}")
     said = "\n".join(notes)
     assert ("Give --horizon" in said) == ("is -65,375.1 and the best -13," in said) == is_warned
@@ -140,15 +139,15 @@ def planned(command, monkeypatch):
     """The experiment that a command would run, and its folder."""
     seen = []
 
-    def stop(plan, earlier, file, *_):
-        seen.append((json.loads(plan.experiment()), file.parent))
+    def stop(sweep, options, file, *_):
+        seen.append((sweep.description(), file.parent))
         raise ValueError("stopped")
 
     def plan_of(line):
         assert "stopped" in command(line, status=2)
         return seen.pop()
 
-    monkeypatch.setattr(run, "_run", stop)
+    monkeypatch.setattr(session, "complete_results", stop)
     return plan_of
 
 

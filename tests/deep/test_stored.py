@@ -5,6 +5,7 @@ import shutil
 import gymnax
 import jax
 import numpy as np
+import pytest
 
 import wqljax as wq
 from tests.support import STORED_V1

@@ -74,7 +74,9 @@ def with_settings(subject: Any, changes: Mapping[str, Any]) -> Any:
     for path, value in changes.items():
         name, _, rest = path.partition(".")
         if name not in current:
-            raise ValueError(unknown_name(f"{type(subject).__name__} setting", name, current))
+            raise ValueError(
+                unknown_name(f"{type(subject).__name__} hyperparameter", name, current)
+            )
         if rest:
             nested[name][rest] = value
         else:

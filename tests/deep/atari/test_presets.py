@@ -1,6 +1,7 @@
 import pytest
 
 import wqljax as wq
+from wqljax.deep.training import plan_training
 
 atari = wq.deep.atari
 
@@ -26,6 +27,6 @@ def test_the_paper_preset_has_the_authors_hyperparameters(game, frames, explorat
         assert agent.epsilon == (0 if is_optimistic else falling)
     assert (pdqn.q_min, pdqn.q_max, pdqn.num_particles, pdqn.regularizer) == (0, 100, 10, None)
     assert (pdqn.exploration, preset.agents["bdqn"].num_heads) == (exploration, 10)
-    plan = atari.plan.plan_training(pdqn, preset.game, **preset.options)
+    plan = plan_training(pdqn, preset.game, **preset.options)
     assert (4 * plan.steps, 4 * plan.epoch_steps, plan.num_envs) == (frames, 1e6, 1)
-    assert (plan.eval_steps, plan.eval_epsilon, plan.game.sticky) == (125_000, 0.05, 0)
+    assert (plan.eval_steps, plan.eval_epsilon, preset.game.sticky) == (125_000, 0.05, 0)
