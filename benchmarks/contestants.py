@@ -6,7 +6,7 @@ import wqljax as wq
 from wqljax.experiments.grid import settings_of, with_settings
 from wqljax.mdps.tasks.paper import PAPER_TASKS
 from wqljax.registry import TABULAR_AGENTS
-from wqljax.tabular.agents.paper import paper_settings
+from wqljax.tabular.agents.base import paper_settings
 
 Settings = dict[str, Any]
 

@@ -1,6 +1,6 @@
 """An agent written outside the package: ε-greedy Q-learning.
 
-wqljax run chain --agent wql examples.q_learning:QLearning
+To compare it with WQL, run `wqljax run chain --agent wql examples.q_learning:QLearning`.
 """
 
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ class QLearning:
     def act(self, key: Array, state: State, observation: Any, mask: Any = None) -> Array:
         coin_key, tie_key = jax.random.split(key)
         explores = jax.random.bernoulli(coin_key, self.epsilon)
-        # With every score equal, the tie-break is a uniform choice.
+        # To explore, make all scores equal: the random tie-break then picks any legal action.
         return wq.random_argmax(tie_key, jnp.where(explores, 0, state.q[observation]), mask)
 
     def update(self, key: Array, state: State, transition: wq.Transition) -> State:

@@ -1,7 +1,8 @@
 """The built-in agents by name.
 
-One line here puts an agent on the command line, in the contract tests and in the benchmarks. Its
-module is imported on first use, so that `wqljax --help` loads no JAX and a sweep loads no Flax.
+To add an agent, write its module and add one line here. That puts it on the command line, in the
+contract tests and in the benchmarks. A module is imported on first use, so that `wqljax --help`
+loads no JAX and a sweep loads no Flax.
 """
 
 import pkgutil
@@ -9,7 +10,7 @@ from typing import Any
 
 
 class Entry:
-    """Calling it makes the agent. `path` is MODULE:CLASS within the package."""
+    """An agent class, as MODULE:CLASS within wqljax, and hyperparameters. Call it for the agent."""
 
     def __init__(self, path: str, **hyperparameters: Any) -> None:
         self.path, self.hyperparameters = path, hyperparameters

@@ -1,4 +1,4 @@
-"""The agents that the flags of `wqljax run` ask for, and where their settings come from."""
+"""Build the agents that `wqljax run` is asked for, with the paper's values on the paper's tasks."""
 
 import argparse
 import importlib
@@ -12,21 +12,23 @@ from wqljax.experiments.grid import settings_of, with_settings
 from wqljax.mdps.model import FiniteMDP
 from wqljax.mdps.tasks.paper import PaperTask
 from wqljax.registry import TABULAR_AGENTS
-from wqljax.tabular.agents.paper import paper_settings
+from wqljax.tabular.agents.base import paper_settings
 from wqljax.tabular.protocol import Agent, check_protocol
+
+_DERIVED = "derived from the rewards"
 
 
 def choose_agents(
     options: argparse.Namespace, grid: dict[str, Any], mdp: FiniteMDP, paper: PaperTask | None
 ) -> tuple[dict[str, Agent], list[str]]:
-    """The agents by name, and lines that say what they take from the paper."""
+    """The agents by name, and lines to print that say where their priors and presets come from."""
     names = options.agent or ["wql"]
     if len(set(names)) < len(names):
         raise ValueError("--agent names the same agent twice")
     found = {name: find_agent(name) for name in names}
     shared, own = split_settings(parse_settings(options.set), grid, found, TABULAR_AGENTS)
 
-    # The paper's values were picked for its discount.
+    # The paper's values suit only the discount that the paper used.
     as_in_paper = paper is not None and mdp.discount == paper.build().discount
     kind = options.prior or ("paper" if as_in_paper else "derived")
     check_choice("prior", kind, ["paper", "derived"])
@@ -36,7 +38,7 @@ def choose_agents(
             "--set q_min=V q_max=V"
         )
     ends = {"q_min": paper.q_min, "q_max": paper.q_max} if paper and kind == "paper" else {}
-    # A swept end stays open: the paper's value, never used, could clash with the other end.
+    # An end that the grid sweeps is left unset, or the paper's value could cross the other end.
     ends = {end: value for end, value in ends.items() if end not in grid}
 
     agents, priors, presets = {}, {}, []
@@ -47,25 +49,27 @@ def choose_agents(
         except ValueError as error:
             if len(found) == 1 or not shared:
                 raise
-            raise ValueError(f"{name}: {error}. To set one agent's, write AGENT.NAME=V") from None
-        preset = {} if ":" in name or paper is None else paper_settings(agent, mdp.name)
-        if has_range:
-            priors[name] = _describe_prior(ends, given, grid)
-        elif "boltzmann" in grid.get("exploration", []) and "q_max" not in given | grid:
-            # The grid's other explorations would refuse the paper's q_max.
-            priors[name] = "derived from the rewards"
-        elif paper is None and _scales_by_q_max(agent) and "q_max" not in given | grid:
-            priors[name] = "derived from the rewards"
-        if "exploration" in grid:
-            preset = {}
-        elif "q_max" in preset and "q_max" not in given | grid:
+            hint = "To set it for one agent, write AGENT.NAME=V"
+            raise ValueError(f"{name}: {error}. {hint}") from None
+
+        # A grid's other explorations would refuse the paper's q_max, which is for Boltzmann's.
+        takes_preset = paper is not None and ":" not in name and "exploration" not in grid
+        preset = paper_settings(agent, mdp.name) if takes_preset else {}
+        preset = {key: value for key, value in preset.items() if key not in given | grid}
+        if "q_max" in preset:
             top = f"q_max {preset['q_max']:,g} (the paper's)"
-            priors[name] = top if kind == "paper" else "derived from the rewards"
-        for setting, value in preset.items():
-            applies = kind == "paper" if setting == "q_max" else as_in_paper
-            if applies and setting not in given | grid:
-                agent = with_settings(agent, {setting: value})
-                presets.append(f"{name}.{setting}={value:g}")
+            priors[name] = top if kind == "paper" else _DERIVED
+        elif has_range:
+            priors[name] = _describe_prior(ends, given, grid)
+        elif "q_max" not in given | grid and (
+            "boltzmann" in grid.get("exploration", []) or (paper is None and _is_boltzmann(agent))
+        ):
+            priors[name] = _DERIVED
+        for key, value in preset.items():
+            applies = kind == "paper" if key == "q_max" else as_in_paper
+            if applies:
+                agent = with_settings(agent, {key: value})
+                presets.append(f"{name}.{key}={value:g}")
         agents[name] = agent
     if options.prior and not priors:
         raise ValueError("--prior is for agents with q_min and q_max, and none is chosen")
@@ -76,37 +80,8 @@ def choose_agents(
     return agents, lines + [f"Preset for {mdp.name}: {' '.join(presets)}"] * bool(presets)
 
 
-def _takes_a_range(agent: Agent) -> bool:
-    """Whether the agent has a prior range that nobody has set."""
-    own = settings_of(agent)
-    return all(own.get(end, 0) is None for end in ("q_min", "q_max")) and own.get("prior") is None
-
-
-def _scales_by_q_max(agent: Agent) -> bool:
-    return settings_of(agent).get("exploration") == "boltzmann"
-
-
-def _describe_prior(ends: dict[str, float], settings: dict[str, Any], grid: dict[str, Any]) -> str:
-    if len(ends) == 2 and not ends.keys() & settings.keys():
-        return f"{ends['q_min']:,g} to {ends['q_max']:,g} (the paper's)"
-
-    def describe(end: str) -> str:
-        value = (ends | settings).get(end)
-        if end in grid:
-            return "from the grid"
-        if value is None:
-            return "derived from the rewards"
-        return f"{value:,g}" if end in settings else f"{value:,g} (the paper's)"
-
-    low, high = describe("q_min"), describe("q_max")
-    return low if low == high else f"q_min {low}, q_max {high}"
-
-
-# MERGED: The agents that the command line knows by name.
-
-
 def find_agent(name: str) -> Agent:
-    """A built-in name, or MODULE:NAME for an agent, or its class, in the user's own module."""
+    """The agent with this name in the registry, or the user's agent or class at MODULE:NAME."""
     if ":" not in name:
         key = name.lower().replace("-", "_")
         if key not in TABULAR_AGENTS:
@@ -130,6 +105,32 @@ def find_agent(name: str) -> Agent:
 
 
 def import_from_here() -> None:
-    """An installed command, unlike `python -m`, does not look in the working folder."""
+    """Make modules in the working folder importable, as `python -m` does and a script does not."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
+
+
+def _takes_a_range(agent: Agent) -> bool:
+    """Whether the agent has q_min and q_max, and neither they nor a prior have been set."""
+    own = settings_of(agent)
+    return all(own.get(end, 0) is None for end in ("q_min", "q_max")) and own.get("prior") is None
+
+
+def _is_boltzmann(agent: Agent) -> bool:
+    return settings_of(agent).get("exploration") == "boltzmann"
+
+
+def _describe_prior(ends: dict[str, float], given: dict[str, Any], grid: dict[str, Any]) -> str:
+    if len(ends) == 2 and not ends.keys() & given.keys():
+        return f"{ends['q_min']:,g} to {ends['q_max']:,g} (the paper's)"
+
+    def describe(end: str) -> str:
+        value = (ends | given).get(end)
+        if end in grid:
+            return "from the grid"
+        if value is None:
+            return _DERIVED
+        return f"{value:,g}" if end in given else f"{value:,g} (the paper's)"
+
+    low, high = describe("q_min"), describe("q_max")
+    return low if low == high else f"q_min {low}, q_max {high}"

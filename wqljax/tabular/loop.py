@@ -1,4 +1,7 @@
-"""One run of any agent on a finite task, an epoch at a time."""
+"""The agent-environment loop: one run of any agent on a finite task, an epoch at a time.
+
+These are pure functions of a single run. An engine compiles them and applies them to many runs.
+"""
 
 import dataclasses
 import functools
@@ -16,37 +19,43 @@ from wqljax.mdps.spec import TaskSpec
 from wqljax.pytrees import entry
 from wqljax.tabular.protocol import Agent, Transition, takes_mask
 
-# For the task, acting, updating, and an on-policy agent's next action.
+# The random streams: for the task, `act`, `update`, and an on-policy agent's next action.
 _STREAMS = 4
-# Reward noise branches off the task's stream here, past any step's number.
+# Reward noise is drawn from the task's stream at this index, which no step's number reaches.
 _NOISE_BRANCH = 2**32 - 1
 
 
 class Task(NamedTuple):
+    """The environment, and the exact solution by which a run is scored."""
+
     simulator: Simulator
-    # v*(s) - q*(s, a), by pair. It scores the agent and is never shown to it.
+    # v*(s) - q*(s, a), flattened over the pairs. The agent never sees it.
     regrets: Any
-    # Only if the average loss is recorded: v*(s), and the discount.
+    # v*(s) and the discount, which are given only if the average loss is recorded.
     values: Any = None
     discount: Any = None
 
 
 class Run(NamedTuple):
+    """What passes from one step to the next. Checkpoints store the names of these fields."""
+
     agent_state: Any
-    # The step that was taken but is not yet learned from, and how long its episode is by then.
+    # The last transition, which the agent has yet to learn from, and the episode's length with it.
     pending: Transition
     episode_length: Array
-    # What the episode earned before the pending step.
+    # The episode's return before the pending transition.
     episode_return: Array
     # Σ discount^k over the episode's steps before the pending one, if the loss is recorded.
     reward_weight: Array | None
 
 
-# A key for each stream of randomness, and the run.
+# A key for each random stream, and the run.
 State = tuple[Array, Run]
 
 
 class _Sums(NamedTuple):
+    """The sums behind an epoch's metrics, or the terms that one step adds to them."""
+
     returns: Array
     episodes: Array
     regret: Array
@@ -60,13 +69,13 @@ class _StepInputs(NamedTuple):
     next_action_key: Array
     outcome_bits: Array
     start_bits: Array
-    is_cut: Array
+    forces_reset: Array
     noise_key: Array | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Loop:
-    """The rules of a run."""
+    """The options of a run, and its three phases: `start`, `advance` for each epoch, `finish`."""
 
     reset_each_epoch: bool
     mark_greedy_actions: bool
@@ -74,36 +83,37 @@ class Loop:
     tracked_states: tuple[int, ...] = ()
 
     def start(self, context: tuple[TaskSpec, Task], agent: Agent, seed: Array) -> State:
-        """Make the agent, and take the first step."""
+        """Initialise the agent, and take the first action."""
         spec, task = context
         keys = jax.random.split(jax.random.key(seed, impl=GENERATOR), 3 + _STREAMS)
         state, (outcome_bits, start_bits) = agent.init(keys[0], spec), jax.random.key_data(keys[1])
         observation, length = task.simulator.reset(start_bits), jnp.int32(1)
-        state = _shown_mask(task, agent, state, observation)
+        state = _observe_mask(task, agent, state, observation)
         action = _act(keys[2], task, agent, state, observation)
-        pending = _take(outcome_bits, _noise_key(task, keys[1]), task, observation, action, length)
-        return keys[3:], Run(state, pending, length, jnp.float32(0), _no_sums(task).loss)
+        noise_key = _noise_key(task, keys[1])
+        pending = _step_env(outcome_bits, noise_key, task, observation, action, length)
+        return keys[3:], Run(state, pending, length, jnp.float32(0), _zero_sums(task).loss)
 
     def advance(
         self, task: Task, agent: Agent, state: State, epoch: Array, steps: Any
     ) -> tuple[State, Any]:
-        """Run one epoch of `steps`, and return what it reports."""
+        """Run one epoch of `steps` steps. Returns the new state and the epoch's metrics."""
         streams, run = state
         task_key, *agent_keys = (jax.random.fold_in(key, epoch) for key in streams)
         noise_key = _noise_key(task, task_key)
 
         def add_step(step: Array, carry: tuple[Run, _Sums, _Sums]) -> tuple[Run, _Sums, _Sums]:
-            run, sums, lost = carry
+            run, sums, errors = carry
             act_key, update_key, next_key = (step_keys(key, step) for key in agent_keys)
-            is_cut = (step == steps - 1) & self.reset_each_epoch
+            forces_reset = (step == steps - 1) & self.reset_each_epoch
             noise = None if noise_key is None else step_keys(noise_key, step)
             outcome, start = step_bits(task_key, step)
-            inputs = _StepInputs(act_key, update_key, next_key, outcome, start, is_cut, noise)
+            inputs = _StepInputs(act_key, update_key, next_key, outcome, start, forces_reset, noise)
             run, terms = _step(task, agent, inputs, run)
-            sums, lost = _added(sums, lost, terms)
-            return run, sums, lost
+            sums, errors = _kahan_add(sums, errors, terms)
+            return run, sums, errors
 
-        run, sums, _ = lax.fori_loop(0, steps, add_step, (run, _no_sums(task), _no_sums(task)))
+        run, sums, _ = lax.fori_loop(0, steps, add_step, (run, _zero_sums(task), _zero_sums(task)))
         report = {
             "online_return": sums.returns / sums.episodes,
             "episodes": sums.episodes,
@@ -115,7 +125,7 @@ class Loop:
         if self.mark_greedy_actions:
             report["is_greedy"] = _is_greedy(agent, run.agent_state, task.simulator.available)
         if self.tracked_states:
-            for name, table in _beliefs(agent, run.agent_state).items():
+            for name, table in _estimates(agent, run.agent_state).items():
                 if name in ("mean", "std"):
                     rows = [table[at] for at in self.tracked_states]
                     report[f"tracked_{name}"] = jnp.stack(rows)
@@ -126,15 +136,15 @@ class Loop:
         _, run = state
         final = {"diverged": jnp.isnan(agent.q_values(run.agent_state)).any()}
         if self.keep_posteriors:
-            final |= {f"q_{name}": x for name, x in _beliefs(agent, run.agent_state).items()}
+            final |= {f"q_{name}": x for name, x in _estimates(agent, run.agent_state).items()}
         return final
 
 
 def _step(task: Task, agent: Agent, inputs: _StepInputs, run: Run) -> tuple[Run, _Sums]:
-    """Learn from the pending step, then take the next. Also returns what it adds to the sums.
+    """Learn from the pending transition, and then take the next action.
 
-    In this order every read of the agent's old table comes before its one write, so the table is
-    updated in place instead of being copied.
+    In this order, every read of the agent's old table comes before the one write to it, so the
+    table is updated in place and not copied.
     """
     taken = run.pending
     ended = taken.terminated | taken.truncated
@@ -154,41 +164,42 @@ def _step(task: Task, agent: Agent, inputs: _StepInputs, run: Run) -> tuple[Run,
         loss,
     )
 
-    # An episode that the epoch cuts short is not counted, but the agent must know it is over.
-    taken = taken._replace(truncated=taken.truncated | (inputs.is_cut & ~taken.terminated))
-    ended |= inputs.is_cut
+    # If the epoch's end cuts an episode short, it is not counted, but the agent sees a truncation.
+    taken = taken._replace(truncated=taken.truncated | (inputs.forces_reset & ~taken.terminated))
+    ended |= inputs.forces_reset
     taken = taken._replace(next_mask=task.simulator.mask(taken.next_observation))
     if getattr(agent, "on_policy", False):
         chosen = _act(inputs.next_action_key, task, agent, run.agent_state, taken.next_observation)
         taken = taken._replace(next_action=chosen)
     state = agent.update(inputs.update_key, run.agent_state, taken)
 
+    # Start a new episode if the last one has ended, and act.
     restart = functools.partial(task.simulator.reset, inputs.start_bits)
     observation = lax.cond(ended, restart, lambda: taken.next_observation)
-    state = _shown_mask(task, agent, state, observation)
+    state = _observe_mask(task, agent, state, observation)
     action = _act(inputs.act_key, task, agent, state, observation)
     if taken.next_action is not None:
         action = jnp.where(ended, action, taken.next_action)
     length = jnp.where(ended, 0, run.episode_length) + 1
-    pending = _take(inputs.outcome_bits, inputs.noise_key, task, observation, action, length)
+    pending = _step_env(inputs.outcome_bits, inputs.noise_key, task, observation, action, length)
     return Run(state, pending, length, jnp.where(ended, 0, earned), weight), terms
 
 
 @jax.jit
-def _added(sums: _Sums, lost: _Sums, terms: _Sums) -> tuple[_Sums, _Sums]:
-    """Kahan summation: plain float32 totals drift over an epoch of millions of steps."""
-    terms = jax.tree.map(jnp.add, terms, lost)
+def _kahan_add(sums: _Sums, errors: _Sums, terms: _Sums) -> tuple[_Sums, _Sums]:
+    """Add with compensation, since plain float32 sums drift over an epoch of millions of steps."""
+    terms = jax.tree.map(jnp.add, terms, errors)
     totals = jax.tree.map(jnp.add, sums, terms)
 
-    def rounded_away(term: Array, total: Array, before: Array) -> Array:
+    def rounding_error(term: Array, total: Array, before: Array) -> Array:
         is_float = jnp.issubdtype(term.dtype, jnp.floating)
         return term - (total - before) if is_float else jnp.zeros_like(term)
 
-    return totals, jax.tree.map(rounded_away, terms, totals, sums)
+    return totals, jax.tree.map(rounding_error, terms, totals, sums)
 
 
-def _shown_mask(task: Task, agent: Any, state: Any, observation: Array) -> Any:
-    """No `next_mask` tells what a state offers if episodes only start there."""
+def _observe_mask(task: Task, agent: Any, state: Any, observation: Array) -> Any:
+    """Show the agent this state's action mask: for a start state, no `next_mask` may carry it."""
     if task.simulator.available is None or not hasattr(agent, "observe_mask"):
         return state
     return agent.observe_mask(state, observation, task.simulator.mask(observation))
@@ -196,8 +207,8 @@ def _shown_mask(task: Task, agent: Any, state: Any, observation: Array) -> Any:
 
 def _act(key: Array, task: Task, agent: Agent, state: Any, observation: Array) -> Array:
     mask = task.simulator.mask(observation)
-    offer = {} if mask is None else {"mask": mask}
-    return jnp.asarray(agent.act(key, state, observation, **offer), jnp.int32)
+    keywords = {} if mask is None else {"mask": mask}
+    return jnp.asarray(agent.act(key, state, observation, **keywords), jnp.int32)
 
 
 def _noise_key(task: Task, task_key: Array) -> Array | None:
@@ -206,32 +217,32 @@ def _noise_key(task: Task, task_key: Array) -> Array | None:
 
 
 @jax.jit
-def _take(
+def _step_env(
     bits: Array, noise_key: Any, task: Task, observation: Array, action: Array, length: Array
 ) -> Transition:
     noise = None if noise_key is None else jax.random.normal(noise_key)
-    reached, reward, terminated = task.simulator.step(bits, observation, action, noise)
+    next_state, reward, terminated = task.simulator.step(bits, observation, action, noise)
     truncated = (length == task.simulator.horizon) & ~terminated
-    return Transition(observation, action, reward, reached, terminated, truncated)
+    return Transition(observation, action, reward, next_state, terminated, truncated)
 
 
-def _no_sums(task: Task) -> _Sums:
+def _zero_sums(task: Task) -> _Sums:
     loss = None if task.values is None else jnp.float32(0)
     return _Sums(jnp.float32(0), jnp.int32(0), jnp.float32(0), jnp.int32(0), loss)
 
 
 def _is_greedy(agent: Any, state: Any, available: Any) -> Array:
-    """[S, A] marks on the best actions of those on offer."""
+    """[S, A] booleans that mark each state's best legal actions."""
     method = getattr(agent, "greedy_scores", agent.q_values)
     wants_mask = available is not None and hasattr(agent, "greedy_scores") and takes_mask(method)
-    offer = {"mask": available} if wants_mask else {}
-    scores = computed_once(jnp.asarray(method(state, **offer)))
+    keywords = {"mask": available} if wants_mask else {}
+    scores = computed_once(jnp.asarray(method(state, **keywords)))
     if available is None:
         return scores == scores.max(axis=1, keepdims=True)
     return available & (scores == jnp.where(available, scores, -jnp.inf).max(axis=1, keepdims=True))
 
 
-def _beliefs(agent: Any, state: Any) -> dict[str, Array]:
+def _estimates(agent: Any, state: Any) -> dict[str, Array]:
     """The agent's Q-posteriors as named arrays, or its point estimates if it has none."""
     if not hasattr(agent, "posteriors"):
         return {"mean": agent.q_values(state)}

@@ -1,4 +1,4 @@
-"""What a tabular agent is, and what it learns from."""
+"""The interface of a tabular agent, and checks that name a mistake before anything compiles."""
 
 import functools
 import inspect
@@ -12,7 +12,12 @@ from jax import Array
 from wqljax.experiments.batching import Group, Skeleton
 from wqljax.mdps.spec import TaskSpec
 
-METHODS = ("init", "act", "update", "q_values")
+_METHODS = ("init", "act", "update", "q_values")
+_TRACING_ERRORS = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
 
 
 class Transition(NamedTuple):
@@ -20,9 +25,9 @@ class Transition(NamedTuple):
 
     Attributes:
         next_observation: the state that was reached, even when the task then resets.
-        terminated: the episode ended and nothing more can be earned: do not bootstrap.
-        truncated: the episode was cut off by a time limit: do bootstrap.
-        next_mask: the actions on offer in `next_observation`, or None for all.
+        terminated: `next_observation` is terminal, so the agent must not bootstrap from it.
+        truncated: a time limit ended the episode, so the agent should still bootstrap.
+        next_mask: the action mask of `next_observation`, or None if every action is legal.
         next_action: the action chosen in `next_observation`, for on-policy agents, or None.
     """
 
@@ -42,12 +47,12 @@ class Agent(Protocol):
 
     An agent may also have:
 
-    - `validate(spec)`, which a sweep calls with plain settings before anything compiles;
+    - `validate(spec)`, which a sweep calls with concrete hyperparameters before anything compiles;
     - `posteriors(state)`, the [S, A] `Gaussian` or `Particles` that a sweep can record;
     - `greedy_scores(state)`, the [S, A] scores that `greedy_return` follows in place of `q_values`.
-      If it has an argument `mask`, it gets the [S, A] actions on offer, where some are not;
-    - `observe_mask(state, observation, mask)`, the state after seeing what `observation` offers.
-      On a task where some actions are not on offer, a sweep calls it before each step;
+      If it has an argument `mask`, it gets the [S, A] action mask of a task that has one;
+    - `observe_mask(state, observation, mask)`, the state after seeing `observation`'s action mask.
+      On a task that has illegal actions, a sweep calls it before each step;
     - `for_run_length(steps)`, the agent that a sweep of that length runs in its place;
     - `on_policy = True`, to receive `next_action` in each transition.
     """
@@ -56,7 +61,7 @@ class Agent(Protocol):
         """The state before any experience: a pytree of arrays."""
 
     def act(self, key: Array, state: Any, observation: Any, mask: Any = None) -> Array:
-        """An integer action, among those that `mask` offers."""
+        """An integer action. If an [A] boolean action mask is given, the action must be legal."""
 
     def update(self, key: Array, state: Any, transition: Transition) -> Any:
         """The state after learning from one transition, with the same shapes and types."""
@@ -71,32 +76,24 @@ def takes_mask(method: Callable[..., Any]) -> bool:
 
 
 def check_protocol(agent: object) -> None:
+    """Raise TypeError unless `agent` is an instance with the four methods of `Agent`."""
     if isinstance(agent, type):
         raise TypeError(f"expected an agent, got its class: write {agent.__name__}()")
-    missing = [name for name in METHODS if not callable(getattr(agent, name, None))]
+    missing = [name for name in _METHODS if not callable(getattr(agent, name, None))]
     if missing:
         raise TypeError(f"{type(agent).__name__} is not an agent: it lacks {', '.join(missing)}")
-
-
-# MERGED: Check an agent's shapes by tracing it, so that a mistake is named before anything compil
-
-_TRACING_ERRORS = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-)
 
 
 def check_shapes(group: Group, spec: TaskSpec, masked: bool = False) -> None:
     """Raise TypeError unless the group's agents can run inside a compiled loop.
 
-    `masked` says that some of the task's actions are not on offer.
+    The methods are only traced. `masked` says that the task has illegal actions.
     """
     numbers = tuple(jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in group.numbers)
     _check(group.skeleton, numbers, spec, masked)
 
 
-# Tracing takes longer than a short sweep runs.
+# The result is cached, because tracing takes longer than a short sweep runs.
 @functools.lru_cache(maxsize=256)
 def _check(skeleton: Skeleton, numbers: tuple[Any, ...], spec: TaskSpec, masked: bool) -> None:
     agent = skeleton.fill(numbers)
@@ -112,8 +109,8 @@ def _check(skeleton: Skeleton, numbers: tuple[Any, ...], spec: TaskSpec, masked:
             if not isinstance(error, _TRACING_ERRORS) and "racer" not in str(error):
                 raise
             raise TypeError(
-                f"{name}.{method} uses a traced value as a Python one. Mark a setting that fixes a "
-                "shape or an `if` with wq.static(), and branch on data with jnp.where"
+                f"{name}.{method} uses a traced value as a Python one. Mark a hyperparameter that "
+                "fixes a shape or an `if` with wq.static(), and branch on data with jnp.where"
             ) from error
 
     key = jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32"))
@@ -122,8 +119,8 @@ def _check(skeleton: Skeleton, numbers: tuple[Any, ...], spec: TaskSpec, masked:
 
     if masked and not takes_mask(agent.act):
         raise TypeError(
-            f"this task does not offer every action in every state, so {name}.act must take "
-            "`mask`: write act(self, key, state, observation, mask=None)"
+            f"this task has illegal actions, so {name}.act must take `mask`: "
+            "write act(self, key, state, observation, mask=None)"
         )
     mask = jax.ShapeDtypeStruct((spec.num_actions,), "bool") if masked else None
     action = traced("act", key, state, index, **({"mask": mask} if masked else {}))

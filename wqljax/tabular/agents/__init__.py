@@ -1,1 +1,1 @@
-"""The built-in tabular agents."""
+"""The built-in tabular agents. Start with `wql`, which is the paper's algorithm."""

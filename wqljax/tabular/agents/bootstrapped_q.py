@@ -1,4 +1,4 @@
-"""Bootstrapped Q-learning: Osband et al. (2016), with tables for networks."""
+"""Bootstrapped Q-learning: Bootstrapped DQN (Osband et al., 2016) with tables for its heads."""
 
 from typing import Any, NamedTuple
 
@@ -15,31 +15,32 @@ from wqljax.pytrees import frozen, static
 from wqljax.tabular.agents.base import (
     BuiltInAgent,
     StepSize,
-    check_ends,
     check_step_size,
-    ends_or_value_range,
+    checked_act,
+    checked_update,
     step_size_at,
 )
+from wqljax.tabular.agents.priors import check_prior_range, prior_range
 from wqljax.tabular.agents.q_learning import QTables
 from wqljax.tabular.protocol import Transition
 
 
 class BootstrappedQState(NamedTuple):
     tables: QTables
-    # The head that this episode follows.
+    # The head that the agent follows in this episode.
     head: Array
 
 
 @frozen
 class BootstrappedQ(BuiltInAgent):
-    """An ensemble of Q-learners from random starts, one of which is followed for each episode.
+    """An ensemble of randomly initialised Q-learners, or heads. Each episode follows one head.
 
     Attributes:
-        q_min, q_max: every entry starts from N(midpoint, (range / 2)²). An end left as None is
-            the most extreme value that the rewards allow.
+        q_min, q_max: every entry is initialised from N(midpoint, (range / 2)²). An end left as
+            None is the most extreme value that the rewards allow.
         num_heads: the size of the ensemble.
-        double: each head is a double Q-learner, and all learn from every step.
-        learning_probability: if not double, each head's chance of learning from a step.
+        double: each head uses Double Q-learning, and all heads learn from every step.
+        learning_probability: if not double, the probability that a head learns from a step.
         step_size_power, step_size: as for `WQL`.
     """
 
@@ -51,61 +52,32 @@ class BootstrappedQ(BuiltInAgent):
     step_size_power: float = 0.2
     step_size: StepSize = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_ends(self.q_min, self.q_max)
-        self.__dict__.update(num_heads=checks.check_count("num_heads", self.num_heads, 1, 10_000))
-        checks.check_flag("double", self.double)
-        checks.check_number("learning_probability", self.learning_probability, 0, 1, "(]")
-        if self.double:
-            self._refuse(["learning_probability"], "double=True")
-        check_step_size(self.step_size, self.step_size_power, self._changed("step_size_power"))
-
-    def validate(self, spec: TaskSpec) -> None:
-        """Raise ValueError if a given end lies beyond a derived one."""
-        check_ends(self.q_min, self.q_max, spec)
-
     def init(self, key: Array, spec: TaskSpec) -> BootstrappedQState:
-        """Independent draws for every head, state and action."""
+        """Draw an independent value for every state, action and head."""
         self.validate(spec)
-        low, high = ends_or_value_range(self.q_min, self.q_max, spec)
+        low, high = prior_range(self.q_min, self.q_max, spec)
         noise = jax.random.normal(key, (spec.num_states, spec.num_actions, self.num_heads))
         values = (low + high) / 2 + (high - low) / 2 * noise
         tables = QTables.starting_at(
             values, spec.discount, double=self.double, counts_by_head=not self.double
         )
-        # The heads are alike until they learn, so the first is as good as a random one.
+        # The heads are identically distributed, so the first is as good as a random one.
         return BootstrappedQState(tables, jnp.int32(0))
 
-    def q_values(self, state: BootstrappedQState) -> Array:
-        """[S, A] means over the heads."""
-        return ordered_sum(state.tables.estimates(), -1) / self.num_heads
-
-    def posteriors(self, state: BootstrappedQState) -> Gaussian:
-        """[S, A] means and stds over the heads."""
-        mean = self.q_values(state)
-        gaps = state.tables.estimates() - mean[..., None]
-        return Gaussian(mean, safe_sqrt(ordered_sum(gaps / self.num_heads * gaps, -1)))
-
-    def greedy_scores(self, state: BootstrappedQState, mask: Any = None) -> Array:
-        """[S, A] votes of the heads, among the actions in an [S, A] `mask`.
-
-        The agent is evaluated by their majority.
-        """
-        by_head = jax.vmap(greedy_policy, in_axes=(1, None))
-        return ordered_sum(jax.vmap(by_head)(state.tables.estimates(), mask), 1)
-
-    def _without_episodes(self) -> str:
-        return "BootstrappedQ will follow one head throughout"
-
-    def _act(self, key: Array, state: BootstrappedQState, observation: Any, mask: Any) -> Array:
+    @checked_act
+    def act(
+        self, key: Array, state: BootstrappedQState, observation: Any, mask: Any = None
+    ) -> Array:
+        """Pick the legal action that this episode's head values most."""
         heads = state.tables.estimates(observation)
         q = jax.lax.dynamic_index_in_dim(heads, state.head, 1, keepdims=False)
         return random_argmax(key, q, mask)
 
-    def _update(
+    @checked_update
+    def update(
         self, key: Array, state: BootstrappedQState, transition: Transition
     ) -> BootstrappedQState:
+        """Update the heads, and draw the next head to follow if the episode has ended."""
         learn_key, head_key = jax.random.split(key)
         learners: Any = True
         if not self.double:
@@ -119,3 +91,35 @@ class BootstrappedQ(BuiltInAgent):
         drawn = (jax.random.bits(head_key, dtype=jnp.uint32) % self.num_heads).astype(jnp.int32)
         ended = jnp.logical_or(transition.terminated, transition.truncated)
         return BootstrappedQState(tables, jnp.where(ended, drawn, state.head))
+
+    def q_values(self, state: BootstrappedQState) -> Array:
+        """The [S, A] means over the heads."""
+        return ordered_sum(state.tables.estimates(), -1) / self.num_heads
+
+    def posteriors(self, state: BootstrappedQState) -> Gaussian:
+        """The [S, A] means and standard deviations over the heads."""
+        mean = self.q_values(state)
+        gaps = state.tables.estimates() - mean[..., None]
+        return Gaussian(mean, safe_sqrt(ordered_sum(gaps / self.num_heads * gaps, -1)))
+
+    def greedy_scores(self, state: BootstrappedQState, mask: Any = None) -> Array:
+        """The heads' [S, A] votes, given an [S, A] action mask. The greedy policy follows them."""
+        by_head = jax.vmap(greedy_policy, in_axes=(1, None))
+        return ordered_sum(jax.vmap(by_head)(state.tables.estimates(), mask), 1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_prior_range(self.q_min, self.q_max)
+        self.__dict__.update(num_heads=checks.check_count("num_heads", self.num_heads, 1, 10_000))
+        checks.check_flag("double", self.double)
+        checks.check_number("learning_probability", self.learning_probability, 0, 1, "(]")
+        if self.double:
+            self._refuse(["learning_probability"], "double=True")
+        check_step_size(self)
+
+    def validate(self, spec: TaskSpec) -> None:
+        """Raise ValueError if q_min is above q_max, once a missing one is derived from the task."""
+        check_prior_range(self.q_min, self.q_max, spec)
+
+    def _without_episodes(self) -> str:
+        return "BootstrappedQ will follow one head throughout"

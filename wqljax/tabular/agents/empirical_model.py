@@ -1,4 +1,8 @@
-"""The outcomes that an agent has seen, listed by pair so that planning skips all the others."""
+"""What the model-based agents share: a model of the observed transitions, and value iteration.
+
+An outcome is a next state, or termination, which has the number S. The model lists only the
+outcomes that each pair has had, so that planning skips all the others.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,114 +12,126 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from wqljax.core.numerics import larger, ordered_reduce
+from wqljax.core.policies import on_offer
 from wqljax.mdps.spec import TaskSpec
 from wqljax.pytrees import entry, with_entry
-from wqljax.tabular.agents.base import count_visit, with_next_offer
+from wqljax.tabular.agents.base import count_visit
 from wqljax.tabular.protocol import Transition
 
-# There is room for every outcome of every pair, at 8 bytes each.
-MOST_OUTCOMES = 2**25
-_MOST_SWEEPS = 100_000
+# The model allocates 8 bytes for every possible outcome of every pair.
+_MAX_OUTCOMES = 2**25
+_MAX_ITERATIONS = 100_000
 
 
-class CountedModel(NamedTuple):
-    """Pairs lie along one axis, which a CPU can vectorise. Outcome S stands for termination."""
+class EmpiricalModel(NamedTuple):
+    """The S·A pairs lie along one axis, over which a CPU can vectorise."""
 
-    # [S, A]
+    # [S, A] action masks, as far as they are known. Checkpoints store this field's name.
     offered: Array
     # [pairs]
     visits: Array
     mean_reward: Array
-    # [S + 1, pairs]: each pair's outcomes in the order first seen, and how often each was.
+    # [S + 1, pairs]: each pair's outcomes in the order first seen, and the count of each.
     outcomes: Array
     counts: Array
-    # The most outcomes that any pair has.
+    # The number of rows in use, which is the most outcomes that any pair has had.
     width: Array
 
     @classmethod
-    def empty(cls, spec: TaskSpec) -> "CountedModel":
-        offered = jnp.ones((spec.num_states, spec.num_actions), bool)
-        lists = jnp.zeros((spec.num_states + 1, offered.size), jnp.uint32)
-        return cls(offered, lists[0], jnp.zeros(offered.size), lists, lists, jnp.int32(0))
+    def empty(cls, spec: TaskSpec) -> "EmpiricalModel":
+        masks = jnp.ones((spec.num_states, spec.num_actions), bool)
+        lists = jnp.zeros((spec.num_states + 1, masks.size), jnp.uint32)
+        return cls(masks, lists[0], jnp.zeros(masks.size), lists, lists, jnp.int32(0))
 
     @jax.jit
-    def observe(self, transition: Transition) -> "CountedModel":
+    def observe(self, transition: Transition) -> "EmpiricalModel":
+        """The model with one more transition counted."""
         num_states, num_actions = self.offered.shape
         pair = jnp.int32(transition.observation) * num_actions + jnp.int32(transition.action)
-        reached = jnp.where(
+        outcome = jnp.where(
             transition.terminated, num_states, jnp.int32(transition.next_observation)
         )
-        reached = reached.astype(jnp.uint32)
+        outcome = outcome.astype(jnp.uint32)
 
-        def holds_another(slot: Array) -> Array:
-            is_used = entry(self.counts, slot, pair) > 0
-            return is_used & (entry(self.outcomes, slot, pair) != reached)
+        def holds_another_outcome(row: Array) -> Array:
+            is_used = entry(self.counts, row, pair) > 0
+            return is_used & (entry(self.outcomes, row, pair) != outcome)
 
-        slot = lax.while_loop(holds_another, lambda slot: slot + 1, jnp.int32(0))
+        row = lax.while_loop(holds_another_outcome, lambda row: row + 1, jnp.int32(0))
         visits, count = count_visit(self.visits, pair)
         mean = entry(self.mean_reward, pair)
-        return CountedModel(
-            with_next_offer(self.offered, transition),
+        return EmpiricalModel(
+            record_next_mask(self.offered, transition),
             visits,
             with_entry(self.mean_reward, mean + (transition.reward - mean) / count, pair),
-            with_entry(self.outcomes, reached, slot, pair),
-            count_visit(self.counts, slot, pair)[0],
-            jnp.maximum(self.width, slot + 1),
+            with_entry(self.outcomes, outcome, row, pair),
+            count_visit(self.counts, row, pair)[0],
+            jnp.maximum(self.width, row + 1),
         )
 
 
-def check_size(agent: str, spec: TaskSpec) -> None:
+def check_model_size(agent: str, spec: TaskSpec) -> None:
     size = (spec.num_states + 1) * spec.num_states * spec.num_actions
-    if size > MOST_OUTCOMES:
+    if size > _MAX_OUTCOMES:
         raise ValueError(
-            f"{agent} keeps room for (states + 1) x states x actions outcomes; this task needs "
-            f"{size:,}, and the limit is {MOST_OUTCOMES:,}"
+            f"{agent} allocates a model of (states + 1) x states x actions entries; this task "
+            f"needs {size:,}, and the limit is {_MAX_OUTCOMES:,}"
         )
+
+
+def record_mask(masks: Array, observation: Any, mask: Any) -> Array:
+    """Store one state's action mask in the [S, A] `masks`. A planner needs those of all states."""
+    return with_entry(masks, on_offer(mask, masks.shape[1:]), observation)
+
+
+def record_next_mask(masks: Array, transition: Transition) -> Array:
+    """Store the next state's action mask, unless the transition is terminal and so has none."""
+    if transition.next_mask is None:
+        return masks
+    row, next_state = on_offer(transition.next_mask, masks.shape[1:]), transition.next_observation
+    row = jnp.where(transition.terminated, entry(masks, next_state), row)
+    return with_entry(masks, row, next_state)
 
 
 @jax.jit
 def weighted_values(v: Array, outcomes: Array, weights: Array, width: Any) -> Array:
-    """[pairs] sums of weights·v[outcomes] over the first `width` rows, in their order.
+    """For each pair, the sum of weights·v[outcomes] over the first `width` rows, in row order.
 
-    The first row always counts, so its weights must be 0 if `width` is.
+    The first row is always included, so its weights must be 0 if `width` is 0.
     """
 
     def terms(row: Any) -> Array:
-        reached = v.at[entry(outcomes, row)].get(
+        v_next = v.at[entry(outcomes, row)].get(
             mode="promise_in_bounds", wrap_negative_indices=False
         )
-        return entry(weights, row).astype(v.dtype) * reached
+        return entry(weights, row).astype(v.dtype) * v_next
 
     return lax.fori_loop(1, width, lambda row, total: total + terms(row), terms(0))
 
 
-def iterate_values(
-    backup: Callable[[Array], Array], q: Array, offered: Array, tolerance: Array, wanted: Any
+def value_iteration(
+    backup: Callable[[Array], Array], q: Array, masks: Array, tolerance: Array, enabled: Any
 ) -> Array:
-    """If `wanted`, repeat q = backup(v) until no state's value moves by more than `tolerance`.
+    """If `enabled`, repeat q = backup(v) until no state's value moves by more than `tolerance`.
 
-    `q` is [S, A]; `backup` maps [S + 1] values to [pairs]. A loop of no turns stands in for
-    `lax.cond`, which under vmap would always plan.
+    `q` is [S, A], and `backup` maps the [S + 1] values of the outcomes to [pairs] action values.
+    `enabled` is part of the loop's condition, because under vmap `lax.cond` would always plan.
     """
 
-    def sweep(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        _, old, _, sweeps = carry
+    def iterate(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        _, old, _, iterations = carry
         q = backup(old)
-        v = _state_values(q, offered)
+        v = _outcome_values(q, masks)
         # Rounding can keep values moving for ever, by a few units in their last place.
         moves = abs(v - old) > jnp.maximum(tolerance, 4 * jnp.finfo(v.dtype).eps * abs(v))
-        return q, v, moves.any() & (sweeps < _MOST_SWEEPS), sweeps + 1
+        return q, v, moves.any() & (iterations < _MAX_ITERATIONS), iterations + 1
 
-    first: tuple[Array, ...] = (
-        q.ravel(),
-        _state_values(q, offered),
-        jnp.asarray(wanted),
-        jnp.int32(0),
-    )
-    return lax.while_loop(lambda carry: carry[2], sweep, first)[0].reshape(q.shape)
+    first = (q.ravel(), _outcome_values(q, masks), jnp.asarray(enabled), jnp.int32(0))
+    return lax.while_loop(lambda carry: carry[2], iterate, tuple(first))[0].reshape(q.shape)
 
 
 @jax.jit
-def _state_values(q: Array, offered: Array) -> Array:
-    legal = jnp.where(offered, q.reshape(offered.shape), -jnp.inf)
+def _outcome_values(q: Array, masks: Array) -> Array:
+    """The value of each state's best legal action, followed by 0 for termination."""
+    legal = jnp.where(masks, q.reshape(masks.shape), -jnp.inf)
     return jnp.append(ordered_reduce(larger, legal, axis=1), 0)

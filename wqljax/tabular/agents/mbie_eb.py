@@ -1,4 +1,9 @@
-"""Model-based interval estimation with an exploration bonus (Strehl and Littman, 2008)."""
+"""Model-based interval estimation with an exploration bonus (Strehl and Littman, 2008).
+
+The agent is greedy for the solution of its empirical model, in which n(s, a) counts visits:
+
+    Q(s, a) = mean reward(s, a) + bonus·r_max / √n(s, a) + γ·Σ_s′ P(s′ | s, a)·max_b Q(s′, b)
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -10,19 +15,24 @@ from wqljax import checks
 from wqljax.core.policies import random_argmax
 from wqljax.mdps.spec import TaskSpec
 from wqljax.pytrees import entry, frozen
-from wqljax.tabular.agents.base import BuiltInAgent, check_r_max, reward_top_and_span
+from wqljax.tabular.agents.base import BuiltInAgent, checked_act, checked_update
 from wqljax.tabular.agents.empirical_model import (
-    CountedModel,
-    check_size,
-    iterate_values,
+    EmpiricalModel,
+    check_model_size,
+    value_iteration,
     weighted_values,
 )
+from wqljax.tabular.agents.priors import check_r_max, reward_max_and_span
 from wqljax.tabular.protocol import Transition
+
+# The WQL paper's values, except on taxi, where the paper did not run MBIE-EB.
+_PAPER_BONUS = {"chain": 0.3, "river_swim": 0.4, "six_arms": 0.8, "taxi": 0.3}
 
 
 class MBIEEBState(NamedTuple):
     q: Array
-    model: CountedModel
+    model: EmpiricalModel
+    # The steps since the last value iteration.
     steps_unplanned: Array
     discount: Array
     q_max: Array
@@ -31,14 +41,14 @@ class MBIEEBState(NamedTuple):
 
 @frozen
 class MBIEEB(BuiltInAgent):
-    """Act greedily on the counted model, with bonus·r_max / √n(s, a) added to each reward.
+    """Act greedily on the empirical model, with bonus·r_max / √n(s, a) added to each reward.
 
     Attributes:
-        bonus: the factor above.
-        interval: the steps between plans.
-        tolerance: value iteration, started from the last plan, stops once no value moves by more
-            than tolerance·r_max.
-        r_max: the highest reward; by default the task's. An untried pair is worth
+        bonus: the scale of the exploration bonus.
+        interval: the number of steps between two runs of value iteration.
+        tolerance: value iteration starts from the last solution, and stops once no value moves by
+            more than tolerance·r_max.
+        r_max: the highest reward; by default the task's. An untried pair has the value
             r_max / (1 - discount).
     """
 
@@ -46,6 +56,43 @@ class MBIEEB(BuiltInAgent):
     interval: int = 1
     tolerance: float = 0.01
     r_max: float | None = None
+
+    def init(self, key: Array, spec: TaskSpec) -> MBIEEBState:
+        """Start every pair at the highest possible value."""
+        self.validate(spec)
+        r_max, span = reward_max_and_span(spec, self.r_max)
+        q_max = r_max / (1 - spec.discount)
+        return MBIEEBState(
+            jnp.full((spec.num_states, spec.num_actions), q_max, float),
+            EmpiricalModel.empty(spec),
+            jnp.int32(0),
+            *(jnp.asarray(x, float) for x in (spec.discount, q_max, span)),
+        )
+
+    @checked_act
+    def act(self, key: Array, state: MBIEEBState, observation: Any, mask: Any = None) -> Array:
+        """Pick the legal action with the highest value."""
+        return random_argmax(key, entry(state.q, observation), mask)
+
+    @checked_update
+    def update(self, key: Array, state: MBIEEBState, transition: Transition) -> MBIEEBState:
+        """Count the transition, and solve the model again every `interval` steps."""
+        model = state.model.observe(transition)
+
+        def backup(v: Array) -> Array:
+            visits = jnp.maximum(model.visits, 1).astype(v.dtype)
+            v_next = weighted_values(v, model.outcomes, model.counts, model.width) / visits
+            reward = model.mean_reward + self.bonus * state.reward_span / jnp.sqrt(visits)
+            return jnp.where(model.visits == 0, state.q_max, reward + state.discount * v_next)
+
+        steps = state.steps_unplanned + 1
+        is_due, tolerance = steps >= self.interval, self.tolerance * state.reward_span
+        q = value_iteration(backup, state.q, model.offered, tolerance, is_due)
+        return state._replace(q=q, model=model, steps_unplanned=jnp.where(is_due, 0, steps))
+
+    def q_values(self, state: MBIEEBState) -> Array:
+        """The [S, A] optimistic action values, which include the bonuses."""
+        return state.q
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,38 +103,8 @@ class MBIEEB(BuiltInAgent):
         check_r_max(self.r_max)
 
     def validate(self, spec: TaskSpec) -> None:
-        """Raise ValueError if the task's model would not fit."""
-        check_size("MBIEEB", spec)
+        """Raise ValueError if the model of this task would be too large."""
+        check_model_size("MBIEEB", spec)
 
-    def init(self, key: Array, spec: TaskSpec) -> MBIEEBState:
-        """Every pair starts at the highest value."""
-        self.validate(spec)
-        top, span = reward_top_and_span(spec, self.r_max)
-        q_max = top / (1 - spec.discount)
-        return MBIEEBState(
-            jnp.full((spec.num_states, spec.num_actions), q_max, float),
-            CountedModel.empty(spec),
-            jnp.int32(0),
-            *(jnp.asarray(x, float) for x in (spec.discount, q_max, span)),
-        )
-
-    def q_values(self, state: MBIEEBState) -> Array:
-        """[S, A] optimistic values, the bonuses included."""
-        return state.q
-
-    def _act(self, key: Array, state: MBIEEBState, observation: Any, mask: Any) -> Array:
-        return random_argmax(key, entry(state.q, observation), mask)
-
-    def _update(self, key: Array, state: MBIEEBState, transition: Transition) -> MBIEEBState:
-        model = state.model.observe(transition)
-
-        def backup(v: Array) -> Array:
-            visits = jnp.maximum(model.visits, 1).astype(v.dtype)
-            ahead = weighted_values(v, model.outcomes, model.counts, model.width) / visits
-            reward = model.mean_reward + self.bonus * state.reward_span / jnp.sqrt(visits)
-            return jnp.where(model.visits == 0, state.q_max, reward + state.discount * ahead)
-
-        steps = state.steps_unplanned + 1
-        is_due, tolerance = steps >= self.interval, self.tolerance * state.reward_span
-        q = iterate_values(backup, state.q, model.offered, tolerance, is_due)
-        return state._replace(q=q, model=model, steps_unplanned=jnp.where(is_due, 0, steps))
+    def _paper_hyperparameters(self, task: str) -> dict[str, Any]:
+        return {"bonus": _PAPER_BONUS[task]}

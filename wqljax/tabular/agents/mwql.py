@@ -1,4 +1,13 @@
-"""Modified Wasserstein Q-Learning, the form that the paper's theorems are about."""
+"""Modified Wasserstein Q-Learning (MWQL), the variant that the paper's PAC analysis covers.
+
+Each pair has an inner posterior, which learns by WTD as in `wql`. The agent acts on, and bootstraps
+from, that posterior widened by an exploration bonus. After the pair's n-th visit,
+
+    inner(s, a) ← barycenter of inner(s, a) and r + γ·V(s′), with step size a / (b + n)
+    std(s, a)   = inner std(s, a) + bonus_std / √(b + n)
+
+where the constants are a = (2 + γ) / (2·(1 - γ)) and b = a - 1.
+"""
 
 import dataclasses
 import math
@@ -13,21 +22,16 @@ from wqljax.core.policies import greedy_policy, random_argmax
 from wqljax.core.wtd import barycenter, mwtd_update
 from wqljax.mdps.spec import TaskSpec
 from wqljax.pytrees import entry, frozen, with_entry
-from wqljax.tabular.agents.base import (
-    BuiltInAgent,
-    check_r_max,
-    count_visit,
-    reward_top_and_span,
-    theory_counts,
-)
+from wqljax.tabular.agents.base import BuiltInAgent, checked_act, checked_update, count_visit
+from wqljax.tabular.agents.priors import check_r_max, reward_max_and_span
 from wqljax.tabular.protocol import Transition
 
-# Visit counts end here, and a bound that holds for a run holds for any shorter one.
+# Visit counts have 32 bits, and a bound that holds for a run also holds for any shorter one.
 _LONGEST_RUN = 2.0**32
 
 
 class MWQLState(NamedTuple):
-    # [S, A, 3]: the mean, the total std and the inner std.
+    # [S, A, 3]: the mean, the std with the bonus, and the inner std.
     table: Array
     visits: Array
     discount: Array
@@ -37,15 +41,16 @@ class MWQLState(NamedTuple):
 
 @frozen
 class MWQL(BuiltInAgent):
-    """Gaussian, optimistic WQL under the MWTD update, with the constants of the PAC analysis.
+    """Gaussian, optimistic WQL with an exploration bonus and the constants of the PAC analysis.
 
     Attributes:
         delta: the upper bounds hold throughout with probability at least 1 - delta, unless rewards
             are random and the discount is near 0, where the bonus vanishes.
-        bonus_scale: multiplies the bonus. 1 is the theory, which is too cautious to learn in any
-            practical run; below it the guarantee is gone.
+        bonus_scale: multiplies the bonus. The guarantee needs 1, but at 1 the agent explores for
+            longer than any practical run.
         r_max: the highest reward; by default the task's.
-        run_length: the T in the bonus. A sweep puts its own steps; elsewhere it defaults to 2³².
+        run_length: the number of steps T that the bonus is computed for. By default it is the
+            `steps` of the sweep, or 2³² outside a sweep.
 
     >>> import wqljax as wq
     >>> results = wq.sweep(wq.MWQL(bonus_scale=1e-3), wq.mdps.chain(), steps=2_000)
@@ -58,24 +63,11 @@ class MWQL(BuiltInAgent):
     r_max: float | None = None
     run_length: float | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        # From 0.5 on, the quantile is no upper bound.
-        checks.check_number("delta", self.delta, 0, 0.5, "()")
-        checks.check_number("bonus_scale", self.bonus_scale, 0, math.inf, "[)")
-        check_r_max(self.r_max)
-        if self.run_length is not None:
-            checks.check_number("run_length", self.run_length, 1, math.inf, "[)")
-
-    def for_run_length(self, steps: int) -> "MWQL":
-        """The agent that a sweep of `steps` runs."""
-        return self if self.run_length else dataclasses.replace(self, run_length=steps)
-
     def init(self, key: Array, spec: TaskSpec) -> MWQLState:
-        """Every pair starts at the highest value, with the bonus in full."""
+        """Start every pair at the highest possible value, with the whole bonus."""
         shape, discount = (spec.num_states, spec.num_actions), spec.discount
-        q_max, q_span = (x / (1 - discount) for x in reward_top_and_span(spec, self.r_max))
-        a, _ = theory_counts(jnp.ones(()), discount)
+        q_max, q_span = (x / (1 - discount) for x in reward_max_and_span(spec, self.r_max))
+        a, _ = step_size_terms(jnp.ones(()), discount)
         steps = _LONGEST_RUN if self.run_length is None else self.run_length
         logarithm = math.log(math.prod(shape)) + jnp.log(steps) - jnp.log(self.delta)
         bonus_std = self.bonus_scale * discount * q_span * jnp.sqrt(a * logarithm) / self._z
@@ -85,32 +77,24 @@ class MWQL(BuiltInAgent):
             *(jnp.asarray(x, float) for x in (discount, q_max, bonus_std)),
         )
 
-    def q_values(self, state: MWQLState) -> Array:
-        """[S, A] posterior means."""
-        return self.posteriors(state).mean
-
-    def posteriors(self, state: MWQLState) -> Gaussian:
-        """[S, A] Q-posteriors, the bonus included."""
-        return _total(state.table)
-
-    @property
-    def _z(self) -> Array:
-        return -ndtri(self.delta)
-
-    def _act(self, key: Array, state: MWQLState, observation: Any, mask: Any) -> Array:
-        q = _total(entry(state.table, observation))
+    @checked_act
+    def act(self, key: Array, state: MWQLState, observation: Any, mask: Any = None) -> Array:
+        """Pick the legal action with the highest upper bound."""
+        q = _with_bonus(entry(state.table, observation))
         return random_argmax(key, q.upper_bound(self.delta), mask)
 
-    def _update(self, key: Array, state: MWQLState, transition: Transition) -> MWQLState:
+    @checked_update
+    def update(self, key: Array, state: MWQLState, transition: Transition) -> MWQLState:
+        """Update the pair's inner posterior by WTD, and shrink its bonus."""
         pair = (transition.observation, transition.action)
         visits, count = count_visit(state.visits, *pair)
-        a, shifted_count = theory_counts(count, state.discount)
+        a, shifted_count = step_size_terms(count, state.discount)
 
-        q_next = _total(entry(state.table, transition.next_observation))
+        q_next = _with_bonus(entry(state.table, transition.next_observation))
         policy = greedy_policy(q_next.upper_bound(self.delta), transition.next_mask)
-        # No upper bound that is bootstrapped passes the highest value.
-        widest = jnp.maximum(state.q_max - q_next.mean, 0) / self._z
-        capped = Gaussian(q_next.mean, jnp.minimum(q_next.std, widest))
+        # Cap the next state's upper bounds at the highest possible value.
+        max_std = jnp.maximum(state.q_max - q_next.mean, 0) / self._z
+        capped = Gaussian(q_next.mean, jnp.minimum(q_next.std, max_std))
 
         mean, _, inner_std = entry(state.table, *pair)
         inner, total = mwtd_update(
@@ -125,6 +109,38 @@ class MWQL(BuiltInAgent):
         table = with_entry(state.table, jnp.stack([total.mean, total.std, inner.std]), *pair)
         return state._replace(table=table, visits=visits)
 
+    def q_values(self, state: MWQLState) -> Array:
+        """The [S, A] posterior means."""
+        return self.posteriors(state).mean
 
-def _total(rows: Array) -> Gaussian:
+    def posteriors(self, state: MWQLState) -> Gaussian:
+        """The [S, A] Q-posteriors, with the bonus."""
+        return _with_bonus(state.table)
+
+    def for_run_length(self, steps: int) -> "MWQL":
+        """This agent with `run_length` set to `steps`, unless it is set already."""
+        return self if self.run_length else dataclasses.replace(self, run_length=steps)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # With a delta of 0.5 or more, the quantile would not lie above the mean.
+        checks.check_number("delta", self.delta, 0, 0.5, "()")
+        checks.check_number("bonus_scale", self.bonus_scale, 0, math.inf, "[)")
+        check_r_max(self.r_max)
+        if self.run_length is not None:
+            checks.check_number("run_length", self.run_length, 1, math.inf, "[)")
+
+    @property
+    def _z(self) -> Array:
+        """An upper bound is mean + z·std."""
+        return -ndtri(self.delta)
+
+
+def step_size_terms(count: Array, discount: Any) -> tuple[Any, Array]:
+    """The numerator and the denominator of the step size a / (b + count), which starts at 1."""
+    a = (2 + discount) / (2 * (1 - discount))
+    return a, a + (count - 1)
+
+
+def _with_bonus(rows: Array) -> Gaussian:
     return Gaussian(rows[..., 0], rows[..., 1])

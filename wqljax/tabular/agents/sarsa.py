@@ -1,6 +1,12 @@
-"""The on-policy forms of Wasserstein Q-Learning."""
+"""The on-policy variants of WQL. Each changes the policy π that forms the V-posterior V(s′).
 
-from typing import Any, Literal
+WassersteinSARSA          π picks the action that the agent takes next
+WassersteinExpectedSARSA  π is the exploration policy
+WassersteinTD             π is a given policy, which the agent also follows (prediction)
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -15,18 +21,37 @@ from wqljax.core.wtd import v_posterior
 from wqljax.mdps.spec import TaskSpec
 from wqljax.mdps.validation import policy_probabilities
 from wqljax.pytrees import entry, frozen, static
-from wqljax.tabular.agents.base import StepSize, theory_counts
-from wqljax.tabular.agents.posterior_table import EXPLORATIONS, PosteriorTable, explore, state_value
-from wqljax.tabular.agents.wql import DEFAULT_DELTA, WTDAgent, WTDState
+from wqljax.tabular.agents.base import StepSize, check_step_size, checked_act
+from wqljax.tabular.agents.mwql import step_size_terms
+from wqljax.tabular.agents.posterior_table import PosteriorTable
+from wqljax.tabular.agents.priors import DEFAULT_DELTA, AgentWithPrior
+from wqljax.tabular.agents.wql import EXPLORATIONS, WQL, WQLState
 from wqljax.tabular.protocol import Transition
 
 
-@frozen
-class WassersteinSARSA(WTDAgent):
-    """WTD whose V-posterior is the Q-posterior of the action taken next.
+class _WQLVariant(AgentWithPrior):
+    """WQL's methods without its hyperparameters, which a subclass of WQL could not remove."""
 
-    Its settings are those of `WQL`, less the estimator. In a loop of your own, choose the next
-    action before the update, and pass it as the transition's `next_action`.
+    init: ClassVar[Callable[..., WQLState]] = WQL.init
+    act: ClassVar[Callable[..., Array]] = WQL.act
+    update: ClassVar[Callable[..., WQLState]] = WQL.update
+    q_values: ClassVar[Callable[..., Array]] = WQL.q_values
+    posteriors: ClassVar[Callable[..., Posterior]] = WQL.posteriors
+    _step_size: ClassVar[Callable[..., Any]] = WQL._step_size
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_step_size(self)
+        if self.family == "gaussian":
+            self._refuse(["num_particles"], "family='gaussian'")
+
+
+@frozen
+class WassersteinSARSA(_WQLVariant):
+    """WQL whose V-posterior is the Q-posterior of the action that it takes next.
+
+    Its hyperparameters are those of `WQL`, without the estimator. In a loop of your own, choose the
+    next action before the update, and pass it as the transition's `next_action`.
     """
 
     on_policy = True
@@ -41,60 +66,53 @@ class WassersteinSARSA(WTDAgent):
     prior: Posterior | None = None
     step_size: StepSize = None
 
+    def update(self, key: Array, state: WQLState, transition: Transition) -> WQLState:
+        """Apply the WTD update to the Q-posterior of the transition's state and action."""
+        if self.on_policy:
+            checks.check_index("next_action", transition.next_action, state.visits.shape[1])
+        return super().update(key, state, transition)
+
+    def _next_v_posterior(self, table: PosteriorTable, transition: Transition) -> Posterior:
+        return table.get_stored(transition.next_observation, transition.next_action)
+
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.check_choice("exploration", self.exploration, EXPLORATIONS)
         checks.check_delta(self.delta)
-        if self.family == "gaussian":
-            self._refuse(["num_particles"], "family='gaussian'")
         if self.exploration == "posterior":
             self._refuse(["delta"], "exploration='posterior'")
-
-    def update(self, key: Array, state: WTDState, transition: Transition) -> WTDState:
-        """One WTD update of the pair that was tried."""
-        if self.on_policy:
-            checks.check_index("next_action", transition.next_action, state.visits.shape[1])
-        return super().update(key, state, transition)
 
     @property
     def _prior_delta(self) -> Any:
         return self.delta
 
-    def _act(self, key: Array, state: WTDState, observation: Any, mask: Any) -> Array:
-        return explore(key, state.table.in_full(observation), self.exploration, self.delta, mask)
-
-    def _next_value(self, table: PosteriorTable, transition: Transition) -> Posterior:
-        return table.get(transition.next_observation, transition.next_action)
-
 
 @frozen
 class WassersteinExpectedSARSA(WassersteinSARSA):
-    """WTD whose V-posterior is taken under the exploration policy.
+    """WQL whose estimator is its exploration policy. The paper calls these variants coherent."""
 
-    That is `WQL` with the estimator equal to the exploration: the paper's coherent forms.
-    """
-
+    # The update does not need the next action.
     on_policy = False
 
-    def _next_value(self, table: PosteriorTable, transition: Transition) -> Posterior:
-        return state_value(table, transition, self.exploration, self.delta)
+    _next_v_posterior: ClassVar[Callable[..., Posterior]] = WQL._next_v_posterior
 
-
-# MERGED: Prediction: the Q-posteriors of a fixed policy.
+    @property
+    def estimator(self) -> str:
+        return self.exploration
 
 
 @frozen
-class WassersteinTD(WTDAgent):
-    """Follow a fixed policy, and learn its action values by WTD.
+class WassersteinTD(_WQLVariant):
+    """Follow a fixed policy, and learn the Q-posteriors of that policy by WTD.
 
     Attributes:
         policy: [S] actions or [S, A] probabilities; by default, uniform.
-        epsilon: the chance of a uniform action in place of the policy's. It lets the agent learn
-            of actions that the policy never takes. The values are still those of `policy`.
+        epsilon: the probability of a uniformly random action, which lets the agent learn about
+            actions that the policy never takes. The values are still those of `policy`.
         step_size_power, step_size: as for `WQL`. With neither, the step size is MWQL's
-            a / (b + n), which converges, where WQL's n^-0.2 stays noisy.
+            a / (b + n), under which the values converge. Under WQL's n^-0.2 they stay noisy.
 
-    The other settings are those of `WQL`.
+    The other hyperparameters are those of `WQL`.
     """
 
     policy: Any = None
@@ -107,11 +125,35 @@ class WassersteinTD(WTDAgent):
     prior: Posterior | None = None
     step_size: StepSize = None
 
+    @checked_act
+    def act(self, key: Array, state: WQLState, observation: Any, mask: Any = None) -> Array:
+        """Sample a legal action from the policy, or uniformly with probability epsilon."""
+        uniform = _normalised(on_offer(mask, state.visits.shape[1:]).astype(float))
+        policy = self._policy_in(observation, len(uniform), mask)
+        return softmax_draw(key, jnp.log(policy + self.epsilon * (uniform - policy)), mask)
+
+    def _next_v_posterior(self, table: PosteriorTable, transition: Transition) -> Posterior:
+        q = table.get_stored(transition.next_observation)
+        policy = self._policy_in(transition.next_observation, len(q), transition.next_mask)
+        return v_posterior(q, policy)
+
+    def _step_size(self, count: Array, discount: Array) -> Any:
+        if self.step_size is None and self.step_size_power is None:
+            return jnp.divide(*step_size_terms(count, discount))
+        return super()._step_size(count, discount)
+
+    def _policy_in(self, observation: Any, num_actions: int, mask: Any) -> Array:
+        """[A] probabilities, rescaled to the legal actions; uniform if the policy takes none."""
+        legal = on_offer(mask, (num_actions,))
+        weights = jnp.ones(num_actions) if self.policy is None else entry(self.policy, observation)
+        if weights.ndim == 0:
+            weights = jax.nn.one_hot(weights.astype(jnp.int32), num_actions)
+        weights = jnp.where(legal, weights.astype(float), 0)
+        return _normalised(jnp.where(weights.any(), weights, legal))
+
     def __post_init__(self) -> None:
         super().__post_init__()
         checks.check_number("epsilon", self.epsilon, 0, 1)
-        if self.family == "gaussian":
-            self._refuse(["num_particles"], "family='gaussian'")
         if self.policy is not None and not checks.is_traced(self.policy):
             policy = np.array(self.policy)
             if policy.dtype.kind not in "biuf":
@@ -126,30 +168,6 @@ class WassersteinTD(WTDAgent):
         super().validate(spec)
         if self.policy is not None and not checks.is_traced(self.policy):
             policy_probabilities(self.policy, spec.num_states, spec.num_actions)
-
-    def _act(self, key: Array, state: WTDState, observation: Any, mask: Any) -> Array:
-        uniform = _normalised(on_offer(mask, state.visits.shape[1:]).astype(float))
-        chances = self._chances(observation, len(uniform), mask)
-        return softmax_draw(key, jnp.log(chances + self.epsilon * (uniform - chances)), mask)
-
-    def _next_value(self, table: PosteriorTable, transition: Transition) -> Posterior:
-        q = table.get(transition.next_observation)
-        chances = self._chances(transition.next_observation, len(q), transition.next_mask)
-        return v_posterior(q, chances)
-
-    def _step_size(self, count: Array, discount: Array) -> Any:
-        if self.step_size is None and self.step_size_power is None:
-            return jnp.divide(*theory_counts(count, discount))
-        return super()._step_size(count, discount)
-
-    def _chances(self, observation: Any, num_actions: int, mask: Any) -> Array:
-        """The policy among the actions on offer; uniform if it would take none of them."""
-        offered = on_offer(mask, (num_actions,))
-        wanted = jnp.ones(num_actions) if self.policy is None else entry(self.policy, observation)
-        if wanted.ndim == 0:
-            wanted = jax.nn.one_hot(wanted.astype(jnp.int32), num_actions)
-        wanted = jnp.where(offered, wanted.astype(float), 0)
-        return _normalised(jnp.where(wanted.any(), wanted, offered))
 
 
 def _normalised(weights: Array) -> Array:

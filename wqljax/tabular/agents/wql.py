@@ -1,175 +1,85 @@
-"""An agent that learns a table of Q-posteriors by WTD, whatever policy forms its V-posteriors."""
+"""Wasserstein Q-Learning (Metelli, Likmeta and Restelli, 2019, Algorithm 1).
 
-import abc
+Q-learning keeps one number for each state-action pair. WQL keeps a distribution Q(s, a), the
+Q-posterior, which expresses how uncertain that number is. Every Q-posterior starts at a prior.
+Each step then takes an action a in state s, observes the reward r and the next state s′, and sets
+
+    V(s′)   = argmin_V  Σ_b π(b | s′)·W2²(V, Q(s′, b))                  the V-posterior (Eq. 4)
+    T       = r + γ·V(s′)                                               the target
+    Q(s, a) = argmin_Q  (1 - α)·W2²(Q, Q(s, a)) + α·W2²(Q, T)           the WTD update (Eq. 5)
+
+W2 is the 2-Wasserstein distance, α is the step size, and WTD is Wasserstein temporal difference.
+Each argmin is a Wasserstein barycenter, which has a closed form: the weighted average of the means
+and of the standard deviations of Gaussians, or of sorted particles, rank by rank. For Gaussians,
+
+    mean(s, a) ← (1 - α)·mean(s, a) + α·(r + γ·Σ_b π(b | s′)·mean(s′, b))
+    std(s, a)  ← (1 - α)·std(s, a)  + α·γ·Σ_b π(b | s′)·std(s′, b)
+
+so the uncertainty about later states flows back to earlier ones, just as their values do.
+
+The policy π, called the estimator, and the exploration policy that picks a are each one of:
+
+    "mean"        the action with the highest posterior mean (as an estimator only)
+    "optimistic"  the action with the highest upper bound, the (1 - delta)-quantile
+    "posterior"   each action with the probability that it is the best (Thompson sampling)
+"""
+
 import warnings
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from wqljax import checks
-from wqljax.core.gaussian import Gaussian
-from wqljax.core.particles import EvenParticles, Particles
+from wqljax.core.policies import (
+    greedy_policy,
+    leader_and_runner_up,
+    posterior_policy,
+    random_argmax,
+    sole_best,
+)
 from wqljax.core.posterior import Posterior
+from wqljax.core.win_probability import winning_range
 from wqljax.core.wtd import wtd_update
 from wqljax.mdps.spec import TaskSpec
-from wqljax.pytrees import frozen, static
+from wqljax.pytrees import entry, frozen, static
 from wqljax.tabular.agents.base import (
-    BuiltInAgent,
     StepSize,
-    check_ends,
     check_step_size,
+    checked_act,
+    checked_update,
     count_visit,
-    derived_prior,
     step_size_at,
 )
-from wqljax.tabular.agents.posterior_table import (
-    ESTIMATORS,
-    EXPLORATIONS,
-    PosteriorTable,
-    explore,
-    state_value,
-)
+from wqljax.tabular.agents.posterior_table import PosteriorTable
+from wqljax.tabular.agents.priors import DEFAULT_DELTA, AgentWithPrior
 from wqljax.tabular.protocol import Transition
 
-_FAMILIES = {"gaussian": Gaussian, "particles": Particles}
-DEFAULT_DELTA = 0.1
+EXPLORATIONS = ("optimistic", "posterior")
+ESTIMATORS = ("mean", *EXPLORATIONS)
 
 
-class WTDState(NamedTuple):
-    """Read it through the agent's `posteriors` and `q_values`: its layout serves speed."""
-
+class WQLState(NamedTuple):
+    # [S, A] Q-posteriors. Outside this package, read them through `WQL.posteriors`.
     table: PosteriorTable
+    # [S, A] update counts, which set the step size.
     visits: Array
     discount: Array
 
 
-class WTDAgent(BuiltInAgent):
-    """A subclass declares these fields itself: results record WQL's in their released order."""
-
-    family: str
-    q_min: float | None
-    q_max: float | None
-    step_size_power: float | None
-    num_particles: int
-    prior: Posterior | None
-    step_size: StepSize
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.check_choice("family", self.family, _FAMILIES)
-        self.__dict__.update(num_particles=checks.check_count("num_particles", self.num_particles))
-        self._check_prior()
-        check_step_size(self.step_size, self.step_size_power, self._changed("step_size_power"))
-
-    def validate(self, spec: TaskSpec) -> None:
-        """Raise ValueError if the prior does not fit this task."""
-        table = (spec.num_states, spec.num_actions)
-        if self.prior is not None:
-            shape = self.prior.shape
-            sizes = zip(shape[::-1], table[::-1], strict=False)
-            if len(shape) > 2 or any(size not in (1, needed) for size, needed in sizes):
-                raise ValueError(
-                    f"a prior of shape {list(shape)} does not broadcast to "
-                    f"[states, actions] = {list(table)}"
-                )
-        check_ends(self.q_min, self.q_max, spec)
-
-    def init(self, key: Array, spec: TaskSpec) -> WTDState:
-        """Every pair starts at the prior."""
-        self.validate(spec)
-        prior = self.prior
-        if prior is None:
-            prior = derived_prior(self._prior_on, spec, self._prior_delta, self.q_min, self.q_max)
-        shape = (spec.num_states, spec.num_actions)
-        table = PosteriorTable.filled(prior, shape)
-        return WTDState(table, jnp.zeros(shape, jnp.uint32), jnp.asarray(spec.discount, float))
-
-    def q_values(self, state: WTDState) -> Array:
-        """[S, A] posterior means."""
-        return state.table.in_full().mean
-
-    def posteriors(self, state: WTDState) -> Posterior:
-        """[S, A] Q-posteriors."""
-        q = state.table.in_full()
-        return q.listed() if isinstance(q, EvenParticles) else q
-
-    @abc.abstractmethod
-    def _next_value(self, table: PosteriorTable, transition: Transition) -> Posterior:
-        """The V-posterior of the state that was reached."""
-
-    @property
-    def _prior_delta(self) -> Any:
-        """The quantile that a derived prior must lift above every value."""
-        return DEFAULT_DELTA
-
-    def _update(self, key: Array, state: WTDState, transition: Transition) -> WTDState:
-        pair = (transition.observation, transition.action)
-        visits, count = count_visit(state.visits, *pair)
-        learned = wtd_update(
-            state.table.get(*pair),
-            self._next_value(state.table, transition),
-            transition.reward,
-            jnp.where(transition.terminated, 0, state.discount),
-            self._step_size(count, state.discount),
-        )
-        return WTDState(state.table.set(*pair, learned), visits, state.discount)
-
-    def _step_size(self, count: Array, discount: Array) -> Any:
-        return step_size_at(count, self.step_size, self.step_size_power)
-
-    def _prior_on(self, q_min: Any, q_max: Any) -> Posterior:
-        if self.family == "gaussian":
-            return Gaussian.prior(q_min, q_max)
-        stored = Particles.prior(q_min, q_max, min(self.num_particles, 2))
-        is_whole = self.num_particles <= 2
-        return stored if is_whole else EvenParticles.between(stored.values, self.num_particles)
-
-    def _check_prior(self) -> None:
-        check_ends(self.q_min, self.q_max)
-        if self.prior is None:
-            return
-        if self.q_min is not None or self.q_max is not None:
-            raise ValueError("give either prior, or q_min and q_max, not both")
-        if not isinstance(self.prior, _FAMILIES[self.family]):
-            raise ValueError(
-                f"family={self.family!r} needs a wq.{_FAMILIES[self.family].__name__} prior, got "
-                f"{type(self.prior).__name__}; set family to match"
-            )
-        leaves = jax.tree.leaves(self.prior)
-        if not checks.is_traced(leaves) and not all(np.isfinite(leaf).all() for leaf in leaves):
-            raise ValueError("the prior must be finite")
-        if isinstance(self.prior, Particles):
-            self._check_particle_prior(self.prior)
-
-    def _check_particle_prior(self, prior: Particles) -> None:
-        if self._changed("num_particles") and self.num_particles != prior.num_particles:
-            raise ValueError(
-                f"num_particles is {self.num_particles}, but the prior has {prior.num_particles}"
-            )
-        if prior._weights is not None and not checks.is_traced(prior._weights):
-            rows = np.reshape(np.asarray(prior._weights), (-1, prior.num_particles))
-            if np.ptp(rows, axis=0).max() > checks.SUM_TOLERANCE:
-                raise ValueError("every pair's prior must have the same particle weights")
-
-
-# MERGED: Wasserstein Q-Learning.
-
-
 @frozen
-class WQL(WTDAgent):
-    """Wasserstein Q-Learning (Metelli, Likmeta and Restelli, 2019, Algorithm 1).
+class WQL(AgentWithPrior):
+    """Wasserstein Q-Learning: Q-learning with a posterior over each action value.
 
     Attributes:
-        family: the form of each Q-posterior.
-        exploration: the policy that acts.
-        estimator: the policy that forms the next state's V-posterior.
+        family: how each Q-posterior is represented.
+        exploration: the policy that picks actions. "posterior" is Thompson sampling.
+        estimator: the policy that weights the next state's Q-posteriors in its V-posterior.
         q_min, q_max: the range of the prior. An end left as None is derived from the task's spec.
-        delta: optimism uses the (1 - delta)-quantile.
-        step_size_power: a pair's n-th update has step size n^-step_size_power.
-        num_particles: for the "particles" family.
+        delta: the optimistic policy maximises the (1 - delta)-quantile.
+        step_size_power: the n-th update of a state-action pair has step size n^-step_size_power.
+        num_particles: the particles in each posterior of the "particles" family.
         prior: your own prior, in place of q_min and q_max. It broadcasts to [S, A].
         step_size: a constant or a schedule (see `wq.schedules`), in place of step_size_power.
 
@@ -192,27 +102,89 @@ class WQL(WTDAgent):
     prior: Posterior | None = None
     step_size: StepSize = None
 
+    def init(self, key: Array, spec: TaskSpec) -> WQLState:
+        """Start every Q-posterior at the prior."""
+        self.validate(spec)
+        shape = (spec.num_states, spec.num_actions)
+        table = PosteriorTable.filled(self._prior_for(spec), shape)
+        return WQLState(table, jnp.zeros(shape, jnp.uint32), jnp.asarray(spec.discount, float))
+
+    @checked_act
+    def act(self, key: Array, state: WQLState, observation: Any, mask: Any = None) -> Array:
+        """Pick a legal action by the exploration policy, breaking ties at random."""
+        q = state.table.get(observation)
+        if self.exploration == "optimistic":
+            return random_argmax(key, q.upper_bound(self.delta), mask)
+        # Thompson sampling: draw a value from each action's posterior, and take the highest.
+        sample_key, tie_key = jax.random.split(key)
+        return random_argmax(tie_key, q.sample(sample_key), mask)
+
+    @checked_update
+    def update(self, key: Array, state: WQLState, transition: Transition) -> WQLState:
+        """Apply the WTD update to the Q-posterior of the transition's state and action."""
+        pair = (transition.observation, transition.action)
+        visits, count = count_visit(state.visits, *pair)
+        q = state.table.get_stored(*pair)
+        v_next = self._next_v_posterior(state.table, transition)
+        discount = jnp.where(transition.terminated, 0, state.discount)
+        step_size = self._step_size(count, state.discount)
+        # Eq. 5: the barycenter of q and the target, reward + discount·v_next.
+        q = wtd_update(q, v_next, transition.reward, discount, step_size)
+        return WQLState(state.table.set(*pair, q), visits, state.discount)
+
+    def _next_v_posterior(self, table: PosteriorTable, transition: Transition) -> Posterior:
+        """Eq. 4: the barycenter of the next state's Q-posteriors, weighted by the estimator."""
+        next_state, mask = transition.next_observation, transition.next_mask
+        q = table.get(next_state)
+        if self.estimator == "posterior":
+            return table.barycenter(
+                next_state,
+                weights=lambda: posterior_policy(table.get(next_state), mask),
+                only_action=_certain_best(q, mask),
+            )
+        scores = q.mean if self.estimator == "mean" else q.upper_bound(self.delta)
+        return table.barycenter(
+            next_state,
+            weights=lambda: greedy_policy(scores, mask),
+            only_action=sole_best(scores, mask),
+        )
+
+    def _step_size(self, count: Array, discount: Array) -> Any:
+        """The α of a pair's `count`-th update. Only `WassersteinTD` makes use of the discount."""
+        return step_size_at(count, self.step_size, self.step_size_power)
+
+    def q_values(self, state: WQLState) -> Array:
+        """The [S, A] posterior means."""
+        return state.table.get().mean
+
+    def posteriors(self, state: WQLState) -> Posterior:
+        """The [S, A] Q-posteriors."""
+        return state.table.expanded()
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_step_size(self)
         checks.check_choice("exploration", self.exploration, EXPLORATIONS)
         checks.check_choice("estimator", self.estimator, ESTIMATORS)
         checks.check_delta(self.delta)
-        # Not errors, since a grid over the 12 forms gives one value to all of them.
-        if self.family == "gaussian" and self._changed("num_particles"):
+        # These only warn, because a grid over WQL's variants gives each of them the same value.
+        if self.family == "gaussian" and self._is_set("num_particles"):
             warnings.warn("num_particles has no effect on a Gaussian WQL", stacklevel=4)
-        if not self._is_optimistic and self._changed("delta"):
-            warnings.warn("delta has no effect on a WQL that is nowhere optimistic", stacklevel=4)
+        if not self._uses_delta and self._is_set("delta"):
+            message = "delta has no effect unless WQL's exploration or estimator is 'optimistic'"
+            warnings.warn(message, stacklevel=4)
 
     @property
-    def _is_optimistic(self) -> bool:
+    def _uses_delta(self) -> bool:
         return "optimistic" in (self.exploration, self.estimator)
 
     @property
     def _prior_delta(self) -> Any:
-        return self.delta if self._is_optimistic else DEFAULT_DELTA
+        return self.delta if self._uses_delta else DEFAULT_DELTA
 
-    def _act(self, key: Array, state: WTDState, observation: Any, mask: Any) -> Array:
-        return explore(key, state.table.in_full(observation), self.exploration, self.delta, mask)
 
-    def _next_value(self, table: PosteriorTable, transition: Transition) -> Posterior:
-        return state_value(table, transition, self.estimator, self.delta)
+def _certain_best(q: Posterior, mask: Any) -> Array:
+    """The action that Thompson sampling picks with probability 1, or -1 if there is none."""
+    lowest, highest = winning_range(q)
+    best, second_highest = leader_and_runner_up(highest, mask)
+    return jnp.where(entry(lowest, best) > second_highest, best, -1)

@@ -1,4 +1,4 @@
-"""What each pair has led to, in a few slots a pair, and which states have been met."""
+"""Planning WQL's model: the outcomes of each pair, counted in a fixed number of slots."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,17 +11,22 @@ from wqljax.tabular.protocol import Transition
 
 
 class Totals(NamedTuple):
+    """Statistics of the whole run."""
+
     steps: Array
+    # The numbers of pairs tried, slots in use, states seen, and states in which the agent acted.
     pairs: Array
     outcomes: Array
     states_met: Array
     states_acted_in: Array
+    # The sum of `OutcomeCounts.scatter`.
     scatter: Array
     highest_reward: Array
 
 
-class Memory(NamedTuple):
-    # [S, slots, A]. Slot 0 is for termination, and the others fill in order with next states.
+class OutcomeCounts(NamedTuple):
+    # [S, slots, A]: each slot's next state, count and mean reward. Slot 0 counts terminations, and
+    # the others fill in order.
     reached: Array
     counts: Array
     mean_rewards: Array
@@ -29,15 +34,17 @@ class Memory(NamedTuple):
     visits: Array
     # [S, A] sums of the rewards' squared deviations from their slots' means.
     scatter: Array
-    # [S]: the most slots that any action uses. 0 if there has been none, and -1 if never met.
+    # [S]: the most slots that any action uses; 0 before the first action, and -1 if never seen.
     widths: Array
-    # [S + 1]: the states acted in, as they came. What lies beyond those means nothing.
+    # [S + 1]: the first `totals.states_acted_in` entries list those states, earliest first.
     order: Array
     totals: Totals
 
     @classmethod
-    def empty(cls, shape: tuple[int, int], successors: int, lowest_reward: Array) -> "Memory":
-        (states, actions), none = shape, jnp.uint32(0)
+    def empty(
+        cls, shape: tuple[int, int], successors: int, lowest_reward: Array
+    ) -> "OutcomeCounts":
+        (states, actions), zero = shape, jnp.uint32(0)
         slots = jnp.zeros((states, 1 + min(successors, states), actions), jnp.uint32)
         return cls(
             slots,
@@ -47,62 +54,63 @@ class Memory(NamedTuple):
             slots[:, 0].astype(float),
             jnp.full(states, -1, jnp.int32),
             jnp.zeros(states + 1, jnp.uint32),
-            Totals(none, none, none, none, none, jnp.zeros(()), lowest_reward),
+            Totals(zero, zero, zero, zero, zero, jnp.zeros(()), lowest_reward),
         )
 
-    def observe(self, step: Transition, worth: Callable[[Array], Array]) -> "Memory":
-        """`worth` gives the discounted values of states."""
+    def observe(self, step: Transition, value_of: Callable[[Array], Array]) -> "OutcomeCounts":
+        """Count one more transition. `value_of` maps states to their discounted values."""
         state, action = jnp.uint32(step.observation), jnp.uint32(step.action)
-        slot, holder, correction = self._slot_for(step, worth)
-        place = state, slot, action
+        slot, slot_state, correction = self._slot_for(step, value_of)
+        index = state, slot, action
 
-        count, visits = entry(self.counts, *place) + 1, entry(self.visits, state, action) + 1
-        reward, mean = step.reward + correction, entry(self.mean_rewards, *place)
+        count, visits = entry(self.counts, *index) + 1, entry(self.visits, state, action) + 1
+        reward, mean = step.reward + correction, entry(self.mean_rewards, *index)
         new_mean = mean + (reward - mean) / count
         scatter = (reward - mean) * (reward - new_mean)
 
-        here = entry(self.widths, state)
-        widths = with_entry(self.widths, jnp.maximum(here, slot + 1), state)
-        there = entry(widths, step.next_observation)
+        width = entry(self.widths, state)
+        widths = with_entry(self.widths, jnp.maximum(width, slot + 1), state)
+        next_width = entry(widths, step.next_observation)
         old = self.totals
-        return Memory(
-            with_entry(self.reached, holder, *place),
-            with_entry(self.counts, count, *place),
-            with_entry(self.mean_rewards, new_mean, *place),
+        return OutcomeCounts(
+            with_entry(self.reached, slot_state, *index),
+            with_entry(self.counts, count, *index),
+            with_entry(self.mean_rewards, new_mean, *index),
             with_entry(self.visits, visits, state, action),
             with_entry(self.scatter, entry(self.scatter, state, action) + scatter, state, action),
-            with_entry(widths, jnp.maximum(there, 0), step.next_observation),
+            with_entry(widths, jnp.maximum(next_width, 0), step.next_observation),
             with_entry(self.order, state, old.states_acted_in),
             Totals(
                 old.steps + 1,
                 old.pairs + (visits == 1),
                 old.outcomes + (count == 1),
-                old.states_met + (here < 0) + (there < 0),
-                old.states_acted_in + (here < 1),
+                old.states_met + (width < 0) + (next_width < 0),
+                old.states_acted_in + (width < 1),
                 old.scatter + scatter,
                 jnp.maximum(old.highest_reward, step.reward),
             ),
         )
 
-    def _slot_for(self, step: Transition, worth: Callable[[Array], Array]) -> tuple[Array, ...]:
-        """The outcome's slot, the state that the slot holds, and what to add to the reward.
+    def _slot_for(self, step: Transition, value_of: Callable[[Array], Array]) -> tuple[Array, ...]:
+        """The transition's slot, the next state in that slot, and a correction to the reward.
 
-        With no slot left, it joins the state that is nearest in value, and its reward makes up the
-        difference. So its target is right today, and still moves when all values do.
+        If no slot is free, the transition joins the slot whose state is nearest in value, and the
+        correction makes up the difference. Its target is then exact at the current values.
         """
         state, action, reached = step.observation, step.action, jnp.uint32(step.next_observation)
         slots = self.counts.shape[1]
 
-        def holds_another(slot: Array) -> Array:
+        def holds_another_state(slot: Array) -> Array:
             is_used = (slot > 0) & (slot < slots) & (entry(self.counts, state, slot, action) > 0)
             return is_used & (entry(self.reached, state, slot, action) != reached)
 
-        def nearest() -> tuple[Array, ...]:
-            holders = lax.dynamic_index_in_dim(entry(self.reached, state), action, 1, False)[1:]
-            excess = worth(reached) - worth(holders)
-            index = abs(excess).argmin().astype(jnp.int32)
-            return 1 + index, entry(holders, index), entry(excess, index)
+        def nearest_slot() -> tuple[Array, ...]:
+            states = lax.dynamic_index_in_dim(entry(self.reached, state), action, 1, False)[1:]
+            gaps = value_of(reached) - value_of(states)
+            index = abs(gaps).argmin().astype(jnp.int32)
+            return 1 + index, entry(states, index), entry(gaps, index)
 
-        slot = lax.while_loop(holds_another, lambda slot: slot + 1, 1 - jnp.int32(step.terminated))
-        nothing = jnp.zeros((), self.scatter.dtype)
-        return lax.cond(slot == slots, nearest, lambda: (slot, reached, nothing))
+        first = 1 - jnp.int32(step.terminated)
+        slot = lax.while_loop(holds_another_state, lambda slot: slot + 1, first)
+        zero = jnp.zeros((), self.scatter.dtype)
+        return lax.cond(slot == slots, nearest_slot, lambda: (slot, reached, zero))

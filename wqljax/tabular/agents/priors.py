@@ -1,0 +1,154 @@
+"""Priors and initial values: given by the user, or derived from the task's reward range."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from wqljax import checks
+from wqljax.core.gaussian import Gaussian
+from wqljax.core.particles import EvenParticles, Particles
+from wqljax.core.posterior import Posterior
+from wqljax.mdps.spec import TaskSpec
+from wqljax.tabular.agents.base import BuiltInAgent
+
+DEFAULT_DELTA = 0.1
+_FAMILIES = {"gaussian": Gaussian, "particles": Particles}
+
+
+class AgentWithPrior(BuiltInAgent):
+    """Checks the hyperparameters that describe a prior, and builds that prior. See `WQL`."""
+
+    # Each subclass declares these as its own fields, because results record their order.
+    family: str
+    q_min: float | None
+    q_max: float | None
+    num_particles: int
+    prior: Posterior | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.check_choice("family", self.family, _FAMILIES)
+        self.__dict__.update(num_particles=checks.check_count("num_particles", self.num_particles))
+        check_prior_range(self.q_min, self.q_max)
+        if self.prior is not None:
+            self._check_given_prior(self.prior)
+
+    def validate(self, spec: TaskSpec) -> None:
+        """Raise ValueError if the prior does not fit this task."""
+        table = (spec.num_states, spec.num_actions)
+        if self.prior is not None:
+            shape = self.prior.shape
+            sizes = zip(shape[::-1], table[::-1], strict=False)
+            if len(shape) > 2 or any(size not in (1, needed) for size, needed in sizes):
+                raise ValueError(
+                    f"a prior of shape {list(shape)} does not broadcast to "
+                    f"[states, actions] = {list(table)}"
+                )
+        check_prior_range(self.q_min, self.q_max, spec)
+
+    def _prior_for(self, spec: TaskSpec) -> Posterior:
+        if self.prior is not None:
+            return self.prior
+        return derived_prior(self._prior_on, spec, self._prior_delta, self.q_min, self.q_max)
+
+    @property
+    def _prior_delta(self) -> Any:
+        """The `delta` of `derived_prior`."""
+        return DEFAULT_DELTA
+
+    def _prior_on(self, q_min: Any, q_max: Any) -> Posterior:
+        if self.family == "gaussian":
+            return Gaussian.prior(q_min, q_max)
+        ends = Particles.prior(q_min, q_max, min(self.num_particles, 2))
+        if self.num_particles <= 2:
+            return ends
+        return EvenParticles.between(ends.values, self.num_particles)
+
+    def _check_given_prior(self, prior: Posterior) -> None:
+        if self.q_min is not None or self.q_max is not None:
+            raise ValueError("give either prior, or q_min and q_max, not both")
+        if not isinstance(prior, _FAMILIES[self.family]):
+            raise ValueError(
+                f"family={self.family!r} needs a wq.{_FAMILIES[self.family].__name__} prior, got "
+                f"{type(prior).__name__}; set family to match"
+            )
+        leaves = jax.tree.leaves(prior)
+        if not checks.is_traced(leaves) and not all(np.isfinite(leaf).all() for leaf in leaves):
+            raise ValueError("the prior must be finite")
+        if not isinstance(prior, Particles):
+            return
+        if self._is_set("num_particles") and self.num_particles != prior.num_particles:
+            raise ValueError(
+                f"num_particles is {self.num_particles}, but the prior has {prior.num_particles}"
+            )
+        if prior._weights is not None and not checks.is_traced(prior._weights):
+            rows = np.reshape(np.asarray(prior._weights), (-1, prior.num_particles))
+            if np.ptp(rows, axis=0).max() > checks.SUM_TOLERANCE:
+                raise ValueError("every pair's prior must have the same particle weights")
+
+
+def derived_prior(
+    on_range: Callable[[Any, Any], Posterior],
+    spec: TaskSpec,
+    delta: Any,
+    q_min: Any = None,
+    q_max: Any = None,
+) -> Posterior:
+    """The prior `on_range(q_min, q_max)`, with each missing end derived from the spec.
+
+    A prior's upper bound, its (1 - delta)-quantile, lies below the top of its range: at 87% for a
+    Gaussian with delta 0.1. An agent that starts pessimistic may never explore, so a derived q_max
+    is raised until the upper bound reaches the highest value that the rewards allow.
+    """
+    low, highest = prior_range(q_min, q_max, spec)
+    if q_max is not None:
+        return on_range(low, q_max)
+
+    span = jnp.asarray(highest - low, float)
+    # Without this margin, rounding could leave the upper bound just below the highest value.
+    span += 2e-6 * jnp.maximum(span, abs(highest))
+    fraction = on_range(0.0, 1.0).upper_bound(delta)
+    width = span / jnp.clip(fraction, 0.5, 1)
+    # With delta above 0.5 the bound lies in the lower half of the range, which is shifted up too.
+    low += jnp.maximum(0.5 - fraction, 0) * width
+    return on_range(low, low + width)
+
+
+def prior_range(q_min: Any, q_max: Any, spec: TaskSpec) -> tuple[Any, Any]:
+    """`q_min` and `q_max`, with None replaced by the most extreme value that the task allows."""
+    lowest, highest = spec.value_range
+    return lowest if q_min is None else q_min, highest if q_max is None else q_max
+
+
+def check_prior_range(q_min: Any, q_max: Any, spec: TaskSpec | None = None) -> None:
+    """The ends must be finite and in order. With `spec`, that includes an end derived from it."""
+    for name, end in (("q_min", q_min), ("q_max", q_max)):
+        if end is not None:
+            checks.check_number(name, end, -1e36, 1e36)
+    if q_min is not None and q_max is not None:
+        checks.check_value_range(q_min, q_max)
+    elif spec is not None:
+        try:
+            checks.check_value_range(*prior_range(q_min, q_max, spec))
+        except ValueError as error:
+            derived = "q_min" if q_min is None else "q_max"
+            raise ValueError(f"{error}, with {derived} derived from the task") from None
+
+
+def reward_max_and_span(spec: TaskSpec, r_max: Any = None) -> tuple[Any, Any]:
+    """The highest reward and the width of the reward range.
+
+    Papers that assume rewards in [0, r_max] use r_max for both. The range here is widened to
+    include 0, which is the reward of every step after termination.
+    """
+    lowest, highest = spec.reward_range
+    top = max(highest, 0) if r_max is None else r_max
+    return top, top - min(lowest, 0)
+
+
+def check_r_max(r_max: Any) -> None:
+    if r_max is not None:
+        checks.check_number("r_max", r_max, 0, 1e30)
