@@ -44,7 +44,7 @@ class Diverges(QLearning):
         (IgnoresTheMask(), "it ignored the mask"),
         (BootstrapsPastTheEnd(), "bootstrap from a terminal state"),
         (StopsAtTheTimeLimit(), "treats truncated as terminated"),
-        (wq.WQL(q_min=1e6), "settings fit the task; pass mdp="),
+        (wq.WQL(q_min=1e6), "hyperparameters fit the task; pass mdp="),
         (UsesPythonsRandom(), "the methods are pure"),
         (Diverges(), "q_values are finite"),
     ],

@@ -1,14 +1,12 @@
-"""Two numbers a pair hold particle WQL exactly, for any number of particles."""
+"""Particle WQL needs to store only the lowest and the highest of evenly spaced particles."""
 
 import jax
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 
 import wqljax as wq
-
-SPEC = wq.TaskSpec(num_states=4, num_actions=3, discount=0.9, reward_range=(-1, 2))
-KEY = jax.random.key(0)
+from tests.tabular.experience import KEY, SPEC, quick_jit
 
 
 def transitions(count=150):
@@ -19,11 +17,16 @@ def transitions(count=150):
     return wq.Transition(state, random.integers(0, 3, count), reward, reached, ends, ends & False)
 
 
+@quick_jit
 def learned(agent):
+    """The agent's last state, its posteriors and their means, and its action in each state."""
+
     def learn(state, transition):
         return agent.update(KEY, state, transition), None
 
-    return jax.lax.scan(learn, agent.init(KEY, SPEC), transitions())[0]
+    state = jax.lax.scan(learn, agent.init(KEY, SPEC), transitions())[0]
+    actions = jax.lax.map(lambda at: agent.act(KEY, state, at), np.arange(4))
+    return state, agent.posteriors(state), agent.q_values(state), actions
 
 
 @pytest.mark.parametrize(
@@ -31,15 +34,15 @@ def learned(agent):
     [("optimistic", 3), ("optimistic", 20), ("optimistic", 1_000), ("mean", 20), ("posterior", 20)],
 )
 def test_two_ends_learn_and_act_as_every_particle_does(estimator, count):
-    settings = {"family": "particles", "estimator": estimator, "num_particles": count}
-    packed = wq.WQL(q_min=-3, q_max=16, **settings)
+    shared = {"family": "particles", "estimator": estimator, "num_particles": count}
+    packed = wq.WQL(q_min=-3, q_max=16, **shared)
     # An explicit prior may have any shape, so all of its particles are stored.
-    listed = wq.WQL(prior=wq.Particles(np.linspace(-3, 16, count)), **settings)
-    ends, particles = learned(packed), learned(listed)
+    listed = wq.WQL(prior=wq.Particles(np.linspace(-3, 16, count)), **shared)
+    ends, q, means, actions = learned(packed)
+    particles, expected_q, expected_means, expected_actions = learned(listed)
     assert (ends.table.numbers.shape[-1], particles.table.numbers.shape[-1]) == (2, count)
 
-    assert type(packed.posteriors(ends)) is wq.Particles
-    assert_allclose(packed.posteriors(ends).values, listed.posteriors(particles).values, atol=2e-5)
-    assert_allclose(packed.q_values(ends), listed.q_values(particles), atol=2e-5)
-    for at in range(4):
-        assert packed.act(KEY, ends, at) == listed.act(KEY, particles, at)
+    assert type(q) is wq.Particles
+    assert_allclose(q.values, expected_q.values, atol=2e-5)
+    assert_allclose(means, expected_means, atol=2e-5)
+    assert_array_equal(actions, expected_actions)

@@ -1,4 +1,4 @@
-"""The loop's rules, read off an agent that writes down everything it is shown."""
+"""The agent-environment loop, checked through an agent that records every transition."""
 
 import functools
 import types
@@ -32,7 +32,7 @@ COLUMNS = (
 
 
 @wq.frozen
-class Diarist:
+class Recorder:
     on_policy: bool = wq.static(default=False)
 
     def init(self, key, spec):
@@ -42,23 +42,23 @@ class Diarist:
         return jax.random.randint(key, (), 0, 3)
 
     def update(self, key, state, transition):
-        diary, count = state
+        log, count = state
         next_action = -1 if transition.next_action is None else transition.next_action
         line = jnp.array([*transition[:6], next_action, jax.random.uniform(key)], float)
-        return diary.at[count].set(line), count + 1
+        return log.at[count].set(line), count + 1
 
 
 @functools.cache
 def run(reset_each_epoch=True, on_policy=False):
-    loop, agent = Loop(reset_each_epoch, False, False), Diarist(on_policy=on_policy)
+    loop, agent = Loop(reset_each_epoch, False, False), Recorder(on_policy=on_policy)
     with fixed_numerics():
         task = Task(Simulator.of(MDP), jnp.asarray(REGRETS.ravel()))
         first = jax.jit(loop.start)((MDP.spec, task), agent, 0)
         advance = functools.partial(loop.advance, task, agent, steps=EPOCH_STEPS)
         (_, last), reports = jax.lax.scan(advance, first, jnp.arange(EPOCHS))
-    diary, count = last.agent_state
+    log, count = last.agent_state
     assert count == EPOCH_STEPS * EPOCHS
-    columns = dict(zip(COLUMNS, np.asarray(diary).T, strict=True))
+    columns = dict(zip(COLUMNS, np.asarray(log).T, strict=True))
     whole = {name: x.astype(int) for name, x in columns.items() if name not in ("reward", "noise")}
     return types.SimpleNamespace(**(columns | whole)), reports
 

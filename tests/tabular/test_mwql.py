@@ -14,7 +14,7 @@ from tests.tabular.experience import (
 
 
 def numpy_mwql(transitions, bonus_scale, run_length):
-    """Means and total stds, and how often the cap bit. The rewards lie in [0, 2]."""
+    """Means and total stds, and how often the cap applied. The rewards lie in [0, 2]."""
     q_max, a = 20, (2 + 0.9) / (2 * 0.1)
     bonus = bonus_scale * 0.9 * q_max * np.sqrt(a * np.log(4 * 3 * run_length / 0.1)) / Z
     mean, std = np.full((4, 3), float(q_max)), np.full((4, 3), bonus)

@@ -77,7 +77,7 @@ def test_a_tracked_name_finds_its_state_in_each_task():
     assert "state x," in texts(wq.plot_posteriors(mixed.sel(task="b"), state=2, truth=q))
 
 
-def test_a_plot_shows_the_names_of_the_actions_on_offer(tmp_path):
+def test_a_plot_shows_the_names_of_the_legal_actions(tmp_path):
     results = run(task(name="$cost$"))
     shown = texts(wq.plot_posteriors(results, tmp_path / "plot.png"))
     assert all(x in shown for x in ("state 007,", "$5 or $6", "_wait", "$cost$"))
@@ -92,7 +92,7 @@ def test_a_plot_shows_the_names_of_the_actions_on_offer(tmp_path):
         wq.plot_posteriors(results, state="7")
 
 
-def test_a_plot_has_room_for_long_names_and_warns_once_of_letters_that_it_lacks(tmp_path):
+def test_a_plot_fits_long_names_and_warns_once_of_letters_that_it_lacks(tmp_path):
     long = "a state with a long description, " * 4
     results = run(task([*STATES[:2], long, "x"], ["true q*", "運転", "転換"]))
     with pytest.warns(UserWarning, match="font lacks '運転換'; name a font") as caught:

@@ -25,7 +25,7 @@ def optimistic(row):
 
 
 @pytest.mark.parametrize(
-    ("kind", "settings", "weigh"),
+    ("kind", "hyperparameters", "weigh"),
     [
         (wq.WassersteinSARSA, {}, lambda row, reached, chosen: np.eye(3)[chosen]),
         (wq.WassersteinExpectedSARSA, {}, lambda row, reached, chosen: optimistic(row)),
@@ -36,7 +36,7 @@ def optimistic(row):
         ),
     ],
 )
-def test_a_plain_loop_gives_the_same_posteriors(kind, settings, weigh):
+def test_a_plain_loop_gives_the_same_posteriors(kind, hyperparameters, weigh):
     table, visits = np.tile([5.0, 4.0], (4, 3, 1)), np.zeros((4, 3))
     for step, chosen in zip(each_step(TRANSITIONS), TRANSITIONS.next_action, strict=True):
         s, a, reward, reached, discount = step
@@ -44,7 +44,7 @@ def test_a_plain_loop_gives_the_same_posteriors(kind, settings, weigh):
         visits[s, a] += 1
         table[s, a] += visits[s, a] ** -0.2 * (discount * v_next + [reward, 0] - table[s, a])
 
-    agent = kind(prior=wq.Gaussian(5.0, 4.0), **settings)
+    agent = kind(prior=wq.Gaussian(5.0, 4.0), **hyperparameters)
     q = agent.posteriors(last_state(agent, TRANSITIONS))
     np.testing.assert_allclose(np.stack([q.mean, q.std], -1), table, atol=2e-5)
 
@@ -99,7 +99,7 @@ def test_prediction_converges_at_a_discount_of_0_99_where_wqls_step_size_does_no
 
 
 @pytest.mark.parametrize(
-    ("settings", "mask", "chances"),
+    ("hyperparameters", "mask", "chances"),
     [
         ({"policy": [[0.2, 0.0, 0.8]] * 4}, None, [0.2, 0, 0.8]),
         ({"policy": [1] * 4, "epsilon": 0.3}, None, [0.1, 0.8, 0.1]),
@@ -107,8 +107,8 @@ def test_prediction_converges_at_a_discount_of_0_99_where_wqls_step_size_does_no
         ({"policy": [1] * 4}, [True, False, True], [0.5, 0, 0.5]),
     ],
 )
-def test_prediction_follows_its_policy_among_the_actions_on_offer(settings, mask, chances):
-    agent = wq.WassersteinTD(**settings)
+def test_prediction_follows_its_policy_among_the_legal_actions(hyperparameters, mask, chances):
+    agent = wq.WassersteinTD(**hyperparameters)
     assert_acts_with(chances, agent, agent.init(KEY, SPEC), mask=mask and np.array(mask))
 
 

@@ -1,4 +1,4 @@
-"""Planning WQL, against paper, a float64 loop of its definition, and the exact solver."""
+"""Planning WQL, against a worked example, its definition in NumPy, and the exact solver."""
 
 import dataclasses
 
@@ -19,6 +19,7 @@ from tests.tabular.experience import (
     assert_acts_with,
     history,
     last_state,
+    quick_jit,
     random_transitions,
 )
 
@@ -32,7 +33,7 @@ def columns(*steps):
 
 
 def fixed_point(transitions, optimism=1, z=Z):
-    """docs/planning.md, with every transition kept. Returns [S, A] means and stds."""
+    """The documented method, with every transition kept. Returns [S, A] means and stds."""
     state, action, reward, reached, ended = map(np.asarray, transitions[:5])
     outcome = np.stack([state, action, np.where(ended, -1, reached)])
     kinds, kind = np.unique(outcome, axis=1, return_inverse=True)
@@ -41,9 +42,9 @@ def fixed_point(transitions, optimism=1, z=Z):
     tried = set(zip(state, action, strict=True))
     steps, pairs, outcomes = len(state), len(tried), kinds.shape[1]
 
-    widening = np.sqrt(1 + steps / (100 * pairs))
+    growth = np.sqrt(1 + steps / (100 * pairs))
     is_unmet = len({*state, *reached}) < STATES
-    search = (0.5 + 40 * max(2 - reward.max(), 0) / 3 + 8 * is_unmet) * widening / pairs
+    search = (0.5 + 40 * max(2 - reward.max(), 0) / 3 + 8 * is_unmet) * growth / pairs
     width = (TOP - LOW) / (0.5 + z / 12**0.5)
     mean, std = (np.full((STATES, ACTIONS), x) for x in (LOW + width / 2, width / 12**0.5))
     is_tried, variances = np.zeros((STATES, ACTIONS), bool), np.zeros((STATES, ACTIONS))
@@ -62,15 +63,15 @@ def fixed_point(transitions, optimism=1, z=Z):
             variance = variances[pair] + noise.sum() / (steps - outcomes + 1) / n
             m = min(means.mean(), TOP)
             values = np.array([min(shortcut, m + z * stds.mean() + gain), discovery])
-            imagined = np.maximum((values - m) / z, stds.mean())
-            weights = optimism * np.array([0.75 + (widening - 1) / n, search])
-            s = (stds.sum() + weights @ imagined) / (n + weights.sum())
-            s += np.sqrt(np.sqrt(widening) * variance / n)
+            pseudo_stds = np.maximum((values - m) / z, stds.mean())
+            weights = optimism * np.array([0.75 + (growth - 1) / n, search])
+            s = (stds.sum() + weights @ pseudo_stds) / (n + weights.sum())
+            s += np.sqrt(np.sqrt(growth) * variance / n)
             mean[pair], std[pair], is_tried[pair] = m, min(s, (TOP - m) / z), True
     return mean, std
 
 
-def test_two_steps_on_paper():
+def test_two_steps_of_a_worked_example():
     """One state, values within [0, 4], and an action that pays 1 and then 3, terminating."""
     spec = wq.TaskSpec(
         num_states=1,
@@ -85,10 +86,10 @@ def test_two_steps_on_paper():
         state = agent.update(KEY, state, wq.Transition(0, 0, reward, 0, terminated=True))
     q = agent.posteriors(state)
 
-    widening = 1.02**0.5
-    weight = 0.1 * (0.75 + (widening - 1) / 2 + (0.5 + 40 / 4) * widening)
+    growth = 1.02**0.5
+    weight = 0.1 * (0.75 + (growth - 1) / 2 + (0.5 + 40 / 4) * growth)
     # The rewards' variance is 1, and the pooled one, 2 / 2, counts as one observation of two.
-    standard_error = (widening**0.5 * 1.5 / 2) ** 0.5
+    standard_error = (growth**0.5 * 1.5 / 2) ** 0.5
     assert q.mean[0, 0] == 2
     assert q.std[0, 0] == pytest.approx(weight / (2 + weight) * (4 - 2) / 0.5 + standard_error)
     assert q[0, 1].upper_bound(agent.delta) == pytest.approx(4, rel=1e-5)
@@ -100,7 +101,7 @@ def test_two_steps_on_paper():
 def test_it_settles_where_its_definition_says(seed, optimism, delta):
     transitions = random_transitions(400, seed)
     if seed == 1:
-        # A state that is never met, and a highest reward that is never paid.
+        # A state that is never seen, and a highest reward that is never received.
         inner = {
             name: getattr(transitions, name) % 3 for name in ("observation", "next_observation")
         }
@@ -117,7 +118,7 @@ def test_it_settles_where_its_definition_says(seed, optimism, delta):
     assert_allclose(q.std, std, rtol=1e-4)
 
 
-def test_no_upper_bound_passes_the_top_and_an_untried_action_comes_first():
+def test_no_upper_bound_exceeds_the_highest_value_and_an_untried_action_comes_first():
     """Noise can put rewards far outside the range of their means."""
     transitions = random_transitions(400, seed=4)
     transitions = transitions._replace(
@@ -125,7 +126,7 @@ def test_no_upper_bound_passes_the_top_and_an_untried_action_comes_first():
     )
     agent = wq.PlanningWQL()
     _, states = history(agent, transitions)
-    q = jax.vmap(agent.posteriors)(states)
+    q = quick_jit(jax.vmap(agent.posteriors))(states)
     assert (q.std >= 0).all()
     assert (q.upper_bound(0.1) <= TOP + 1e-3).all()
     last = jax.tree.map(lambda x: x[-1], states)
@@ -156,22 +157,22 @@ def test_outcomes_beyond_its_slots_still_count():
     assert agent.q_values(state)[0, 0] == pytest.approx(expected, abs=1e-3)
 
 
-def test_it_bootstraps_only_from_the_actions_on_offer():
-    offer, everything = np.array([False, True, False]), np.ones(ACTIONS, bool)
-    steps = [wq.Transition(0, 0, 1.0, 1, False, False, offer)]
-    # What a terminal step says of its next state is no mask of that state's.
+def test_it_bootstraps_only_from_legal_actions():
+    mask, everything = np.array([False, True, False]), np.ones(ACTIONS, bool)
+    steps = [wq.Transition(0, 0, 1.0, 1, False, False, mask)]
+    # The next_mask of a terminal transition must not be recorded for its next state.
     steps += [wq.Transition(1, 1, -1.0, 1, True, False, everything)]
     q = THOROUGH.q_values(last_state(THOROUGH, columns(*steps)))
     assert q[0, 0] == pytest.approx(1 - DISCOUNT)
 
 
-def test_an_untried_action_in_a_state_apart_leaves_the_others_hopes_alone():
+def test_an_untried_action_in_a_separate_state_does_not_raise_other_pairs_optimism():
     """State 0 pays 0 or 1 and terminates. State 1 does too, but has an action left to try."""
     spec = dataclasses.replace(SPEC, num_states=2, num_actions=2, reward_range=(0, 1))
     steps = [wq.Transition(0, k // 2 % 2, k % 2 * 1.0, 0, True) for k in range(400)]
     steps += [wq.Transition(1, 0, 0.0, 1, True)] * 100
     q = THOROUGH.posteriors(last_state(THOROUGH, columns(*steps), spec))
-    # A hope of the highest value, 10, at the discovery's weight of 0.27 would add 0.01 more.
+    # A discovery at the highest value, 10, with its weight of 0.27 would add 0.01 more.
     standard_error = (0.25 * (1 + 5 / 3) ** 0.25 / 200) ** 0.5
     assert standard_error < q.std[0, 0] < standard_error + 0.005
 
@@ -214,7 +215,7 @@ def test_its_posteriors_close_in_on_the_true_values_of_a_dense_and_noisy_task():
         assert (results.q_mean + Z * results.q_std >= best.q).mean() > 0.9
 
 
-def test_no_run_of_bad_luck_is_final():
+def test_every_run_recovers_from_bad_luck():
     """On chain, a few early slips make climbing look worthless to about one run in seventy."""
     results = wq.sweep(wq.PlanningWQL(), wq.mdps.chain(), steps=30_000, seeds=384)
     assert wq.score(results.isel(epoch=slice(-10, None))).min() > 0.8

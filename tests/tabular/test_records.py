@@ -7,7 +7,7 @@ import xarray as xr
 import wqljax as wq
 from tests.support import random_task
 
-UNBROKEN = {"reset_each_epoch": False, "average_loss": True}
+CONTINUING = {"reset_each_epoch": False, "average_loss": True}
 
 
 @pytest.mark.parametrize("ends", [False, True], ids=["a ring", "episodes"])
@@ -20,7 +20,7 @@ def test_average_loss_is_its_definition_summed_step_by_step(ends):
         transitions, rewards, terminal=terminal, discount=0.9, horizon=None
     )
     results = wq.sweep(
-        wq.WassersteinTD(policy=[0] * 4), mdp, steps=900, epoch_steps=100, **UNBROKEN
+        wq.WassersteinTD(policy=[0] * 4), mdp, steps=900, epoch_steps=100, **CONTINUING
     )
 
     v, expected = wq.solve(mdp).v, []
@@ -60,7 +60,7 @@ def test_tracking_pads_smaller_tasks_and_agents_without_posteriors():
     ("horizon", "options", "message"),
     [
         (None, {"average_loss": True}, "never cut: pass reset_each_epoch=False$"),
-        (7, UNBROKEN, r"never cut: pass mdp.replace\(horizon=None\)$"),
+        (7, CONTINUING, r"never cut: pass mdp.replace\(horizon=None\)$"),
         (7, {"track_states": [4]}, "a tracked state must be at most 3, got 4"),
         (7, {"track_states": 0}, "must be a list of states"),
         (7, {"track_states": [0], "seeds": 500_000}, "Track fewer states"),

@@ -1,27 +1,29 @@
-"""A run's numbers depend on its seed and its own settings alone."""
+"""A run's numbers depend on its seed and its own hyperparameters alone."""
 
 import jax
 import pytest
 import xarray as xr
 
 import wqljax as wq
-from tests.support import FORMS, each_of
+from tests.support import FORMS, each_of, random_task
 
 SEED = 5
 pytestmark = pytest.mark.filterwarnings("ignore:delta has no effect")
 GRID = {"delta": [0.3, 0.1], "step_size_power": [0.2, 0.7]}
+SIX_ARMS = wq.mdps.six_arms()
+# The contract tests use this task too, so its kernels are compiled only once.
+SMALL_TASK = random_task()
 
 
-def run(agent, **options):
-    mdp = wq.mdps.six_arms()
+def run(agent, mdp=SIX_ARMS, **options):
     return wq.sweep(agent, mdp, steps=600, epoch_steps=300, posteriors=True, **options)
 
 
-def assert_same_at_widths_1_16_and_512(agent, grid=GRID, engine="kernel"):
-    """The grid must hold the agent's own settings."""
-    alone = run(agent, seeds=[SEED], engine=engine).sel(seed=SEED)
-    in_grid = run(agent, seeds=8, grid=grid, batch_width=16, engine=engine)
-    in_crowd = run(agent, seeds=range(999, -1, -1), batch_width=512, engine=engine)
+def assert_same_at_widths_1_16_and_512(agent, grid=GRID, mdp=SMALL_TASK, engine="kernel"):
+    """The grid must include the agent's own hyperparameters."""
+    alone = run(agent, mdp, seeds=[SEED], engine=engine).sel(seed=SEED)
+    in_grid = run(agent, mdp, seeds=8, grid=grid, batch_width=16, engine=engine)
+    in_crowd = run(agent, mdp, seeds=range(999, -1, -1), batch_width=512, engine=engine)
 
     assert alone.attrs["batch_width"] == 1
     assert not in_crowd.sel(seed=SEED + 1).q_mean.equals(alone.q_mean)
@@ -47,14 +49,16 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("name", OTHERS)
-def test_so_is_a_run_of_another_agent(name):
+def test_the_runs_of_the_other_agents_are_repeatable_too(name):
     assert_same_at_widths_1_16_and_512(*OTHERS[name])
 
 
 @pytest.mark.backend
-@each_of([FORMS[1], FORMS[-1]])
-def test_the_vmap_engine_repeats_too(form):
-    assert_same_at_widths_1_16_and_512(wq.WQL(**form), engine="vmap")
+@pytest.mark.parametrize(
+    ("form", "mdp"), [(FORMS[1], SIX_ARMS), (FORMS[-1], SMALL_TASK)], ids=["gaussian", "particles"]
+)
+def test_the_vmap_engine_is_repeatable_too(form, mdp):
+    assert_same_at_widths_1_16_and_512(wq.WQL(**form), mdp=mdp, engine="vmap")
 
 
 def test_runs_that_plan_at_different_steps_do_not_disturb_each_other_under_vmap():

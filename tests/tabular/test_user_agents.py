@@ -101,7 +101,7 @@ def test_any_class_that_keeps_its_arguments_can_be_swept(kind):
     assert regret.values.tolist() == [[20 * 3] * 3, [3 + 2] * 3]
 
 
-def test_a_setting_may_be_an_empty_array():
+def test_a_hyperparameter_may_be_an_empty_array():
     @wq.frozen
     class Adding(Greedy):
         extras: jax.Array
@@ -121,12 +121,12 @@ def test_changing_an_agent_is_never_hidden_by_compiled_code():
 
 @pytest.mark.parametrize("action", [3, -1])
 def test_an_action_that_the_task_lacks_is_an_error(action):
-    class Straying(Greedy):
+    class OutOfRange(Greedy):
         def act(self, key, state, observation, mask=None):
             return jnp.int32(action)
 
     with pytest.raises(ValueError, match="its actions are 0 to 2"):
-        run(Straying())
+        run(OutOfRange())
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,7 @@ def test_a_mistake_in_an_agent_is_named_before_anything_compiles(
     assert not compilations
 
 
-def test_runs_that_diverge_are_void_and_spoil_no_others():
+def test_runs_that_diverge_are_nan_and_affect_no_others():
     @wq.frozen
     class Rooting(Greedy):
         under_root: float = 1.0
@@ -161,17 +161,17 @@ def test_runs_that_diverge_are_void_and_spoil_no_others():
 
 
 def test_a_subclass_of_wql_runs_once_it_is_frozen_and_is_told_so():
-    class Stubborn(wq.WQL):
+    class AlwaysOne(wq.WQL):
         def act(self, key, state, observation, mask=None):
             return jnp.int32(1)
 
-    with pytest.raises(TypeError, match=r"put @wq\.frozen above class Stubborn"):
-        Stubborn()
-    assert (run(wq.frozen(Stubborn)()).regret == 10 * 2).all()
+    with pytest.raises(TypeError, match=r"put @wq\.frozen above class AlwaysOne"):
+        AlwaysOne()
+    assert (run(wq.frozen(AlwaysOne)()).regret == 10 * 2).all()
 
 
 class Blending(Greedy):
-    """Its values are products and sums that XLA may round differently for each reader."""
+    """Its values are products and sums that XLA may round differently at each use."""
 
     def init(self, key, spec):
         return jax.random.uniform(key, (2, spec.num_states, spec.num_actions))

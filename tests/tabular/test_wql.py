@@ -8,14 +8,21 @@ from scipy import integrate, stats
 
 import wqljax as wq
 from tests.support import FORMS, each_of
-from tests.tabular.experience import ACTIONS, DISCOUNT, KEY, SPEC, STATES, Z, random_transitions
+from tests.tabular.experience import (
+    ACTIONS,
+    DISCOUNT,
+    KEY,
+    SPEC,
+    STATES,
+    Z,
+    last_state,
+    random_transitions,
+    sampled_actions,
+)
 
 
 def learn(agent, transitions):
-    def step(state, transition):
-        return agent.update(KEY, state, transition), None
-
-    return agent.posteriors(jax.lax.scan(step, agent.init(KEY, SPEC), transitions)[0])
+    return agent.posteriors(last_state(agent, transitions))
 
 
 def share_among_best(scores):
@@ -28,9 +35,9 @@ def gaussian_policy(row, estimator):
         return share_among_best(mean + Z * std * (estimator == "optimistic"))
 
     def wins(action):
-        rivals = np.arange(ACTIONS) != action
+        others = np.arange(ACTIONS) != action
         draws = mean[action] + std[action] * stats.norm.ppf((np.arange(4_000) + 0.5) / 4_000)
-        below = stats.norm.cdf((draws[:, None] - mean[rivals]) / np.maximum(std[rivals], 1e-99))
+        below = stats.norm.cdf((draws[:, None] - mean[others]) / np.maximum(std[others], 1e-99))
         return integrate.trapezoid(below.prod(axis=1))
 
     chances = np.array([wins(action) for action in range(ACTIONS)])
@@ -106,7 +113,7 @@ def test_a_time_limit_bootstraps_and_termination_does_not():
 
 
 @pytest.mark.parametrize("estimator", ["mean", "optimistic", "posterior"])
-def test_actions_that_are_not_on_offer_are_not_bootstrapped_from(estimator):
+def test_illegal_actions_are_not_bootstrapped_from(estimator):
     agent = wq.WQL(prior=wq.Gaussian([1.0, 100.0, 2.0], 0.01), estimator=estimator)
     step = wq.Transition(0, 0, 0.0, 1, next_mask=np.array([True, False, True]))
     learned = agent.q_values(agent.update(KEY, agent.init(KEY, SPEC), step))
@@ -114,7 +121,7 @@ def test_actions_that_are_not_on_offer_are_not_bootstrapped_from(estimator):
 
 
 @pytest.mark.parametrize(
-    ("settings", "chances"),
+    ("hyperparameters", "chances"),
     [
         ({"prior": wq.Gaussian([0.0, 0.0, 1.0], [1.0, 1.0, 0.0])}, [0.5, 0.5, 0]),
         (
@@ -132,23 +139,22 @@ def test_actions_that_are_not_on_offer_are_not_bootstrapped_from(estimator):
         ),
     ],
 )
-def test_actions_follow_the_exploration_policy(settings, chances):
-    agent = wq.WQL(**settings)
-    state = agent.init(KEY, SPEC)
-    actions = jax.vmap(lambda key: agent.act(key, state, 0))(jax.random.split(KEY, 20_000))
+def test_actions_follow_the_exploration_policy(hyperparameters, chances):
+    agent = wq.WQL(**hyperparameters)
+    actions = sampled_actions(agent, agent.init(KEY, SPEC))
     np.testing.assert_allclose(np.bincount(actions, minlength=3) / 20_000, chances, atol=0.015)
 
 
 @pytest.mark.parametrize(
-    ("settings", "second_step"),
+    ("hyperparameters", "second_step"),
     [
         ({}, 2**-0.2),
         ({"step_size_power": 1}, 1 / 2),
         ({"step_size": wq.schedules.Polynomial(scale=3, offset=2, power=1)}, 3 / 4),
     ],
 )
-def test_the_step_size_counts_this_visit(settings, second_step):
-    agent = wq.WQL(**settings)
+def test_the_step_size_counts_this_visit(hyperparameters, second_step):
+    agent = wq.WQL(**hyperparameters)
     state = agent.init(KEY, SPEC)
     for reward in (0.0, 1.0):
         state = agent.update(KEY, state, wq.Transition(0, 0, reward, 0, terminated=True))
@@ -184,7 +190,7 @@ def test_the_derived_prior_starts_above_every_attainable_value(family, delta, re
     spec = wq.TaskSpec(num_states=1, num_actions=1, discount=0.99, reward_range=rewards)
     agent = wq.WQL(family=family, delta=delta)
     bound = agent.posteriors(agent.init(KEY, spec)).upper_bound(delta)
-    # A negative reward is best paid once, and then the episode ends.
+    # If all rewards are negative, the best return comes from terminating after one step.
     assert float(bound[0, 0]) >= max(rewards[1] * 100, rewards[1])
 
 
@@ -195,7 +201,7 @@ def test_the_derived_prior_counts_a_terminal_reward_once():
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("hyperparameters", "message"),
     [
         ({"q_min": 2, "q_max": 1}, r"q_min \(2\) is above q_max \(1\)"),
         ({"q_max": np.nan}, "q_max must be one finite number"),
@@ -211,21 +217,21 @@ def test_the_derived_prior_counts_a_terminal_reward_once():
         ({"prior": wq.Particles([0, 1])}, "set family to match"),
     ],
 )
-def test_bad_settings_are_named(settings, message):
+def test_bad_hyperparameters_are_named(hyperparameters, message):
     with pytest.raises(ValueError, match=message):
-        wq.WQL(**settings)
+        wq.WQL(**hyperparameters)
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("hyperparameters", "message"),
     [
         ({"prior": wq.Gaussian(np.zeros(4), 1)}, r"\[4\] does not broadcast"),
         ({"q_min": 21}, "with q_max derived from the task"),
     ],
 )
-def test_a_prior_that_does_not_fit_the_task_is_named(settings, message):
+def test_a_prior_that_does_not_fit_the_task_is_named(hyperparameters, message):
     with pytest.raises(ValueError, match=message):
-        wq.WQL(**settings).init(KEY, SPEC)
+        wq.WQL(**hyperparameters).init(KEY, SPEC)
 
 
 def test_a_state_or_action_out_of_range_is_refused_rather_than_clamped():
@@ -238,18 +244,18 @@ def test_a_state_or_action_out_of_range_is_refused_rather_than_clamped():
 
 
 @pytest.mark.filterwarnings("ignore:delta has no effect")
-def test_the_derived_prior_of_a_form_without_optimism_ignores_delta():
+def test_the_derived_prior_of_a_variant_without_optimism_ignores_delta():
     agents = [wq.WQL(exploration="posterior", estimator="mean", delta=d) for d in (0.01, 0.4)]
     np.testing.assert_array_equal(*(agent.q_values(agent.init(KEY, SPEC)) for agent in agents))
 
 
 @pytest.mark.parametrize(
-    "settings",
+    "hyperparameters",
     [{"num_particles": 5}, {"delta": 0.3, "exploration": "posterior", "estimator": "mean"}],
 )
-def test_a_setting_that_the_form_does_not_use_is_named(settings):
-    with pytest.warns(UserWarning, match=f"{next(iter(settings))} has no effect") as caught:
-        wq.WQL(**settings)
+def test_a_hyperparameter_that_the_variant_does_not_use_is_named(hyperparameters):
+    with pytest.warns(UserWarning, match=f"{next(iter(hyperparameters))} has no effect") as caught:
+        wq.WQL(**hyperparameters)
     assert caught[0].filename == __file__
 
 

@@ -16,6 +16,7 @@ from tests.tabular.experience import (
     STATES,
     history,
     last_state,
+    quick_jit,
     random_transitions,
 )
 from wqljax.tabular.agents.psrl import gamma_draws
@@ -69,7 +70,7 @@ def test_mbie_plans_at_its_interval():
     assert np.flatnonzero(np.diff(states.q, axis=0).any(axis=(1, 2))).tolist() == [8, 18, 28]
 
 
-def test_planning_remembers_which_actions_a_state_offers():
+def test_planning_remembers_each_states_action_mask():
     spec = wq.TaskSpec(num_states=2, num_actions=2, discount=0.5, reward_range=(0, 8))
     agent = wq.MBIEEB(bonus=0, tolerance=0)
     state = agent.init(KEY, spec)
@@ -87,16 +88,16 @@ def drawn_models():
     state = last_state(PSRL, TRANSITIONS)
 
     def draw(key):
-        sampled = PSRL._draw_model(key, state)
+        sampled = PSRL._sample_model(key, state)
         return sampled, PSRL._solve(state, sampled)
 
-    drawn = jax.jit(lambda keys: jax.lax.map(draw, keys))(jax.random.split(KEY, 2_000))
+    drawn = quick_jit(lambda keys: jax.lax.map(draw, keys))(jax.random.split(KEY, 2_000))
     sampled, solutions = jax.tree.map(np.float64, drawn)
-    is_seen, is_imagined = (
-        np.eye(STATES + 1)[np.int32(x)] for x in (state.model.outcomes, sampled.imagined)
+    is_seen, is_from_prior = (
+        np.eye(STATES + 1)[np.int32(x)] for x in (state.model.outcomes, sampled.prior_outcomes)
     )
-    weights = np.einsum("nkp,kpt->npt", sampled.seen_weights, is_seen)
-    weights += np.einsum("nkp,nkpt->npt", sampled.imagined_weights, is_imagined)
+    weights = np.einsum("nkp,kpt->npt", sampled.observed_weights, is_seen)
+    weights += np.einsum("nkp,nkpt->npt", sampled.prior_weights, is_from_prior)
     probabilities = (weights / sampled.totals[..., None]).reshape(*solutions.shape, -1)
     return probabilities, sampled.rewards.reshape(solutions.shape), solutions
 
@@ -109,7 +110,7 @@ def test_psrl_solves_its_sampled_models_exactly():
 def test_psrl_draws_outcomes_from_the_dirichlet_posterior():
     probabilities, alphas = drawn_models()[0], counted(TRANSITIONS)[0] + 0.8 / (STATES + 1)
     assert (alphas.max(axis=2) < 1).any()
-    # Compared at probabilities that matter: the cut-off sticks are what would fill in near 0.
+    # Very small probabilities are left out, since stick-breaking stops before it produces them.
     for level in (0.01, 0.1, 0.5, 0.9):
         below = stats.beta.cdf(level, alphas, alphas.sum(axis=2, keepdims=True) - alphas)
         low, high = stats.binom.interval(1 - 1e-5, 2_000, below)
@@ -128,7 +129,7 @@ def test_psrl_draws_rewards_from_the_gaussian_posterior():
 
 def test_gamma_draws_follow_scipys_distribution_at_every_count():
     shapes = np.float32([1, 1.5, 20, 200, 1e4, 1e8])
-    drawn = gamma_draws(KEY, shapes.repeat(20_000)).reshape(len(shapes), -1)
+    drawn = np.reshape(quick_jit(gamma_draws)(KEY, shapes.repeat(20_000)), (len(shapes), -1))
     for shape, row in zip(shapes, np.float64(drawn), strict=True):
         assert stats.kstest(row, stats.gamma(float(shape)).cdf).pvalue > 1e-3
 

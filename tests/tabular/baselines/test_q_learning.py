@@ -13,6 +13,7 @@ from tests.tabular.experience import (
     each_step,
     history,
     last_state,
+    quick_jit,
     random_transitions,
 )
 
@@ -57,7 +58,7 @@ def test_double_heads_share_one_fair_coin_and_match_a_plain_loop():
     np.testing.assert_array_equal(first.tables.values[:, :, 0], first.tables.values[:, :, 1])
     expected = numpy_q_learning(first.tables.values, learned)
     np.testing.assert_allclose(states.tables.values[-1], expected, atol=1e-4)
-    q = agent.posteriors(jax.tree.map(lambda x: x[-1], states))
+    q = quick_jit(wq.BootstrappedQ.posteriors)(agent, jax.tree.map(lambda x: x[-1], states))
     heads = expected.mean(axis=2)
     np.testing.assert_allclose([q.mean, q.std], [heads.mean(2), heads.std(2)], atol=1e-4)
 
@@ -78,15 +79,16 @@ def with_values(state, values):
     return state._replace(tables=state.tables._replace(values=values))
 
 
-def test_a_double_learner_breaks_a_tie_at_random_among_the_actions_on_offer():
+def test_a_double_learner_breaks_a_tie_at_random_among_the_legal_actions():
     agent = wq.QLearning(double=True)
     state = with_values(agent.init(KEY, SPEC), [[[5], [10]], [[5], [20]], [[9], [90]]])
     step = wq.Transition(0, 0, 0.0, 1, next_mask=np.array([True, True, False]))
     keys = jax.random.split(KEY, 2_000)
-    tables = jax.vmap(lambda key: agent.update(key, state, step).tables.values[0, 0, :, 0])(keys)
+    updated = quick_jit(jax.vmap(lambda key: agent.update(key, state, step)))(keys)
+    tables = np.asarray(updated.tables.values)[:, 0, 0, :, 0]
 
     # The first table is valued by either action of the second; the second by the first's 5.
-    outcomes, counts = np.unique(np.round(np.asarray(tables), 3), axis=0, return_counts=True)
+    outcomes, counts = np.unique(np.round(tables, 3), axis=0, return_counts=True)
     np.testing.assert_allclose(outcomes, [[5, 4.5], [9, 10], [18, 10]])
     assert stats.chisquare(counts, [1_000, 500, 500]).pvalue > 1e-3
 
@@ -95,7 +97,7 @@ Q, GAP = np.array([[1.0, 3.0, 3.0], [4.0, 0.0, 1.0]])
 
 
 @pytest.mark.parametrize(
-    ("settings", "chances"),
+    ("hyperparameters", "chances"),
     [
         # The 32nd visit: ε = 32^-0.2 = 1/2.
         ({}, [1 / 6, 5 / 12, 5 / 12]),
@@ -107,8 +109,8 @@ Q, GAP = np.array([[1.0, 3.0, 3.0], [4.0, 0.0, 1.0]])
         ({"exploration": "cooling"}, special.softmax(Q * 32**0.5 / 30)),
     ],
 )
-def test_it_explores_by_the_mean_of_its_tables_and_the_states_visits(settings, chances):
-    agent = wq.QLearning(double=True, **settings)
+def test_it_explores_by_the_mean_of_its_tables_and_the_states_visits(hyperparameters, chances):
+    agent = wq.QLearning(double=True, **hyperparameters)
     state = with_values(agent.init(KEY, SPEC), np.stack([Q + GAP, Q - GAP], 1)[..., None])
     assert_acts_with(chances, agent, state._replace(state_visits=np.full(4, 31, np.uint32)))
 

@@ -1,4 +1,4 @@
-"""No agent chooses, or bootstraps from, an action that its state does not offer."""
+"""No agent chooses, or bootstraps from, an illegal action."""
 
 import dataclasses
 
@@ -10,8 +10,9 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import wqljax as wq
+from tests.tabular.experience import quick_jit
 from wqljax.registry import TABULAR_AGENTS
-from wqljax.tabular.agents.wql import WTDAgent
+from wqljax.tabular.agents.priors import AgentWithPrior
 
 AVAILABLE = np.array([[0, 1, 1], [1, 0, 0], [0, 1, 0], [0, 0, 0]], bool)
 OPTIONS = {"steps": 400, "epoch_steps": 200, "greedy_return": True, "posteriors": True}
@@ -27,8 +28,8 @@ def fork():
     )
 
 
-class Heedless:
-    """It likes the first action best, on offer or not."""
+class IgnoresMask:
+    """It prefers the first action, legal or not."""
 
     def init(self, key, spec):
         return jnp.tile(jnp.array([9, 1, 0]), (spec.num_states, 1))
@@ -43,17 +44,17 @@ class Heedless:
         return state
 
 
-class Heedful(Heedless):
+class UsesMask(IgnoresMask):
     def act(self, key, state, observation, *, mask=None):
         return wq.random_argmax(key, state[observation], mask)
 
 
-class Maskless(Heedless):
+class TakesNoMask(IgnoresMask):
     def act(self, key, state, observation):
         return state[observation].argmax()
 
 
-FORMS = {name: make() for name, make in TABULAR_AGENTS.items()} | {
+AGENTS = {name: make() for name, make in TABULAR_AGENTS.items()} | {
     "td": wq.WassersteinTD(epsilon=0.5, policy=[2, 0, 1, 0]),
     "posterior": wq.WQL(exploration="posterior", estimator="posterior"),
     "particle_mean": wq.WQL(family="particles", exploration="posterior", estimator="mean"),
@@ -61,10 +62,10 @@ FORMS = {name: make() for name, make in TABULAR_AGENTS.items()} | {
 }
 
 
-@pytest.mark.parametrize("name", FORMS)
-def test_every_agent_sweeps_with_the_actions_on_offer(name):
-    """The sweep itself raises if one is chosen that is not."""
-    agent = FORMS[name]
+@pytest.mark.parametrize("name", AGENTS)
+def test_every_agent_keeps_to_the_legal_actions(name):
+    """The sweep itself raises if an illegal action is chosen."""
+    agent = AGENTS[name]
     if isinstance(agent, wq.QLearning):
         agent = dataclasses.replace(agent, initial_value=8.0)
     run = wq.sweep(agent, fork(), track_states=[1, 0], **OPTIONS).sel(seed=0)
@@ -78,7 +79,7 @@ def test_every_agent_sweeps_with_the_actions_on_offer(name):
     assert_array_equal(run.tracked_mean.isnull(), [~AVAILABLE[[1, 0]]] * 2)
     assert_array_equal(run.tracked_q_star, [[0, np.nan, np.nan], [np.nan, 1, 2]])
     # The next state's other actions keep their prior, and would lift this value far above 1.
-    if isinstance(agent, WTDAgent | wq.QLearning | wq.BootstrappedQ | wq.PlanningWQL):
+    if isinstance(agent, AgentWithPrior | wq.QLearning | wq.BootstrappedQ | wq.PlanningWQL):
         assert run.q_mean[0, 1] == pytest.approx(1, abs=0.25)
 
 
@@ -87,8 +88,8 @@ def test_every_agent_sweeps_with_the_actions_on_offer(name):
     [wq.MBIEEB(bonus=0, tolerance=0), wq.DelayedQ(m=1, epsilon1=1e-3), wq.MWQL(bonus_scale=0)],
     ids=lambda agent: type(agent).__name__,
 )
-def test_agents_that_start_at_the_top_come_down_to_the_values_on_offer(agent):
-    q = wq.sweep(agent, fork(), **OPTIONS).q_mean.sel(seed=0, state=0)
+def test_agents_that_start_optimistic_converge_to_the_values_of_legal_actions(agent):
+    q = wq.sweep(agent, fork(), track_states=[1, 0], **OPTIONS).q_mean.sel(seed=0, state=0)
     # They stop trying the worse action once it is below the better.
     assert q[1] <= q[2] == pytest.approx(2, abs=0.01)
 
@@ -96,39 +97,48 @@ def test_agents_that_start_at_the_top_come_down_to_the_values_on_offer(agent):
 def test_psrl_plans_with_the_masks_of_states_that_it_reaches_or_only_starts_in():
     @wq.frozen
     class Counting(wq.PSRL):
+        """It reports how many actions it knows to be legal. Its plans are never compiled."""
+
+        def init(self, key, spec):
+            return super().init(key, spec)._replace(q=jnp.zeros((4, 3)))
+
+        def update(self, key, state, transition):
+            return super().update(key, state, transition)._replace(q=state.q)
+
         def q_values(self, state):
-            offered = state.model.offered
-            return jnp.broadcast_to(offered.sum(axis=1, keepdims=True), offered.shape)
+            masks = state.model.offered
+            return jnp.broadcast_to(masks.sum(axis=1, keepdims=True), masks.shape)
 
     counts = wq.sweep(Counting(), fork(), **OPTIONS).q_mean.max("action")
     assert_array_equal(counts.sel(seed=0), [2, 1, 1, 3])
 
 
-def test_heads_vote_among_the_actions_on_offer():
+def test_heads_vote_among_the_legal_actions():
     agent = wq.BootstrappedQ(num_heads=3, double=False)
-    state = agent.init(jax.random.key(0), fork().spec)
-    by_head = jnp.array([[9, 9, 0], [1, 1, 2], [2, 2, 1]], float)
-    values = jnp.broadcast_to(by_head[:, None], state.tables.values.shape)
+    state = quick_jit(wq.BootstrappedQ.init)(agent, jax.random.key(0), fork().spec)
+    by_head = np.float32([[9, 9, 0], [1, 1, 2], [2, 2, 1]])
+    values = np.broadcast_to(by_head[:, None], state.tables.values.shape)
     state = state._replace(tables=state.tables._replace(values=values))
-    assert_array_equal(agent.greedy_scores(state)[0], [2, 1, 0])
-    assert_array_equal(agent.greedy_scores(state, mask=fork().available)[0], [0, 1, 2])
+    votes = quick_jit(wq.BootstrappedQ.greedy_scores)
+    assert_array_equal(votes(agent, state)[0], [2, 1, 0])
+    assert_array_equal(votes(agent, state, mask=fork().available)[0], [0, 1, 2])
 
 
-def test_the_greedy_policy_of_a_users_agent_keeps_to_the_offer():
-    class Voting(Heedful):
+def test_the_greedy_policy_of_a_users_agent_keeps_to_the_legal_actions():
+    class Voting(UsesMask):
         def greedy_scores(self, state, mask=None):
             return state if mask is None else -state
 
-    results = wq.sweep({"values": Heedful(), "votes": Voting()}, fork(), **OPTIONS)
+    results = wq.sweep({"values": UsesMask(), "votes": Voting()}, fork(), **OPTIONS)
     assert_array_equal(results.greedy_return.sel(seed=0), [[1, 1], [4, 4]])
     assert results.q_mean.sel(state=0, action=0).isnull().all()
 
 
 def test_a_users_agent_that_ignores_the_mask_is_told():
     with pytest.raises(ValueError, match="does not offer; act must pick among those that `mask`"):
-        wq.sweep(Heedless(), fork(), **OPTIONS)
-    with pytest.raises(TypeError, match=r"Maskless\.act must take `mask`"):
-        wq.sweep(Maskless(), fork(), **OPTIONS)
+        wq.sweep(IgnoresMask(), fork(), **OPTIONS)
+    with pytest.raises(TypeError, match=r"TakesNoMask\.act must take `mask`"):
+        wq.sweep(TakesNoMask(), fork(), **OPTIONS)
 
 
 def test_a_masked_and_noisy_run_is_the_same_alone_and_in_a_batch():

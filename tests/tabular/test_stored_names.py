@@ -1,0 +1,145 @@
+"""The names that results and checkpoints store. Changing one would make old folders unusable."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+
+import wqljax as wq
+from tests.support import random_task
+from wqljax.mdps.simulator import Simulator
+from wqljax.tabular.loop import Loop, Task
+
+_SARSA = "family exploration q_min q_max delta step_size_power num_particles prior step_size"
+# Each agent's class name, and its hyperparameters in order.
+HYPERPARAMETERS = {
+    "WQL": "family exploration estimator q_min q_max delta step_size_power num_particles prior "
+    "step_size",
+    "WassersteinSARSA": _SARSA,
+    "WassersteinExpectedSARSA": _SARSA,
+    "WassersteinTD": "policy epsilon family q_min q_max step_size_power num_particles prior "
+    "step_size",
+    "MWQL": "delta bonus_scale r_max run_length",
+    "PlanningWQL": "delta optimism backups successors",
+    "QLearning": "double exploration exploration_power epsilon q_max temperature initial_value "
+    "step_size_power step_size",
+    "BootstrappedQ": "q_min q_max num_heads double learning_probability step_size_power step_size",
+    "DelayedQ": "m epsilon1 r_max",
+    "MBIEEB": "bonus interval tolerance r_max",
+    "PSRL": "concentration reward_noise interval tolerance r_max",
+}
+
+# Each array of a state, as PATH:DTYPE[SHAPE], on a task with 4 states and 3 actions.
+_RUN = """
+    0:key<fry>[4] 1.pending.observation:int32[] 1.pending.action:int32[] 1.pending.reward:float32[]
+    1.pending.next_observation:int32[] 1.pending.terminated:bool[] 1.pending.truncated:bool[]
+    1.episode_length:int32[] 1.episode_return:float32[]
+"""
+_WQL = "table.numbers:float32[4,3,2] visits:uint32[4,3] discount:float32[]"
+_MODEL = """
+    q:float32[4,3] model.offered:bool[4,3] model.visits:uint32[12] model.mean_reward:float32[12]
+    model.outcomes:uint32[5,12] model.counts:uint32[5,12] model.width:int32[]
+"""
+AGENT_STATES = {
+    "gaussian wql": (wq.WQL(), _WQL),
+    "particle wql": (wq.WQL(family="particles"), _WQL),
+    "wql with a particle prior": (
+        wq.WQL(family="particles", prior=wq.Particles([0, 1, 5], [0.5, 0.25, 0.25])),
+        """table.numbers:float32[4,3,3] table.weights:float32[3] visits:uint32[4,3]
+        discount:float32[]""",
+    ),
+    "sarsa": (wq.WassersteinSARSA(), _WQL),
+    "expected sarsa": (wq.WassersteinExpectedSARSA(), _WQL),
+    "td": (wq.WassersteinTD(), _WQL),
+    "mwql": (
+        wq.MWQL(),
+        """table:float32[4,3,3] visits:uint32[4,3] discount:float32[] q_max:float32[]
+        bonus_std:float32[]""",
+    ),
+    "planning wql": (
+        wq.PlanningWQL(),
+        """values.q:float32[4,3,2] values.v:float32[4,2]
+        values.survey.highest_upper_bound:float32[] values.survey.mean_target_variance:float32[]
+        values.next_survey.highest_upper_bound:float32[]
+        values.next_survey.mean_target_variance:float32[] values.left:uint32[]
+        memory.reached:uint32[4,5,3] memory.counts:uint32[4,5,3] memory.mean_rewards:float32[4,5,3]
+        memory.visits:uint32[4,3] memory.scatter:float32[4,3] memory.widths:int32[4]
+        memory.order:uint32[5] memory.totals.steps:uint32[] memory.totals.pairs:uint32[]
+        memory.totals.outcomes:uint32[] memory.totals.states_met:uint32[]
+        memory.totals.states_acted_in:uint32[] memory.totals.scatter:float32[]
+        memory.totals.highest_reward:float32[] offered:bool[4,3] most_backups:float32[]
+        backups_earned:float32[] bounds.discount:float32[] bounds.lowest_reward:float32[]
+        bounds.highest_reward:float32[] bounds.lowest_value:float32[]
+        bounds.highest_value:float32[] unit:float32[]""",
+    ),
+    "q-learning": (
+        wq.QLearning(),
+        """tables.values:float32[4,3,1,1] tables.visits:uint32[4,3,1,1] tables.discount:float32[]
+        state_visits:uint32[4] temperature:float32[]""",
+    ),
+    "double q-learning": (
+        wq.QLearning(double=True),
+        """tables.values:float32[4,3,2,1] tables.visits:uint32[4,3,2,1] tables.discount:float32[]
+        state_visits:uint32[4] temperature:float32[]""",
+    ),
+    "bootstrapped q": (
+        wq.BootstrappedQ(),
+        """tables.values:float32[4,3,2,20] tables.visits:uint32[4,3,2,1] tables.discount:float32[]
+        head:int32[]""",
+    ),
+    "single bootstrapped q": (
+        wq.BootstrappedQ(double=False),
+        """tables.values:float32[4,3,1,20] tables.visits:uint32[4,3,1,20] tables.discount:float32[]
+        head:int32[]""",
+    ),
+    "delayed q": (
+        wq.DelayedQ(),
+        "table:float32[4,3,2] attempts:int32[4,3,2] changes:int32[] discount:float32[]",
+    ),
+    "mbie-eb": (
+        wq.MBIEEB(),
+        f"""{_MODEL} steps_unplanned:int32[] discount:float32[] q_max:float32[]
+        reward_span:float32[]""",
+    ),
+    "psrl": (
+        wq.PSRL(),
+        f"""{_MODEL} steps_followed:int32[] discount:float32[] prior_reward:float32[]
+        reward_span:float32[]""",
+    ),
+}
+
+
+def stored_arrays(agent, **task_fields):
+    """The arrays of a run's state, in the notation above."""
+    mdp, loop = random_task(), Loop(True, False, False)
+    task = Task(Simulator.of(mdp), np.zeros(12, np.float32), **task_fields)
+    state = jax.eval_shape(loop.start, (mdp.spec, task), agent, np.uint32(0))
+    return {
+        f"{jax.tree_util.keystr(path, simple=True, separator='.')}:{x.dtype}"
+        f"[{','.join(map(str, x.shape))}]"
+        for path, x in jax.tree.leaves_with_path(state)
+    }
+
+
+@pytest.mark.parametrize("name", HYPERPARAMETERS)
+def test_an_agent_keeps_its_class_name_and_hyperparameters(name):
+    """A new hyperparameter needs metadata={"before": the value that gives the old behaviour}.
+
+    A stored experiment that lacks the hyperparameter is read as having that value.
+    """
+    kind = getattr(wq, name)
+    assert kind.__qualname__ == name
+    original = [field.name for field in dataclasses.fields(kind) if "before" not in field.metadata]
+    assert original == HYPERPARAMETERS[name].split()
+
+
+@pytest.mark.parametrize("name", AGENT_STATES)
+def test_a_run_keeps_the_paths_types_and_shapes_of_its_state(name):
+    agent, arrays = AGENT_STATES[name]
+    assert stored_arrays(agent) == {*_RUN.split(), *(f"1.agent_state.{x}" for x in arrays.split())}
+
+
+def test_recording_the_average_loss_adds_one_array():
+    with_loss = stored_arrays(wq.WQL(), values=np.zeros(4, np.float32), discount=np.float32(0.9))
+    assert with_loss == stored_arrays(wq.WQL()) | {"1.reward_weight:float32[]"}
