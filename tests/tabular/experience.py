@@ -1,7 +1,5 @@
 """Feed an agent made-up transitions, with no task behind them, and inspect what it does."""
 
-import functools
-
 import jax
 import numpy as np
 from scipy import stats
@@ -12,16 +10,6 @@ KEY = jax.random.key(0)
 STATES, ACTIONS, DISCOUNT = 4, 3, 0.9
 SPEC = wq.TaskSpec(num_states=STATES, num_actions=ACTIONS, discount=DISCOUNT, reward_range=(-1, 2))
 Z = stats.norm.ppf(0.9)
-
-# For code that runs briefly: these options make XLA compile about three times as fast.
-quick_jit = functools.partial(
-    jax.jit,
-    compiler_options={
-        "xla_backend_optimization_level": 0,
-        "xla_cpu_use_fusion_emitters": False,
-        "xla_cpu_parallel_codegen_split_count": 1,
-    },
-)
 
 
 def random_transitions(count, seed=0):
@@ -41,41 +29,33 @@ def each_step(transitions):
     return zip(*transitions[:4], np.where(transitions.terminated, 0, DISCOUNT), strict=True)
 
 
-def states_after(agent, transitions, spec):
-    """Yield the agent's first state, and then its state after each transition.
-
-    Unlike a scan, plain calls share one compiled update among all lengths and hyperparameters.
-    """
-    yield (state := agent.init(KEY, spec))
-    for index in range(len(transitions.reward)):
-        step = wq.Transition(*(None if column is None else column[index] for column in transitions))
-        yield (state := agent.update(_step_keys()[index], state, step))
-
-
 def history(agent, transitions, spec=SPEC):
     """The first state, and the states after each transition, stacked."""
-    first, *later = jax.device_get(list(states_after(agent, transitions, spec)))
-    return first, jax.tree.map(lambda *arrays: np.stack(arrays), *later)
+    return jax.device_get(_history(agent, transitions, spec))
+
+
+@jax.jit
+def _history(agent, transitions, spec):
+    def step(state, inputs):
+        state = agent.update(inputs[0], state, inputs[1])
+        return state, state
+
+    first, keys = agent.init(KEY, spec), jax.random.split(KEY, len(transitions.reward))
+    return first, jax.lax.scan(step, first, (keys, transitions))[1]
 
 
 def last_state(agent, transitions, spec=SPEC):
-    *_, last = states_after(agent, transitions, spec)
-    return last
+    """For an update that uses no randomness. Unlike a scan, it compiles once for any length."""
+    state = agent.init(KEY, spec)
+    for index in range(len(transitions.reward)):
+        step = wq.Transition(*(None if column is None else column[index] for column in transitions))
+        state = agent.update(KEY, state, step)
+    return state
 
 
+@jax.jit
 def sampled_actions(agent, state, observation=0, mask=None):
     """The actions that 20,000 different keys give."""
-    return np.asarray(_sampled_actions(agent, state, observation, mask))
-
-
-@functools.cache
-def _step_keys():
-    data = np.asarray(jax.random.key_data(jax.random.split(KEY, 3_000)))
-    return [jax.random.wrap_key_data(row) for row in data]
-
-
-@quick_jit
-def _sampled_actions(agent, state, observation, mask):
     keys = jax.random.split(KEY, 20_000)
     return jax.vmap(lambda key: agent.act(key, state, observation, mask))(keys)
 

@@ -10,9 +10,10 @@ import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import wqljax as wq
-from tests.tabular.experience import quick_jit
 from wqljax.registry import TABULAR_AGENTS
 from wqljax.tabular.agents.priors import AgentWithPrior
+
+pytestmark = pytest.mark.usefixtures("quick_xla")
 
 AVAILABLE = np.array([[0, 1, 1], [1, 0, 0], [0, 1, 0], [0, 0, 0]], bool)
 OPTIONS = {"steps": 400, "epoch_steps": 200, "greedy_return": True, "posteriors": True}
@@ -115,11 +116,11 @@ def test_psrl_plans_with_the_masks_of_states_that_it_reaches_or_only_starts_in()
 
 def test_heads_vote_among_the_legal_actions():
     agent = wq.BootstrappedQ(num_heads=3, double=False)
-    state = quick_jit(wq.BootstrappedQ.init)(agent, jax.random.key(0), fork().spec)
+    state = jax.jit(wq.BootstrappedQ.init)(agent, jax.random.key(0), fork().spec)
     by_head = np.float32([[9, 9, 0], [1, 1, 2], [2, 2, 1]])
     values = np.broadcast_to(by_head[:, None], state.tables.values.shape)
     state = state._replace(tables=state.tables._replace(values=values))
-    votes = quick_jit(wq.BootstrappedQ.greedy_scores)
+    votes = jax.jit(wq.BootstrappedQ.greedy_scores)
     assert_array_equal(votes(agent, state)[0], [2, 1, 0])
     assert_array_equal(votes(agent, state, mask=fork().available)[0], [0, 1, 2])
 

@@ -6,7 +6,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import wqljax as wq
-from tests.tabular.experience import KEY, SPEC, quick_jit
+from tests.tabular.experience import KEY, SPEC
+
+pytestmark = pytest.mark.usefixtures("quick_xla")
 
 
 def transitions(count=150):
@@ -17,7 +19,7 @@ def transitions(count=150):
     return wq.Transition(state, random.integers(0, 3, count), reward, reached, ends, ends & False)
 
 
-@quick_jit
+@jax.jit
 def learned(agent):
     """The agent's last state, its posteriors and their means, and its action in each state."""
 

@@ -19,9 +19,10 @@ from tests.tabular.experience import (
     assert_acts_with,
     history,
     last_state,
-    quick_jit,
     random_transitions,
 )
+
+pytestmark = pytest.mark.usefixtures("quick_xla")
 
 LOW, TOP = -10, 20
 # Enough for the values to settle after every step.
@@ -126,7 +127,7 @@ def test_no_upper_bound_exceeds_the_highest_value_and_an_untried_action_comes_fi
     )
     agent = wq.PlanningWQL()
     _, states = history(agent, transitions)
-    q = quick_jit(jax.vmap(agent.posteriors))(states)
+    q = jax.jit(jax.vmap(agent.posteriors))(states)
     assert (q.std >= 0).all()
     assert (q.upper_bound(0.1) <= TOP + 1e-3).all()
     last = jax.tree.map(lambda x: x[-1], states)

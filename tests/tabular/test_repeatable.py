@@ -54,13 +54,12 @@ def test_the_runs_of_the_other_agents_are_repeatable_too(name):
 
 
 @pytest.mark.backend
-@pytest.mark.parametrize(
-    ("form", "mdp"), [(FORMS[1], SIX_ARMS), (FORMS[-1], SMALL_TASK)], ids=["gaussian", "particles"]
-)
-def test_the_vmap_engine_is_repeatable_too(form, mdp):
-    assert_same_at_widths_1_16_and_512(wq.WQL(**form), mdp=mdp, engine="vmap")
+@each_of([FORMS[1], FORMS[-1]])
+def test_the_vmap_engine_is_repeatable_too(form):
+    assert_same_at_widths_1_16_and_512(wq.WQL(**form), mdp=SIX_ARMS, engine="vmap")
 
 
+@pytest.mark.usefixtures("quick_xla")
 def test_runs_that_plan_at_different_steps_do_not_disturb_each_other_under_vmap():
     alone = run(wq.MBIEEB(), seeds=[SEED], batch_width=4, engine="vmap").sel(seed=SEED)
     together = run(

@@ -16,10 +16,11 @@ from tests.tabular.experience import (
     STATES,
     history,
     last_state,
-    quick_jit,
     random_transitions,
 )
 from wqljax.tabular.agents.psrl import gamma_draws
+
+pytestmark = pytest.mark.usefixtures("quick_xla")
 
 # Few enough that some pairs are untried. The rewards span 3.
 TRANSITIONS, SPAN = random_transitions(30, seed=3), 3
@@ -85,13 +86,13 @@ PSRL = wq.PSRL(concentration=0.8, reward_noise=0.5, tolerance=0)
 @functools.cache
 def drawn_models():
     """Dense probabilities and rewards of 2,000 models, and the agent's solutions of them."""
-    state = last_state(PSRL, TRANSITIONS)
+    state = jax.tree.map(lambda states: states[-1], history(PSRL, TRANSITIONS)[1])
 
     def draw(key):
         sampled = PSRL._sample_model(key, state)
         return sampled, PSRL._solve(state, sampled)
 
-    drawn = quick_jit(lambda keys: jax.lax.map(draw, keys))(jax.random.split(KEY, 2_000))
+    drawn = jax.jit(lambda keys: jax.lax.map(draw, keys))(jax.random.split(KEY, 2_000))
     sampled, solutions = jax.tree.map(np.float64, drawn)
     is_seen, is_from_prior = (
         np.eye(STATES + 1)[np.int32(x)] for x in (state.model.outcomes, sampled.prior_outcomes)
@@ -129,7 +130,7 @@ def test_psrl_draws_rewards_from_the_gaussian_posterior():
 
 def test_gamma_draws_follow_scipys_distribution_at_every_count():
     shapes = np.float32([1, 1.5, 20, 200, 1e4, 1e8])
-    drawn = np.reshape(quick_jit(gamma_draws)(KEY, shapes.repeat(20_000)), (len(shapes), -1))
+    drawn = np.reshape(jax.jit(gamma_draws)(KEY, shapes.repeat(20_000)), (len(shapes), -1))
     for shape, row in zip(shapes, np.float64(drawn), strict=True):
         assert stats.kstest(row, stats.gamma(float(shape)).cdf).pvalue > 1e-3
 

@@ -13,9 +13,10 @@ from tests.tabular.experience import (
     each_step,
     history,
     last_state,
-    quick_jit,
     random_transitions,
 )
+
+pytestmark = pytest.mark.usefixtures("quick_xla")
 
 TRANSITIONS = random_transitions(400)
 
@@ -58,7 +59,7 @@ def test_double_heads_share_one_fair_coin_and_match_a_plain_loop():
     np.testing.assert_array_equal(first.tables.values[:, :, 0], first.tables.values[:, :, 1])
     expected = numpy_q_learning(first.tables.values, learned)
     np.testing.assert_allclose(states.tables.values[-1], expected, atol=1e-4)
-    q = quick_jit(wq.BootstrappedQ.posteriors)(agent, jax.tree.map(lambda x: x[-1], states))
+    q = jax.jit(wq.BootstrappedQ.posteriors)(agent, jax.tree.map(lambda x: x[-1], states))
     heads = expected.mean(axis=2)
     np.testing.assert_allclose([q.mean, q.std], [heads.mean(2), heads.std(2)], atol=1e-4)
 
@@ -84,7 +85,7 @@ def test_a_double_learner_breaks_a_tie_at_random_among_the_legal_actions():
     state = with_values(agent.init(KEY, SPEC), [[[5], [10]], [[5], [20]], [[9], [90]]])
     step = wq.Transition(0, 0, 0.0, 1, next_mask=np.array([True, True, False]))
     keys = jax.random.split(KEY, 2_000)
-    updated = quick_jit(jax.vmap(lambda key: agent.update(key, state, step)))(keys)
+    updated = jax.jit(jax.vmap(lambda key: agent.update(key, state, step)))(keys)
     tables = np.asarray(updated.tables.values)[:, 0, 0, :, 0]
 
     # The first table is valued by either action of the second; the second by the first's 5.
