@@ -1,4 +1,4 @@
-"""Transitions to feed an agent, with no task behind them."""
+"""Feed an agent made-up transitions, with no task behind them, and inspect what it does."""
 
 import jax
 import numpy as np
@@ -31,26 +31,39 @@ def each_step(transitions):
 
 def history(agent, transitions, spec=SPEC):
     """The first state, and the states after each transition, stacked."""
+    return jax.device_get(_history(agent, transitions, spec))
 
+
+@jax.jit
+def _history(agent, transitions, spec):
     def step(state, inputs):
         state = agent.update(inputs[0], state, inputs[1])
         return state, state
 
-    def run(transitions):
-        first, keys = agent.init(KEY, spec), jax.random.split(KEY, len(transitions.reward))
-        return first, jax.lax.scan(step, first, (keys, transitions))[1]
-
-    return jax.tree.map(np.asarray, jax.jit(run)(transitions))
+    first, keys = agent.init(KEY, spec), jax.random.split(KEY, len(transitions.reward))
+    return first, jax.lax.scan(step, first, (keys, transitions))[1]
 
 
 def last_state(agent, transitions, spec=SPEC):
-    return jax.tree.map(lambda states: states[-1], history(agent, transitions, spec)[1])
+    """For an update that uses no randomness. Unlike a scan, it compiles once for any length."""
+    state = agent.init(KEY, spec)
+    for index in range(len(transitions.reward)):
+        step = wq.Transition(*(None if column is None else column[index] for column in transitions))
+        state = agent.update(KEY, state, step)
+    return state
+
+
+@jax.jit
+def sampled_actions(agent, state, observation=0, mask=None):
+    """The actions that 20,000 different keys give."""
+    keys = jax.random.split(KEY, 20_000)
+    return jax.vmap(lambda key: agent.act(key, state, observation, mask))(keys)
 
 
 def assert_acts_with(chances, agent, state, observation=0, mask=None):
-    keys, chances = jax.random.split(KEY, 20_000), np.asarray(chances, float)
-    actions = jax.jit(jax.vmap(lambda key: agent.act(key, state, observation, mask)))(keys)
+    actions, chances = sampled_actions(agent, state, observation, mask), np.asarray(chances, float)
     counts = np.bincount(actions, minlength=len(chances))
     assert not counts[chances == 0].any()
     if np.count_nonzero(chances) > 1:
-        assert stats.chisquare(counts[chances > 0], len(keys) * chances[chances > 0]).pvalue > 1e-3
+        expected = len(actions) * chances[chances > 0]
+        assert stats.chisquare(counts[chances > 0], expected).pvalue > 1e-3
