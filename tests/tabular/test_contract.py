@@ -117,5 +117,5 @@ def test_a_hyperparameter_of_another_agent_is_refused_by_name(kind):
     foreign = "m" if kind is wq.WQL else "estimator"
     with pytest.raises(TypeError, match=f"'{foreign}'"):
         kind(**{foreign: 1})
-    with pytest.raises(ValueError, match=f"unknown {kind.__name__} setting '{foreign}'"):
+    with pytest.raises(ValueError, match=f"unknown {kind.__name__} hyperparameter '{foreign}'"):
         wq.sweep(kind(), wq.mdps.chain(), steps=1_000, grid={foreign: [1]})

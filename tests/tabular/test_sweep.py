@@ -157,7 +157,7 @@ def test_the_attributes_say_how_to_run_it_again():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"grid": {"detla": [0.1]}}, "unknown WQL setting 'detla'; did you mean 'delta'"),
+        ({"grid": {"detla": [0.1]}}, "unknown WQL hyperparameter 'detla'; did you mean 'delta'"),
         ({"grid": {"delta": []}}, "grid axis 'delta' is empty"),
         ({"grid": {"delta": 0.1}}, "must be a list of values"),
         ({"grid": {"estimator": "mean"}}, "must be a list of values"),
