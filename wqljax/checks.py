@@ -1,6 +1,6 @@
-"""Checks of user input, shared by every layer.
+"""Checks of user input, shared by every layer. Each raises a ValueError that names the argument.
 
-Values that JAX is tracing cannot be inspected, so they pass; their shapes are still checked.
+A value that JAX is tracing cannot be inspected, so the checks of numbers let it pass.
 """
 
 import difflib
@@ -22,6 +22,15 @@ def is_traced(*values: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(values))
 
 
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
+    """The message for a mistyped name. It suggests the nearest known name and lists them all."""
+    known = list(known)
+    lowered = {choice.lower(): choice for choice in known}
+    nearest = difflib.get_close_matches(str(name).lower(), lowered, n=1)
+    hint = f"; did you mean {lowered[nearest[0]]!r}?" if nearest else "."
+    return f"unknown {kind} {name!r}{hint} Choose from: {', '.join(known) or 'nothing'}"
+
+
 def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(unknown_name(name, value, choices))
@@ -33,14 +42,14 @@ def check_flag(name: str, value: object) -> None:
 
 
 def check_flags(function: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
-    """Where `function` has a flag for a default, it would take a word such as "no" as true."""
+    """Refuse text for a boolean parameter of `function`, since a word such as "no" is truthy."""
     for name, parameter in inspect.signature(function).parameters.items():
         if isinstance(parameter.default, bool) and isinstance(arguments.get(name), str | list):
             check_flag(name, arguments[name])
 
 
 def check_count(name: str, value: Any, minimum: int = 1, maximum: int = 2**31 - 1) -> int:
-    """`value` as an int. Whole floats pass, since people write 1e5 steps."""
+    """Return `value` as an int. A whole float is accepted, since people write 1e5 steps."""
     whole = isinstance(value, numbers.Real) and float(value).is_integer()
     if isinstance(value, bool) or not (whole or hasattr(value, "__index__")):
         raise ValueError(f"{name} must be a whole number, got {value!r}")
@@ -55,7 +64,10 @@ def check_count(name: str, value: Any, minimum: int = 1, maximum: int = 2**31 - 
 def check_number(
     name: str, value: Any, low: float = -math.inf, high: float = math.inf, ends: str = "[]"
 ) -> None:
-    """`value` must be one finite number in the interval whose brackets are `ends`."""
+    """`value` must be one finite number from `low` to `high`.
+
+    `ends` holds the interval's brackets: "[)" includes `low` and excludes `high`.
+    """
     if is_traced(value):
         return
     number = np.asarray(value)
@@ -104,21 +116,9 @@ def check_weights(name: str, weights: Any, axis: int) -> None:
 
 
 def check_index(name: str, value: Any, size: int) -> None:
-    """JAX clamps an index that is out of range, which would hide the mistake."""
+    """`value` must index an axis of this size. JAX would silently clamp it otherwise."""
     if is_traced(value):
         return
     index = np.asarray(value)
     if index.ndim or index.dtype.kind not in "iu" or not 0 <= index < size:
         raise ValueError(f"{name} must be one integer from 0 to {size - 1}, got {value!r}")
-
-
-# MERGED: Help with mistyped names. It imports no JAX, so the command line can answer at once.
-
-
-def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
-    """The message for a mistyped name: the nearest known one, then all of them."""
-    known = list(known)
-    lowered = {choice.lower(): choice for choice in known}
-    nearest = difflib.get_close_matches(str(name).lower(), lowered, n=1)
-    hint = f"; did you mean {lowered[nearest[0]]!r}?" if nearest else "."
-    return f"unknown {kind} {name!r}{hint} Choose from: {', '.join(known) or 'nothing'}"

@@ -1,4 +1,4 @@
-"""Frozen, keyword-only dataclasses that JAX treats as pytrees."""
+"""Frozen dataclasses that JAX treats as pytrees, and fast indexing of the tables that they hold."""
 
 import dataclasses
 import functools
@@ -15,7 +15,10 @@ T = TypeVar("T")
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
-    """Mark a field of a `frozen` class as fixing a shape or a code path."""
+    """Mark a field of a `frozen` class as static: it decides a shape or a code path.
+
+    JAX does not trace a static field, so each of its values is compiled separately.
+    """
     return dataclasses.field(default=default, metadata={"static": True})
 
 
@@ -27,10 +30,10 @@ def frozen(cls: type[T]) -> type[T]:
 
     >>> import wqljax as wq
     >>> @wq.frozen
-    ... class Settings:
+    ... class Hyperparameters:
     ...     epsilon: float = 0.1
     ...     heads: int = wq.static(default=10)
-    >>> jax.tree.leaves(Settings())
+    >>> jax.tree.leaves(Hyperparameters())
     [0.1]
     """
     made: Any = dataclasses.dataclass(frozen=True, kw_only=True)(cls)
@@ -38,10 +41,10 @@ def frozen(cls: type[T]) -> type[T]:
     floats = [field.name for field in fields if re.match(r"(<class ')?float\b", str(field.type))]
     construct = made.__init__
 
-    # 1 and 1.0 must be one setting, or they would compile apart and could round apart.
+    # 1 and 1.0 must be the same value, or they would compile twice and could round differently.
     @functools.wraps(construct)
-    def construct_with_floats(self: Any, **settings: Any) -> None:
-        construct(self, **settings)
+    def construct_with_floats(self: Any, **values: Any) -> None:
+        construct(self, **values)
         for name in floats:
             value = getattr(self, name)
             if isinstance(value, numbers.Integral) and not isinstance(value, bool):
@@ -57,44 +60,46 @@ def frozen(cls: type[T]) -> type[T]:
 
 
 def assemble(cls: type[T], **fields: Any) -> T:
-    """Build an instance without running its checks."""
+    """Build an instance without calling its constructor, and so without its checks."""
     instance = object.__new__(cls)
     instance.__dict__.update(fields)
     return instance
 
 
 def register_fields(cls: type, leaves: Sequence[str], statics: Sequence[str] = ()) -> None:
-    """Register a pytree that JAX rebuilds unchecked: it fills leaves with batches and markers."""
+    """Register `cls` as a pytree with these leaves and static fields.
+
+    Unflattening skips the constructor's checks, since JAX also fills the leaves with batches and
+    with placeholders that are not arrays.
+    """
     keys = [jax.tree_util.GetAttrKey(name) for name in leaves]
 
     def flatten(instance: Any) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
         children = [(key, getattr(instance, key.name)) for key in keys]
         return children, tuple(getattr(instance, name) for name in statics)
 
-    def unflatten(fixed: tuple[Any, ...], children: Iterable[Any]) -> Any:
-        return assemble(cls, **dict(zip([*leaves, *statics], [*children, *fixed], strict=True)))
+    def unflatten(static_values: tuple[Any, ...], children: Iterable[Any]) -> Any:
+        values = [*children, *static_values]
+        return assemble(cls, **dict(zip([*leaves, *statics], values, strict=True)))
 
     jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
 
 
-# MERGED: Reads and writes at indices that are known to be in range, for the inner loop.
-
-
 @jax.jit
 def entry(table: Any, *index: Any) -> Array:
-    """`table[index]`."""
+    """`table[index]`, but faster. The indices must be non-negative and in range."""
     rest = table.shape[len(index) :]
-    block = lax.dynamic_slice(table, _corner(table, index), (1,) * len(index) + rest)
+    block = lax.dynamic_slice(table, _start_indices(table, index), (1,) * len(index) + rest)
     return lax.squeeze(block, range(len(index)))
 
 
 @jax.jit
 def with_entry(table: Array, value: Array, *index: Any) -> Array:
-    """`table.at[index].set(value)`."""
+    """`table.at[index].set(value)`, but faster. The indices must be non-negative and in range."""
     block = lax.expand_dims(value, range(len(index)))
-    return lax.dynamic_update_slice(table, block, _corner(table, index))
+    return lax.dynamic_update_slice(table, block, _start_indices(table, index))
 
 
-def _corner(table: Any, index: tuple[Any, ...]) -> list[Array]:
-    # Unsigned indices need no wrapping from the end, and half the clamping.
+def _start_indices(table: Any, index: tuple[Any, ...]) -> list[Array]:
+    # An unsigned index cannot be negative, so it needs no wrap-around and only an upper clamp.
     return [jnp.asarray(at, jnp.uint32) for at in (*index, *[0] * (table.ndim - len(index)))]

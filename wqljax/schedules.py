@@ -1,7 +1,8 @@
-"""Schedules: pytrees that map a count, such as a pair's visits from 1, to a step size or an ε.
+"""Schedules, which map a count to a hyperparameter such as a step size or ε.
 
-Any `wq.frozen` class with such a `__call__` is a schedule. A bare function is not, because
-results could neither record it nor tell it from another.
+The count is a number of steps, or the visits to a state-action pair starting from 1. Any
+`wq.frozen` class with such a `__call__` is a schedule. A plain function is not, because it could
+not be stored with the results or compared with another schedule.
 """
 
 import math
@@ -18,7 +19,7 @@ __all__ = ["Linear", "Polynomial"]
 
 @frozen
 class Polynomial:
-    """scale / (offset + visits)^power, at most 1.
+    """Polynomial decay: min(1, scale / (offset + visits)^power).
 
     >>> round(float(Polynomial(scale=2.0, offset=1.0, power=1.0)(3)), 6)
     0.5
@@ -39,7 +40,7 @@ class Polynomial:
 
 @frozen
 class Linear:
-    """From `start` at 0 to `end` at `steps`, and `end` from then on.
+    """Move linearly from `start` at step 0 to `end` at `steps`, and stay at `end` afterwards.
 
     >>> float(Linear(start=1.0, end=0.5, steps=100)(50))
     0.75

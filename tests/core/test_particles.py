@@ -47,7 +47,7 @@ def test_particles_of_weight_zero_change_neither_mean_nor_std(far):
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-def test_a_point_mass_has_exactly_its_own_mean_and_no_spread(weighted):
+def test_a_point_mass_has_exactly_its_own_mean_and_std_zero(weighted):
     random = np.random.default_rng(0)
     points = random.normal(0, 1e4, 200).astype(np.float32)
     weights = random.dirichlet(np.ones(7), 200) if weighted else None

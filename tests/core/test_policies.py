@@ -38,7 +38,7 @@ def picks(scores, mask=None):
     return np.asarray(argmax_of_each_row(keys(), scores, mask))
 
 
-def test_the_mean_policy_ignores_spread():
+def test_the_mean_policy_ignores_the_std():
     assert POLICIES["mean"](wq.Gaussian([1, 2, 0, -5], [50, 0, 1, 9])).tolist() == [0, 1, 0, 0]
     particles = wq.Particles([[-50, 52], [2, 2], [-1, 1], [-14, 4]])
     assert POLICIES["mean"](particles).tolist() == [0, 1, 0, 0]
@@ -76,16 +76,16 @@ def test_optimism_ranks_twenty_particles_by_the_eighteenth():
         ([99, -1e6, 5, 5], [0, 1, 0, 0], [0, 1, 0, 0]),
         ([5, -50, 5, -50], [0, 0, 0, 0], [1 / 2, 0, 1 / 2, 0]),
     ],
-    ids=["all tie", "some tie", "masked tie", "best masked", "one on offer", "empty mask ignored"],
+    ids=["all tie", "some tie", "masked tie", "best masked", "one legal", "empty mask ignored"],
 )
-def test_the_best_actions_on_offer_share_evenly(policy, family, spread, centres, mask, expected):
+def test_the_best_legal_actions_share_evenly(policy, family, spread, centres, mask, expected):
     # With no absolute tolerance, the others must get exactly 0.
     assert_allclose(policy(around(family, centres, spread), np.array(mask)), expected, rtol=1e-6)
 
 
 @each_policy
 @each_family
-def test_without_a_mask_every_action_is_on_offer(policy, family):
+def test_without_a_mask_every_action_is_legal(policy, family):
     assert_allclose(policy(around(family, [5, -50, 5, 5], 1)), [1 / 3, 0, 1 / 3, 1 / 3], rtol=1e-6)
 
 
@@ -106,7 +106,7 @@ def test_acting_on_draws_follows_the_posterior_policy(family):
 # Few and many actions take different paths to the best score.
 @pytest.mark.parametrize("actions", [4, 12])
 @pytest.mark.parametrize("masked", [False, True])
-def test_random_argmax_picks_a_best_action_on_offer(actions, masked):
+def test_random_argmax_picks_a_best_legal_action(actions, masked):
     random = np.random.default_rng(0)
     scores = random.choice([-np.inf, -1e6, -1, 0, 1, np.inf], (DRAWS, actions))
     mask = random.random(scores.shape) < (0.5 if masked else 1)
@@ -173,7 +173,7 @@ def test_random_argmax_refuses_bad_shapes(scores, mask, message):
 
 
 @pytest.mark.parametrize("scores", [[1, 2, np.nan], [np.nan, 1, 2], [np.nan] * 3])
-def test_even_among_nans_the_pick_is_on_offer(scores):
+def test_even_among_nans_the_pick_is_legal(scores):
     keys = jax.random.split(jax.random.key(0), 50)
     picks = jax.vmap(lambda key: wq.random_argmax(key, scores, [False, True, True]))(keys)
     assert set(picks.tolist()) <= {1, 2}

@@ -23,7 +23,7 @@ pytestmark = [
 
 
 def every_function(family, centres, spreads, fraction):
-    """Every output for one state. `fraction` stands in for each setting that lies in (0, 1)."""
+    """Every output for one state. `fraction` serves as every hyperparameter in (0, 1)."""
     key = jax.random.key(0)
     if family == "gaussian":
         q, prior = wq.Gaussian(centres, spreads), wq.Gaussian.prior(centres, centres + spreads)
@@ -87,7 +87,7 @@ def test_outputs_are_finite_and_keep_their_precision(family, dtype):
         assert np.isfinite(leaf).all(), name
 
 
-def test_gradients_are_finite_at_ties_and_without_spread(family, dtype):
+def test_gradients_are_finite_at_ties_and_at_std_zero(family, dtype):
     _, gradients = outputs_and_gradients(family, dtype)
     for gradient in gradients:
         assert gradient.dtype == dtype

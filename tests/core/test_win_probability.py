@@ -25,9 +25,9 @@ def enumerated_wins(values, weights, mask):
 
 
 def integrated_win(action, mean, std):
-    """Adaptive quadrature over the action's own standard score, told where the rivals are."""
-    is_rival = np.arange(len(mean)) != action
-    gaps, spreads = mean[action] - mean[is_rival], std[is_rival]
+    """Adaptive quadrature over the action's own standard score, told where the others are."""
+    is_other = np.arange(len(mean)) != action
+    gaps, spreads = mean[action] - mean[is_other], std[is_other]
     wide = spreads > 0
 
     def beats_all(z):
@@ -136,7 +136,7 @@ def test_two_gaussians_match_the_closed_form(x64):
     ],
     ids=[
         "nested scales",
-        "narrow rivals in a wide tail",
+        "narrow Gaussians in a wide tail",
         "tied points",
         "points at the mean",
         "stds that a large mean would swallow",
@@ -162,7 +162,7 @@ def test_random_gaussians_match_adaptive_quadrature(actions, cases):
 
 
 @pytest.mark.parametrize("actions", [4, 6, 8, 32, 40])
-def test_one_gaussian_against_a_crowd_whose_maximum_is_sharp(actions):
+def test_one_gaussian_against_many_whose_maximum_is_narrow(actions):
     lone = list(itertools.product([0.5, 1, 2, 2.5, 3, 4], [0, 0.01, 0.1, 0.3, 0.5, 1, 3]))
     mean, std = np.zeros((len(lone), actions)), np.ones((len(lone), actions))
     mean[:, 0], std[:, 0] = np.transpose(lone)

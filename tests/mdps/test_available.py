@@ -1,4 +1,4 @@
-"""The solver never chooses, or bootstraps from, an action that is not on offer."""
+"""The solver never chooses, or bootstraps from, an illegal action."""
 
 import jax
 import numpy as np
@@ -26,7 +26,7 @@ def restricted(seed, **options):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_values_are_those_of_plain_iteration_over_the_actions_on_offer(seed):
+def test_values_are_those_of_plain_iteration_over_the_legal_actions(seed):
     task, available, mdp = restricted(seed, horizon=[20, 500, None][seed % 3], successors=8)
     rewards, going = task.one_step()
     q = np.zeros_like(rewards)
@@ -43,7 +43,7 @@ def test_values_are_those_of_plain_iteration_over_the_actions_on_offer(seed):
     assert_allclose(wq.evaluate_policy(mdp, uniform).q, expected, atol=1e-12)
 
 
-def test_a_large_corridor_whose_short_cuts_are_not_on_offer():
+def test_a_large_corridor_whose_short_cuts_are_illegal():
     size, states = 3_000, np.arange(3_000)
 
     def going_to(targets):
@@ -60,7 +60,7 @@ def test_a_large_corridor_whose_short_cuts_are_not_on_offer():
     assert_array_equal(np.isneginf(solution.q), ~available)
 
 
-def test_the_spec_has_the_mean_rewards_of_the_actions_on_offer():
+def test_the_spec_has_the_mean_rewards_of_the_legal_actions():
     mdp = wq.FiniteMDP.from_arrays(
         np.ones((1, 3, 1)), [[2, 100, 3]], available=[[1, 0, 1]], reward_std=50, discount=0.5
     )
@@ -68,7 +68,7 @@ def test_the_spec_has_the_mean_rewards_of_the_actions_on_offer():
     assert wq.solve(mdp).start_value == pytest.approx(6)
 
 
-def test_a_terminal_state_need_offer_nothing():
+def test_a_terminal_state_needs_no_legal_action():
     transitions = [[[0, 1], [0, 1], [0, 0]], np.full((3, 2), np.nan)]
     options = {"available": [[1, 1, 0], [0, 0, 0]], "terminal": [0, 1], "initial": [0.5, 0.5]}
     mdp = wq.FiniteMDP.from_arrays(transitions, [[-1, -2, 0], [np.nan] * 3], **options)
@@ -77,17 +77,17 @@ def test_a_terminal_state_need_offer_nothing():
 
 
 @pytest.mark.parametrize("policy", [[1], [[0.9, 0.1]]])
-def test_a_policy_that_uses_one_is_refused_by_name(policy):
+def test_a_policy_with_an_illegal_action_is_refused_by_name(policy):
     names = {"state_names": ["new"], "action_names": ["run", "mend"]}
     mdp = wq.FiniteMDP.from_arrays(np.ones((1, 2, 1)), [0], available=[[1, 0]], **names)
     with pytest.raises(
-        ValueError, match="picks action 'mend' in state 'new', which does not offer"
+        ValueError, match="picks action 'mend' in state 'new', where that action is illegal"
     ):
         wq.evaluate_policy(mdp, policy)
 
 
 @pytest.mark.parametrize("successors", [2, 10])
-def test_the_simulator_draws_the_outcomes_and_noise_of_each_pair_on_offer(successors):
+def test_the_simulator_draws_the_outcomes_and_noise_of_each_legal_action(successors):
     task, available, _ = restricted(1, states=12, successors=successors, terminals=0)
     stds = np.random.default_rng(0).random(task.rewards.shape)
     mdp = wq.FiniteMDP.from_arrays(**vars(task), available=available, reward_std=stds)

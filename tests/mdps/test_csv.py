@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import wqljax as wq
 from tests.mdps.reference import dense_task, outcomes_of
 from tests.support import ROOT
-from wqljax.mdps.io import csv as text_files
+from wqljax.mdps.io.csv import MAX_BYTES
 
 EXAMPLE = ROOT / "examples" / "machine_repair.csv"
 TEXT = EXAMPLE.read_text()
@@ -87,7 +87,7 @@ def test_names_are_never_numbers_or_missing_values(read):
     assert (mdp.state_names, mdp.action_names) == (tuple(names), ("null",))
 
 
-def test_a_pair_with_no_rows_is_not_offered_and_repeated_rows_are_outcomes(read):
+def test_a_pair_with_no_rows_is_illegal_and_repeated_rows_are_outcomes(read):
     mdp = read(HEADER + "a,x,b,0.25,-1\nb,y,a,1,-3\na,x,b,0.5,-2\na,x,b,0.25,-1", discount=0.5)
     assert_array_equal(mdp.available, [[1, 0], [0, 1]])
     assert outcomes_of(mdp, 0, 0) == {(1, -1): 0.5, (1, -2): 0.5}
@@ -216,7 +216,7 @@ def test_a_mistake_is_named_with_its_file_and_row(message, read):
 
 def test_a_huge_file_is_refused(tmp_path):
     with (tmp_path / "huge.csv").open("wb") as stream:
-        stream.truncate(text_files.MOST_BYTES + 1)
+        stream.truncate(MAX_BYTES + 1)
     with pytest.raises(ValueError, match="larger than the limit of 64 MB"):
         wq.FiniteMDP.from_csv(tmp_path / "huge.csv")
 

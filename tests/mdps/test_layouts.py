@@ -1,4 +1,4 @@
-"""Every layout of one task's arrays gives that task, and a doubtful one is asked about."""
+"""Every layout of one task's arrays gives that task, and an ambiguous one is reported."""
 
 import re
 
@@ -11,7 +11,7 @@ import wqljax as wq
 from tests.mdps.reference import dense_task
 from wqljax.mdps.io.arrays import AmbiguousLayoutWarning
 
-pytestmark = pytest.mark.filterwarnings("error::wqljax.mdps.arrays.AmbiguousLayoutWarning")
+pytestmark = pytest.mark.filterwarnings("error::wqljax.mdps.io.arrays.AmbiguousLayoutWarning")
 from_arrays = wq.FiniteMDP.from_arrays
 
 
@@ -33,7 +33,7 @@ def refused(message):
 
 @pytest.mark.parametrize("hold_rewards", [np.array, list, objects, sparse])
 @pytest.mark.parametrize("hold", [np.array, list, tuple, objects, sparse])
-def test_actions_first_data_in_any_holder(hold, hold_rewards):
+def test_actions_first_data_in_any_container(hold, hold_rewards):
     for task, layout in ((dense_task(0), None), (square_task(), "ASS")):
         mdp = from_arrays(
             hold(task.transitions.swapaxes(0, 1)),
@@ -85,14 +85,14 @@ def test_empty_rows_tell_the_layout(layout, turn, clue):
     assert_allclose(mdp.to_arrays()[0][:3], transitions[:3])
 
 
-def test_readings_that_agree_need_no_question():
+def test_layouts_that_agree_are_not_ambiguous():
     adding = np.eye(3)[np.add.outer(range(3), range(3)) % 3]
     assert_array_equal(from_arrays(adding, np.arange(3), layout="auto").to_arrays()[0], adding)
     with refused("fit both"):
         from_arrays(adding, np.arange(27).reshape(3, 3, 3), layout="auto")
 
 
-def test_a_fault_is_placed_under_each_reading():
+def test_an_error_is_located_under_each_layout():
     transitions = square_task().transitions
     transitions[1, 2] /= 2
     with pytest.raises(ValueError, match=r"state 1, action 2 .*\[A, S, S\].* state 2, action 1"):
@@ -113,7 +113,7 @@ def test_a_fault_is_placed_under_each_reading():
         ({"reward_std": [1, 1]}, "reward_std must have shape [3, 2] or [3, 2, 3], got [2]"),
         ({"available": np.ones((2, 3))}, "shape [3, 2]; got shape [2, 3]"),
         ({"available": [[0, 1], [0, 2], [1, 1]]}, "booleans, not action numbers; got 2"),
-        ({"available": [[0, 1], [0, 0], [1, 1]]}, "state 1 offers no action"),
+        ({"available": [[0, 1], [0, 0], [1, 1]]}, "state 1 has no legal action"),
         ({"state_names": "abc"}, "state_names must be a list of strings, got a str"),
         ({"state_names": {"a", "b", "c"}}, "state_names must be a list of strings, got a set"),
         ({"state_names": ["a", "b"]}, "must name all 3 states, got 2"),

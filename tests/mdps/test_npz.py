@@ -39,11 +39,11 @@ def test_a_saved_task_has_its_values(file, save, keys, axes):
     assert (mdp.name, mdp.horizon) == ("plant", 20)
 
 
-def test_names_and_settings_come_from_the_file_unless_given(file):
+def test_names_and_options_come_from_the_file_unless_given(file):
     available = np.array([[1, 0], [1, 1], [0, 1]], bool)
     names = {"states": ["NA", "007", "größe"], "action_names": [b"go", "é".encode()]}
-    settings = {"start": "007", "discount": [[0.5]], "horizon": np.inf, "name": "mill"}
-    np.savez(file, **SMALL, **names, **settings, mask=available, reward_std=2)
+    options = {"start": "007", "discount": [[0.5]], "horizon": np.inf, "name": "mill"}
+    np.savez(file, **SMALL, **names, **options, mask=available, reward_std=2)
     mdp = from_npz(file)
     assert (mdp.state_names, mdp.action_names) == (("NA", "007", "größe"), ("go", "é"))
     assert (mdp.discount, mdp.horizon, mdp.name) == (0.5, None, "mill")
@@ -60,7 +60,7 @@ def test_states_may_be_named_by_numbers(file):
     assert (mdp.state_names, mdp.initial[1], mdp.horizon) == (("10", "20", "30"), 1, None)
 
 
-def test_a_doubtful_layout_is_asked_for(file):
+def test_an_ambiguous_layout_is_an_error(file):
     transitions = dense_task(0, states=4, actions=4).transitions
     np.savez(file, P=transitions, R=np.zeros(4))
     with refused("Say which, with layout="):

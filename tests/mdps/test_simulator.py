@@ -8,7 +8,7 @@ from scipy import stats
 
 import wqljax as wq
 from tests.mdps.reference import dense_task
-from wqljax.mdps.simulator import Lottery, Simulator
+from wqljax.mdps.simulator import CategoricalSampler, Simulator
 
 TOP = 2**32 - 1
 both_paths = pytest.mark.parametrize(
@@ -33,8 +33,8 @@ def ragged_task(width, states=20):
 def simulate(task, bits, searched):
     """Every pair's (next state, reward, terminated) as [S, A, draws], and the start states."""
     simulator = Simulator.of(task.build())
-    for lottery in (simulator.outcomes, simulator.starts):
-        assert (lottery.offsets is not None) == searched
+    for sampler in (simulator.outcomes, simulator.starts):
+        assert (sampler.offsets is not None) == searched
 
     @jax.jit
     def run(simulator, bits, states, actions):
@@ -58,9 +58,9 @@ def counts_of(draws, states=20):
     return np.array([np.bincount(row, minlength=states) for row in draws])
 
 
-def draw(lottery, rows, bits):
-    run = jax.jit(jax.vmap(Lottery.draw, (None, 0, 0)))
-    return np.asarray(run(lottery, np.asarray(rows, np.int32), np.asarray(bits, np.uint32)))
+def draw(sampler, rows, bits):
+    run = jax.jit(jax.vmap(CategoricalSampler.draw, (None, 0, 0)))
+    return np.asarray(run(sampler, np.asarray(rows, np.int32), np.asarray(bits, np.uint32)))
 
 
 @both_paths
@@ -107,18 +107,18 @@ def test_reward_and_termination_belong_to_the_drawn_transition(width, searched):
 def test_the_last_of_many_rows_is_as_exact_as_the_first(width):
     # Enough rows that a 64-bit running sum wraps round.
     rows = np.repeat(np.arange(10_000), width)
-    lottery, outcome = Lottery.build(rows, np.full(len(rows), 1 / width))
+    sampler, outcome = CategoricalSampler.build(rows, np.full(len(rows), 1 / width))
     lowest_bits = np.arange(len(rows)) % width * (2**32 // width)
     for bits in (lowest_bits, lowest_bits + 2**32 // width - 1):
-        assert_array_equal(outcome[draw(lottery, rows, bits)], np.arange(len(rows)))
+        assert_array_equal(outcome[draw(sampler, rows, bits)], np.arange(len(rows)))
 
 
 @pytest.mark.parametrize("others", [2, 16], ids=["padded", "searched"])
-def test_a_chance_that_float32_would_lose_keeps_its_share_of_the_bits(others):
+def test_a_probability_that_float32_would_lose_keeps_its_share_of_the_bits(others):
     rare = 2.0**-30
     chances = np.r_[np.full(others, (1 - rare) / others), rare]
-    lottery, outcome = Lottery.build(np.zeros(others + 1, int), chances)
-    drawn = outcome[draw(lottery, np.zeros(6), TOP - np.arange(6))]
+    sampler, outcome = CategoricalSampler.build(np.zeros(others + 1, int), chances)
+    drawn = outcome[draw(sampler, np.zeros(6), TOP - np.arange(6))]
     assert_array_equal(drawn, [others] * 4 + [others - 1] * 2)
 
 

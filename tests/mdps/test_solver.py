@@ -93,7 +93,7 @@ def test_a_large_connected_task_is_solved_iteratively(monkeypatch, paying):
 @pytest.mark.parametrize("is_narrow", [True, False], ids=["at once", "after iteration stalls"])
 def test_a_large_ring_is_solved_directly(monkeypatch, is_narrow):
     if not is_narrow:
-        monkeypatch.setattr(returns, "_is_narrow", lambda system: False)
+        monkeypatch.setattr(returns, "_has_narrow_band", lambda system: False)
     states, discount = 1_200, 0.999
     transitions = np.roll(np.eye(states), 1, axis=1)[:, None]
     mdp = from_arrays(transitions, np.eye(states)[:, -1:], discount=discount)

@@ -36,7 +36,7 @@ def test_sizes_and_optimal_values(name, sizes, horizon, start_value, best_return
     assert round(solution.episode_return, digits) == best_return
 
 
-def test_paper_settings():
+def test_the_papers_priors_and_run_lengths():
     assert {
         name: (task.build, task.q_min, task.q_max, task.steps, task.epoch_steps)
         for name, task in PAPER_TASKS.items()

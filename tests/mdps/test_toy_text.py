@@ -111,7 +111,7 @@ def test_the_horizon_is_the_tightest_limit_unless_given():
     assert from_gymnasium("Taxi-v4", max_episode_steps=5).horizon == 5
 
 
-def test_what_a_table_leaves_out_is_not_on_offer():
+def test_what_a_table_leaves_out_is_illegal():
     table = {0: {1: [(1, 1, -1, False)]}, 1: {0: [(1, 2, -4, True)], 1: []}}
     mdp = from_gymnasium(Listed(table), discount=0.5)
     assert_array_equal(mdp.terminal, [False, False, True])
@@ -146,7 +146,7 @@ def test_ids_that_give_no_task(env_id, options, message):
         ((1, -1, 0, False), "leads to state -1"),
         ((0.5, 0, 0, False), "state 0, action 0 sum to 0.5"),
         ((1, 0, np.nan, False), "the reward of state 0, action 0 is nan"),
-        ((1, 1, 0, False), "state 1 offers no action"),
+        ((1, 1, 0, False), "state 1 has no legal action"),
     ],
 )
 def test_a_faulty_table(outcome, message):

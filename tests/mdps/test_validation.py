@@ -114,14 +114,14 @@ def test_rewards_that_a_run_cannot_sum_are_named_by_state_and_action(shape, rewa
         ("horizon", True, "must be a whole number"),
     ],
 )
-def test_bad_settings_are_refused_when_building_and_replacing(name, value, message):
+def test_bad_options_are_refused_when_building_and_replacing(name, value, message):
     with refused(f"{name} {message}"):
         build(**{name: value})
     with refused(f"{name} {message}"):
         build().replace(**{name: value})
 
 
-def test_settings_become_plain_numbers():
+def test_options_become_plain_numbers():
     mdp = build(discount=np.float32(0.5), horizon=1e3)
     assert (repr(mdp.discount), repr(mdp.horizon)) == ("0.5", "1000")
 

@@ -1,1 +1,1 @@
-"""Posteriors, barycenters, the WTD update and the three policies, as pure functions."""
+"""Posteriors, the Wasserstein temporal-difference update and policies, as pure functions."""

@@ -15,13 +15,13 @@ from wqljax.checks import check_fractions, check_value_range, is_traced
 from wqljax.core.numerics import as_floats
 from wqljax.pytrees import assemble, register_fields
 
-# Φ⁻¹. It is over a hundred operations, which jit traces only once.
+# The standard normal quantile function Φ⁻¹. With jit, its hundred operations are traced only once.
 ndtri = jax.jit(special.ndtri)
 
 
 @dataclasses.dataclass(frozen=True, init=False, eq=False)
 class Gaussian:
-    """Normal beliefs about action values. `mean` and `std` broadcast to one shape.
+    """An array of Gaussian posteriors over values. `mean` and `std` broadcast to one shape.
 
     >>> q = Gaussian([1.0, 2.0], 0.5)
     >>> float(q[1].quantile(0.5))
@@ -59,13 +59,13 @@ class Gaussian:
         return (self[index] for index in range(len(self)))
 
     def quantile(self, p: ArrayLike) -> Array:
-        """mean + std·Φ⁻¹(p)."""
+        """The `p`-quantile, mean + std·Φ⁻¹(p)."""
         check_fractions("p", p)
         z = ndtri(jnp.asarray(p, self.mean.dtype))
         return self.mean + self.std * jnp.where((self.std == 0) & jnp.isinf(z), 0, z)
 
     def upper_bound(self, delta: ArrayLike) -> Array:
-        """The (1 - delta)-quantile, also where 1 - delta would round to 1."""
+        """The (1 - delta)-quantile. It stays accurate where 1 - delta would round to 1."""
         check_fractions("delta", delta)
         return self.mean - self.std * ndtri(jnp.asarray(delta, self.mean.dtype))
 

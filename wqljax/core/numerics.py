@@ -1,4 +1,4 @@
-"""Arithmetic that gives the same bits at any batch width, and no NaN in its gradient."""
+"""Arithmetic whose bits do not depend on the batch size, and whose gradients are never NaN."""
 
 import functools
 import math
@@ -12,6 +12,12 @@ from jax import Array, lax
 
 Arrays = TypeVar("Arrays")
 
+_MANTISSA_BITS = 23
+_ROOT_HALF_BITS = np.float32(math.sqrt(0.5)).view(np.int32)
+# Adding this to a float32 rounds it to an integer, which is left in the lowest bits of the sum.
+_ROUNDER = np.float32(1.5 * 2**_MANTISSA_BITS)
+_LN_2 = math.log(2)
+
 
 def as_floats(*values: Any) -> list[Array]:
     """The values as arrays of one floating type."""
@@ -22,11 +28,12 @@ def as_floats(*values: Any) -> list[Array]:
 
 @jax.jit
 def computed_once(x: Array) -> Array:
-    """`x`, with the same bits for every reader. Use it before comparing `x` with itself.
+    """Return `x`, and make every later use of it see the same bits.
 
-    XLA repeats cheap arithmetic inside each reader, fusing a multiply and an add in some and not
-    in others, so that no entry may equal the maximum. It never repeats a reduction with two
-    results. `lax.optimization_barrier` would be plainer, but jax 0.10 drops it on a CPU.
+    Use it before comparing `x` with something derived from `x`, such as its maximum. XLA recomputes
+    cheap arithmetic at each use, and fuses a multiply and an add at only some of them, so that no
+    entry may equal the maximum. XLA never recomputes a reduction with two results, so `x` is passed
+    through one. `lax.optimization_barrier` would be simpler, but jax 0.10 drops it on a CPU.
     """
     return _later_of_two_copies(x)
 
@@ -37,15 +44,17 @@ def _later_of_two_copies(x: Array) -> Array:
         return lax.select(a[1] > b[1], a[0], b[0]), lax.max(a[1], b[1])
 
     copies = jnp.broadcast_to(x, (2, *x.shape))
-    places = lax.broadcasted_iota(jnp.int32, copies.shape, 0)
-    return lax.reduce((copies, places), (jnp.zeros((), x.dtype), jnp.int32(-1)), keep_later, [0])[0]
+    copy_index = lax.broadcasted_iota(jnp.int32, copies.shape, 0)
+    return lax.reduce(
+        (copies, copy_index), (jnp.zeros((), x.dtype), jnp.int32(-1)), keep_later, [0]
+    )[0]
 
 
 _later_of_two_copies.defjvps(lambda tangent, _result, _x: tangent)
 
 
 def larger(x: Array, y: Array) -> Array:
-    # One instruction on a CPU, where lax.max takes four.
+    # This is one CPU instruction. lax.max takes four, because it handles NaN.
     return lax.select(x > y, x, y)
 
 
@@ -54,9 +63,10 @@ def smaller(x: Array, y: Array) -> Array:
 
 
 def ordered_reduce(combine: Callable[[Arrays, Arrays], Arrays], x: Arrays, axis: int = 0) -> Arrays:
-    """Reduce an array, or a tuple of them, by halves, in an order that the length alone decides.
+    """Reduce an array, or a tuple of arrays, pairwise in an order that depends only on the length.
 
-    XLA reorders its own reductions with the batch width, and one flipped bit can fork a run.
+    The order of XLA's own reductions changes with the batch size, and a difference of one bit can
+    change an action and so the rest of a run.
     """
     length = jax.tree.leaves(x)[0].shape[axis]
     half = length // 2
@@ -78,12 +88,12 @@ def ordered_sum(x: Array, axis: int = 0) -> Array:
 
 
 def ordered_cumsum(x: Array) -> Array:
-    """Running sums along the last axis."""
+    """Cumulative sums along the last axis, in an order that depends only on the length."""
     return lax.associative_scan(lax.add, x, axis=x.ndim - 1)
 
 
 def weighted_square_sum(weights: Array, x: Array) -> Array:
-    """Σ weights·x² along the last axis. A weight of 0 cancels an x whose square would overflow."""
+    """Σ weights·x² along the last axis. A term of weight 0 is 0 even if x² would overflow."""
     return ordered_sum(weights * x * x, -1)
 
 
@@ -93,7 +103,7 @@ def safe_sqrt(x: Array) -> Array:
 
 
 def polynomial(coefficients: np.ndarray, x: Array) -> Array:
-    """With the constant term first."""
+    """Evaluate a polynomial whose `coefficients` start with the constant term."""
     return functools.reduce(lambda total, c: total * x + c, coefficients[::-1].tolist())
 
 
@@ -104,49 +114,41 @@ def unit_legendre(count: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
 
 
 def index_leading_axes(x: Array, index: Any) -> Array:
-    """`x[index]`, with the last axis out of the index's reach."""
+    """`x[index]`, where `index` applies to every axis but the last."""
     return jax.vmap(lambda column: column[index], in_axes=-1, out_axes=-1)(x)
-
-
-# MERGED: Powers of visit counts, in plain arithmetic.
-#
-# `pow` is a library call under XLA and takes float64 in a kernel, and `exp` of `log` is a longer
-# chain for each step to wait for.
-
-_MANTISSA_BITS = 23
-_ROOT_HALF_BITS = np.float32(math.sqrt(0.5)).view(np.int32)
-# Adding it leaves the nearest whole number in a float's last bits.
-_ROUNDER = np.float32(1.5 * 2**_MANTISSA_BITS)
-_LN_2 = math.log(2)
 
 
 @jax.jit
 def count_power(count: Array, exponent: Any) -> Array:
-    """count^exponent for a count of at least 1, within 2e-6 for exponents of up to ±1."""
+    """count^exponent for a visit count of at least 1, within 2e-6 for exponents in [-1, 1].
+
+    Step sizes need this on every step. `pow` is slower, since it is a library call under XLA and
+    uses float64 in a generated kernel, and `exp` of `log` is a longer chain of operations.
+    """
     if count.dtype != jnp.float32:
         return count**exponent
-    # So that the product is finite.
+    # The clip keeps the product finite.
     return _exp2(jnp.clip(exponent, -1e30, 1e30) * _log2(count))
 
 
 def _log2(x: Array) -> Array:
-    """With x = 2^octave·m and m near 1, ln m is the series of 2·artanh((m - 1) / (m + 1))."""
+    """Write x = 2^e·m with m near 1, and sum the series of ln m = 2·artanh((m - 1) / (m + 1))."""
     bits = lax.bitcast_convert_type(x, jnp.int32)
-    octave = (bits - _ROOT_HALF_BITS) >> _MANTISSA_BITS
-    m = lax.bitcast_convert_type(bits - (octave << _MANTISSA_BITS), jnp.float32)
+    binary_exponent = (bits - _ROOT_HALF_BITS) >> _MANTISSA_BITS
+    m = lax.bitcast_convert_type(bits - (binary_exponent << _MANTISSA_BITS), jnp.float32)
     s = (m - 1) / (m + 1)
     first, third, fifth, seventh = (2 / _LN_2 / k for k in (1, 3, 5, 7))
     square = s * s
-    return octave + s * ((first + third * square) + (square * square) * (fifth + seventh * square))
+    series = (first + third * square) + (square * square) * (fifth + seventh * square)
+    return binary_exponent + s * series
 
 
 def _exp2(x: Array) -> Array:
-    """The whole part goes into the float's exponent, and the rest into a Padé approximant."""
-    whole = lax.bitcast_convert_type(jnp.clip(x, -127, 128) + _ROUNDER, jnp.int32) - _ROUNDER.view(
-        np.int32
-    )
+    """Put the integer part of x in a float's exponent, and use a Padé approximant for the rest."""
+    rounded = lax.bitcast_convert_type(jnp.clip(x, -127, 128) + _ROUNDER, jnp.int32)
+    whole = rounded - _ROUNDER.view(np.int32)
     scale = lax.bitcast_convert_type((whole + 127) << _MANTISSA_BITS, jnp.float32)
     f = x - lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
     even, odd = 1 + _LN_2**2 / 10 * (f * f), f * (_LN_2 / 2 + _LN_2**3 / 120 * (f * f))
-    # XLA repeats cheap arithmetic in each reader, but not what ends in a division.
+    # XLA recomputes cheap arithmetic at each use, but not an expression that ends in a division.
     return scale * (even + odd) / (even - odd)

@@ -1,4 +1,4 @@
-"""The particle posterior."""
+"""The particle posterior, a mixture of point masses, and a compact form for even spacing."""
 
 import dataclasses
 from typing import Any
@@ -23,9 +23,9 @@ from wqljax.pytrees import assemble, register_fields
 
 @dataclasses.dataclass(frozen=True, init=False, eq=False, repr=False)
 class Particles:
-    """Beliefs held as weighted points, sorted along the last axis of `values`.
+    """An array of posteriors, each a set of weighted points sorted along the last axis of `values`.
 
-    `weights` broadcast to the shape of `values`, and are equal unless given.
+    `weights` broadcast to the shape of `values`. By default they are equal.
 
     >>> q = Particles([0.0, 1.0, 4.0], weights=[0.5, 0.25, 0.25])
     >>> float(q.mean), float(q.quantile(0.75))
@@ -33,7 +33,7 @@ class Particles:
     """
 
     values: Array
-    # None when equal: there is then nothing to store, differentiate or compare.
+    # None when the weights are equal, so that they need not be stored, differentiated or compared.
     _weights: Array | None
 
     def __init__(self, values: Any, weights: Any = None) -> None:
@@ -44,7 +44,7 @@ class Particles:
 
     @classmethod
     def from_unsorted(cls, values: Any, weights: Any = None) -> "Particles":
-        """Sort `values`, each keeping its weight."""
+        """Sort `values` along the last axis, and reorder `weights` to match."""
         values, weights = _checked_arrays(values, weights)
         order = jnp.argsort(values, axis=-1)
         unsorted = assemble(cls, values=values, _weights=weights)
@@ -52,7 +52,7 @@ class Particles:
 
     @classmethod
     def prior(cls, q_min: ArrayLike, q_max: ArrayLike, n: int) -> "Particles":
-        """`n` evenly spaced points from q_min to q_max; a single one lies midway."""
+        """`n` evenly spaced particles from q_min to q_max. A single particle lies midway."""
         check_value_range(q_min, q_max)
         low, high = as_floats(q_min, q_max)
         points = evenly_spaced(low, high, check_count("the number of particles", n))
@@ -74,11 +74,11 @@ class Particles:
 
     @property
     def mean(self) -> Array:
-        # Measured from a point within the mass, so that a point mass has exactly its own mean.
+        # Averaging offsets from a nearby origin makes the mean of identical particles exact.
         if self._weights is None:
             origin = self.values[..., 0]
         else:
-            # The lowest particle may weigh next to nothing and lie far away.
+            # The lowest particle would be a poor origin if it were far away and of tiny weight.
             origin = ordered_sum(self._weights * self.values, -1)
         return origin + ordered_sum(self.weights * (self.values - origin[..., None]), -1)
 
@@ -103,12 +103,12 @@ class Particles:
         """The first particle whose cumulative weight reaches `p`."""
         check_fractions("p", p)
         dtype = self._dtype
-        # Without the slack, rounding could move the 0.9-quantile of 20 from the 18th to the 19th.
+        # Without this margin, the 0.9-quantile of 20 particles could round from rank 18 to 19.
         level = jnp.asarray(p, dtype) * (1 - 8 * float(jnp.finfo(dtype).eps))
         if self._weights is None:
             return self._at_rank(jnp.ceil(level * self.num_particles).astype(jnp.int32) - 1)
-        reached = ordered_cumsum(self._weights)
-        return self._at_rank(jnp.sum(reached < level[..., None] * reached[..., -1:], axis=-1))
+        cumulative = ordered_cumsum(self._weights)
+        return self._at_rank(jnp.sum(cumulative < level[..., None] * cumulative[..., -1:], -1))
 
     def upper_bound(self, delta: ArrayLike) -> Array:
         """The (1 - delta)-quantile."""
@@ -122,8 +122,8 @@ class Particles:
         uniform = jax.random.uniform(key, self.shape, self._dtype)
         if self._weights is None:
             return self._at_rank((uniform * self.num_particles).astype(jnp.int32))
-        reached = ordered_cumsum(self._weights)
-        return self._at_rank(jnp.sum(reached <= uniform[..., None] * reached[..., -1:], axis=-1))
+        cumulative = ordered_cumsum(self._weights)
+        return self._at_rank(jnp.sum(cumulative <= uniform[..., None] * cumulative[..., -1:], -1))
 
     @property
     def _dtype(self) -> Any:
@@ -139,41 +139,15 @@ class Particles:
         return jnp.take_along_axis(values, ranks, axis=-1, mode="promise_in_bounds")[..., 0]
 
 
-def evenly_spaced(low: Array, high: Array, n: int) -> Array:
-    """[..., n] sorted points, both ends among them."""
-    low, high = low[..., None], high[..., None]
-    fractions = jnp.asarray(np.linspace(0, 1, n) if n > 1 else [0.5], low.dtype)
-    return jnp.where(fractions == 1, high, jnp.minimum(low + (high - low) * fractions, high))
-
-
-def _checked_arrays(values: Any, weights: Any) -> tuple[Array, Array | None]:
-    (values,) = as_floats(values)
-    if values.ndim == 0 or values.shape[-1] == 0:
-        raise ValueError(f"values need a last axis of particles, got shape {values.shape}")
-    if weights is None:
-        return values, None
-    weights = jnp.asarray(weights, values.dtype)
-    try:
-        weights = jnp.broadcast_to(weights, values.shape)
-    except ValueError:
-        raise ValueError(
-            f"weights of shape {weights.shape} do not fit values of shape {values.shape}"
-        ) from None
-    check_weights("particle weights", weights, axis=-1)
-    return values, weights
-
-
 register_fields(Particles, ["values", "_weights"])
 
 
-# MERGED: Evenly spaced particles, held as their two ends.
-
-
 class EvenParticles(Particles):
-    """`count` equal particles from `ends[..., 0]` to `ends[..., 1]`.
+    """`count` evenly spaced particles of equal weight, from `ends[..., 0]` to `ends[..., 1]`.
 
-    Barycenters and WTD work rank by rank and are affine, so they keep such particles evenly spaced,
-    and need only the ends. The mean, a quantile and a draw cost the same for any count.
+    Barycenters and the WTD update are affine in the particles of each rank, so they keep the
+    spacing even and only the two ends need to be stored. The cost of the mean, a quantile or a
+    draw does not depend on `count`.
     """
 
     ends: Array
@@ -185,6 +159,7 @@ class EvenParticles(Particles):
         return assemble(cls, ends=ends, count=count)
 
     def listed(self) -> Particles:
+        """The same posteriors with every particle stored."""
         return assemble(Particles, values=self.values, _weights=None)
 
     @property
@@ -211,9 +186,33 @@ class EvenParticles(Particles):
         return self.at(jnp.clip(rank, 0, self.count - 1).astype(self._dtype) / (self.count - 1))
 
     def at(self, fraction: Any) -> Array:
-        """The point that far from the lowest particle to the highest."""
+        """The point at this fraction of the way from the lowest particle to the highest."""
         low, high = self.ends[..., 0], self.ends[..., 1]
         return low + (high - low) * fraction
 
 
 register_fields(EvenParticles, ["ends"], ["count"])
+
+
+def evenly_spaced(low: Array, high: Array, n: int) -> Array:
+    """[..., n] sorted points that start exactly at `low` and end exactly at `high`."""
+    low, high = low[..., None], high[..., None]
+    fractions = jnp.asarray(np.linspace(0, 1, n) if n > 1 else [0.5], low.dtype)
+    return jnp.where(fractions == 1, high, jnp.minimum(low + (high - low) * fractions, high))
+
+
+def _checked_arrays(values: Any, weights: Any) -> tuple[Array, Array | None]:
+    (values,) = as_floats(values)
+    if values.ndim == 0 or values.shape[-1] == 0:
+        raise ValueError(f"values need a last axis of particles, got shape {values.shape}")
+    if weights is None:
+        return values, None
+    weights = jnp.asarray(weights, values.dtype)
+    try:
+        weights = jnp.broadcast_to(weights, values.shape)
+    except ValueError:
+        raise ValueError(
+            f"weights of shape {weights.shape} do not fit values of shape {values.shape}"
+        ) from None
+    check_weights("particle weights", weights, axis=-1)
+    return values, weights

@@ -1,6 +1,11 @@
-"""The three policies: one state's posteriors in, a probability for each action out.
+"""Policies over one state's Q-posteriors, and argmax with action masks and random tie-breaking.
 
-`mask` marks the actions on offer. A mask that offers none, as in a terminal state, is ignored.
+The mean, optimistic and posterior (Thompson sampling) policies are those of section 3.3 of the
+paper. Each returns a probability for each action. WQL uses them both to explore and to weight the
+next state's Q-posteriors in its V-posterior.
+
+`mask` is the action mask: [actions] booleans that are true for the legal actions. None means that
+every action is legal. So does a mask with no legal action, such as a terminal state's.
 """
 
 import itertools
@@ -24,12 +29,12 @@ from wqljax.core.numerics import (
 from wqljax.core.posterior import Posterior, check_one_state
 from wqljax.core.win_probability import gaussian_wins, particle_wins
 
-# Up to this many actions, one unrolled pass over the scores beats two reductions.
+# Up to this many actions, one unrolled pass over the scores is faster than two reductions.
 _FEW_ACTIONS = 8
 
 
 def mean_policy(q: Posterior, mask: Any = None) -> Array:
-    """Pick the highest posterior mean, ties shared evenly.
+    """Pick the action with the highest posterior mean. Tied actions are equally likely.
 
     >>> mean_policy(Gaussian([1.0, 3.0, 3.0], [9.0, 0.0, 1.0])).tolist()
     [0.0, 0.5, 0.5]
@@ -39,7 +44,7 @@ def mean_policy(q: Posterior, mask: Any = None) -> Array:
 
 
 def optimistic_policy(q: Posterior, delta: ArrayLike, mask: Any = None) -> Array:
-    """Pick the highest (1 - delta)-quantile, ties shared evenly.
+    """Pick the action with the highest (1 - delta)-quantile. Tied actions are equally likely.
 
     >>> optimistic_policy(Gaussian([1.0, 3.0, 3.0], [9.0, 0.0, 1.0]), delta=0.1).tolist()
     [1.0, 0.0, 0.0]
@@ -50,19 +55,20 @@ def optimistic_policy(q: Posterior, delta: ArrayLike, mask: Any = None) -> Array
 
 
 def posterior_policy(q: Posterior, mask: Any = None) -> Array:
-    """Pick each action with the probability that its independent draw is the highest.
+    """The action probabilities of Thompson sampling.
 
-    Exact for particles, ties included, and within 5e-3 for Gaussians of any stds. To act by this
-    policy, `random_argmax` of `q.sample(key)` is much cheaper.
+    Each action gets the probability that an independent draw from its posterior is the highest.
+    The result is exact for particles, ties included, and within 5e-3 for Gaussians of any stds.
+    To sample an action, `random_argmax(key, q.sample(other_key))` is much cheaper.
     """
     check_one_state(q)
-    offered, q = on_offer(mask, q.shape), jax.tree.map(computed_once, q)
-    wins = gaussian_wins(q, offered) if isinstance(q, Gaussian) else particle_wins(q, offered)
+    legal, q = on_offer(mask, q.shape), jax.tree.map(computed_once, q)
+    wins = gaussian_wins(q, legal) if isinstance(q, Gaussian) else particle_wins(q, legal)
     return wins / ordered_sum(wins)
 
 
 def random_argmax(key: Array, scores: Any, mask: Any = None) -> Array:
-    """The index of the highest of `scores` [actions], a tie broken uniformly at random."""
+    """The index of the highest of `scores` [actions]. Ties are broken uniformly at random."""
     (scores,) = as_floats(scores)
     if scores.ndim != 1:
         raise ValueError(f"expected scores of shape [actions], got shape {list(scores.shape)}")
@@ -71,33 +77,27 @@ def random_argmax(key: Array, scores: Any, mask: Any = None) -> Array:
     return _random_argmax(key, scores, _as_mask(mask, scores.shape))
 
 
-# Every sweep traces its agent anew, and jit spares it tracing these parts again.
-@jax.jit
-def _random_argmax(key: Array, scores: Array, mask: Array | None) -> Array:
-    winner = sole_best(scores, mask)
+def greedy_policy(scores: Array, mask: Any) -> Array:
+    """Equal probabilities for the legal actions with the highest score, and 0 for the others."""
+    best = _is_best(scores, mask).astype(scores.dtype)
+    return best * (1 / ordered_sum(best))
 
-    def break_tie() -> Array:
-        is_best = _is_best(scores, mask).astype(jnp.int32)
-        if len(scores) <= _FEW_ACTIONS:
-            *before, ties = itertools.accumulate(is_best[index] for index in range(len(scores)))
-            pick = jnp.minimum((jax.random.uniform(key) * ties).astype(jnp.int32), ties - 1)
-            return sum((count <= pick for count in before), start=jnp.int32(0))
-        reached = jnp.cumsum(is_best, dtype=jnp.int32)
-        pick = (jax.random.uniform(key) * reached[-1]).astype(jnp.int32)
-        return jnp.sum(reached <= jnp.minimum(pick, reached[-1] - 1), dtype=jnp.int32)
 
-    # Ties are rare once learning is under way, and the draw costs more than the rest of a step.
-    return lax.cond(winner < 0, break_tie, lambda: winner)
+def softmax_draw(key: Array, logits: Array, mask: Any) -> Array:
+    """Sample a legal action with probability proportional to exp(logits), by Gumbel noise."""
+    noise_key, tie_key = jax.random.split(key)
+    noise = jax.random.gumbel(noise_key, logits.shape, logits.dtype)
+    return random_argmax(tie_key, logits + noise, mask)
 
 
 def sole_best(scores: Array, mask: Any) -> Array:
-    """The index of the highest score, or -1 if several share it."""
+    """The legal action with the highest score, or -1 if several are tied."""
     return leader_and_runner_up(scores, mask)[0]
 
 
 @jax.jit
 def leader_and_runner_up(scores: Array, mask: Any) -> tuple[Array, Array]:
-    """`sole_best`, and the second highest score."""
+    """The result of `sole_best`, and the second highest score of the legal actions."""
     if mask is not None or len(scores) > _FEW_ACTIONS:
         is_best = _is_best(scores, mask)
         first = is_best.argmax().astype(jnp.int32)
@@ -112,59 +112,71 @@ def leader_and_runner_up(scores: Array, mask: Any) -> tuple[Array, Array]:
     return jnp.where(runner_up < best, winner, -1), runner_up
 
 
-def greedy_policy(scores: Array, mask: Any) -> Array:
-    best = _is_best(scores, mask).astype(scores.dtype)
-    return best * (1 / ordered_sum(best))
-
-
 @jax.jit
 def highest(scores: Array, mask: Any) -> Array:
-    """The highest score on offer."""
+    """The highest score of the legal actions."""
     if mask is not None:
         scores = jnp.where(on_offer(mask, scores.shape), scores, -jnp.inf)
     return ordered_reduce(larger, scores)
 
 
 @jax.jit
-def pick_at_best(values: Array, scores: Array, lots: Array, mask: Any) -> Array:
-    """`values` [A, ...] where `scores` [A, ...] are highest. A tie goes to the highest of `lots`.
+def pick_at_best(values: Array, scores: Array, tie_breakers: Array, mask: Any) -> Array:
+    """The entry of `values` [A, ...] at the legal action with the highest of `scores` [A, ...].
 
-    With lots [A] uniform in [0, 1) this is `random_argmax` without its branch: quicker where ties
-    are common, and vectorised over the trailing axes.
+    A tie goes to the action with the highest of `tie_breakers` [A]. If those are uniform in [0, 1),
+    this is `random_argmax` without a branch. It is faster where ties are common, and it is
+    vectorised over the trailing axes.
     """
 
-    def duel(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
+    def keep_better(a: tuple[Array, ...], b: tuple[Array, ...]) -> tuple[Array, ...]:
         wins = (a[1] > b[1]) | (~(a[1] < b[1]) & (a[2] > b[2]))
         return tuple(jnp.where(wins, x, y) for x, y in zip(a, b, strict=True))
 
     column = (-1, *[1] * (scores.ndim - 1))
-    lots = jnp.broadcast_to(lots.reshape(column), scores.shape)
+    tie_breakers = jnp.broadcast_to(tie_breakers.reshape(column), scores.shape)
     if mask is not None:
-        offered = on_offer(mask, scores.shape[:1]).reshape(column)
-        scores, lots = jnp.where(offered, scores, -jnp.inf), jnp.where(offered, lots, -1)
-    entrants: tuple[Array, ...] = (values, scores, lots)
-    return ordered_reduce(duel, entrants)[0]
-
-
-def softmax_draw(key: Array, logits: Array, mask: Any) -> Array:
-    """An action on offer, with probability proportional to exp(logits)."""
-    noise_key, tie_key = jax.random.split(key)
-    noise = jax.random.gumbel(noise_key, logits.shape, logits.dtype)
-    return random_argmax(tie_key, logits + noise, mask)
-
-
-def _is_best(scores: Array, mask: Any) -> Array:
-    """Asks which scores are not beaten, so that even among NaNs some action on offer is picked."""
-    scores = computed_once(scores)
-    unbeaten = ~(scores < highest(scores, mask))
-    return unbeaten if mask is None else unbeaten & on_offer(mask, scores.shape)
+        legal = on_offer(mask, scores.shape[:1]).reshape(column)
+        scores, tie_breakers = (
+            jnp.where(legal, scores, -jnp.inf),
+            jnp.where(legal, tie_breakers, -1),
+        )
+    candidates: tuple[Array, ...] = (values, scores, tie_breakers)
+    return ordered_reduce(keep_better, candidates)[0]
 
 
 def on_offer(mask: Any, shape: tuple[int, ...]) -> Array:
+    """Booleans for the legal actions. All are true if `mask` is None or has no legal action."""
     if mask is None:
         return jnp.ones(shape, bool)
     mask = _as_mask(mask, shape)
     return mask | ~mask.any()
+
+
+# Every sweep traces its agent again. With jit, this function is traced only the first time.
+@jax.jit
+def _random_argmax(key: Array, scores: Array, mask: Array | None) -> Array:
+    winner = sole_best(scores, mask)
+
+    def break_tie() -> Array:
+        is_best = _is_best(scores, mask).astype(jnp.int32)
+        if len(scores) <= _FEW_ACTIONS:
+            *before, ties = itertools.accumulate(is_best[index] for index in range(len(scores)))
+            pick = jnp.minimum((jax.random.uniform(key) * ties).astype(jnp.int32), ties - 1)
+            return sum((count <= pick for count in before), start=jnp.int32(0))
+        cumulative = jnp.cumsum(is_best, dtype=jnp.int32)
+        pick = (jax.random.uniform(key) * cumulative[-1]).astype(jnp.int32)
+        return jnp.sum(cumulative <= jnp.minimum(pick, cumulative[-1] - 1), dtype=jnp.int32)
+
+    # Ties are rare once learning is under way, and the draw costs more than the rest of a step.
+    return lax.cond(winner < 0, break_tie, lambda: winner)
+
+
+def _is_best(scores: Array, mask: Any) -> Array:
+    """Mark the legal actions that no score exceeds. Even among NaNs, at least one is marked."""
+    scores = computed_once(scores)
+    unbeaten = ~(scores < highest(scores, mask))
+    return unbeaten if mask is None else unbeaten & on_offer(mask, scores.shape)
 
 
 def _as_mask(mask: Any, shape: tuple[int, ...]) -> Any:

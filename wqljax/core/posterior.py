@@ -1,4 +1,4 @@
-"""What the two families of posterior have in common."""
+"""The type of a posterior of either family, and checks of arguments of that type."""
 
 from typing import TypeVar
 
@@ -19,11 +19,13 @@ def check_same_family(p: Posterior, q: Posterior) -> None:
 
 def check_posterior(q: Posterior) -> None:
     if not isinstance(q, Posterior):
-        hint = ": hold several in one, along its leading axis" if type(q) in (list, tuple) else ""
+        is_list = type(q) in (list, tuple)
+        hint = ": stack them in one object, along its leading axis" if is_list else ""
         raise TypeError(f"expected Gaussian or Particles posteriors, got {type(q).__name__}{hint}")
 
 
 def check_one_state(q: Posterior) -> None:
+    """Raise unless `q` holds one posterior for each action of a single state."""
     check_posterior(q)
     if len(q.shape) != 1:
         raise ValueError(

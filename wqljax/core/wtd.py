@@ -1,4 +1,18 @@
-"""Wasserstein barycenters, and the V-posterior and WTD updates that are made of them."""
+"""The Wasserstein temporal-difference (WTD) update, and the barycenters that it is made of.
+
+Equation numbers are those of Metelli, Likmeta and Restelli, "Propagating Uncertainty in
+Reinforcement Learning via Wasserstein Barycenters" (2019). The Q-posterior Q(s, a) is a
+distribution that expresses the uncertainty about an action value. It is not the distribution of
+the return. After a transition (s, a, r, s′), with discount γ and step size α:
+
+    V(s′)   = argmin_V Σ_b π(b|s′)·W2(V, Q(s′, b))²              (4)  `v_posterior`
+    T       = r + γ·V(s′)                                             `wtd_target`
+    Q(s, a) ← argmin_Q (1 - α)·W2(Q, Q(s, a))² + α·W2(Q, T)²     (5)  `wtd_update`
+
+W2 is the 2-Wasserstein distance. Both minima are barycenters, and on the real line a barycenter
+averages quantile functions. So each has a closed form: a weighted average of the means and of the
+standard deviations (stds) of Gaussians, or of the particles of equal rank.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,26 +32,29 @@ from wqljax.pytrees import assemble
 
 
 def barycenter(q: AnyPosterior, weights: Any) -> AnyPosterior:
-    """The posterior that minimises Σᵢ weightsᵢ·W2²(·, q[i]), over the leading axis of `q`.
+    """The Wasserstein barycenter of the posteriors along the leading axis of `q`.
 
-    Means and stds, or particles rank by rank, are averaged. Particles must share their weights:
-    if they do not, the call raises, or under `jit` returns NaN.
+        argmin_ν Σᵢ weights[i]·W2(ν, q[i])²        (equation 3)
+
+    For Gaussians this averages the means and the stds. For particles it averages those of equal
+    rank, so all the posteriors must give each rank the same weight. If they do not, the call
+    raises, or under `jit` returns NaN.
 
     >>> centre = barycenter(Gaussian([0.0, 4.0], [1.0, 3.0]), [0.75, 0.25])
     >>> float(centre.mean), float(centre.std)
     (1.0, 1.5)
     """
     check_posterior(q)
-    shares = jnp.asarray(weights, _dtype(q))
-    if not q.shape or shares.shape != q.shape[:1]:
+    coefficients = jnp.asarray(weights, _dtype(q))
+    if not q.shape or coefficients.shape != q.shape[:1]:
         raise ValueError(
             f"expected one weight per posterior along the leading axis of {list(q.shape)}, "
-            f"got weights of shape {list(shares.shape)}"
+            f"got weights of shape {list(coefficients.shape)}"
         )
-    check_weights("barycenter weights", shares, axis=0)
+    check_weights("barycenter weights", coefficients, axis=0)
 
     def average(x: Array) -> Array:
-        return ordered_sum(shares.reshape(-1, *[1] * (x.ndim - 1)) * x)
+        return ordered_sum(coefficients.reshape(-1, *[1] * (x.ndim - 1)) * x)
 
     if isinstance(q, Particles):
         first = None if q._weights is None else q._weights[0]
@@ -46,13 +63,22 @@ def barycenter(q: AnyPosterior, weights: Any) -> AnyPosterior:
 
 
 def v_posterior(q: AnyPosterior, policy: Any) -> AnyPosterior:
-    """The barycenter of one state's Q-posteriors, weighted by the policy's probabilities."""
+    """A state's V-posterior: the barycenter of its Q-posteriors under a policy (equation 4).
+
+        Gaussians:  m(s) = Σₐ π(a|s)·m(s, a)    σ(s) = Σₐ π(a|s)·σ(s, a)
+        particles:  xⱼ(s) = Σₐ π(a|s)·xⱼ(s, a)
+
+    `q` has shape [actions], and `policy` holds the probabilities π(·|s).
+    """
     check_one_state(q)
     return barycenter(q, policy)
 
 
 def wtd_target(v_next: AnyPosterior, reward: ArrayLike, discount: ArrayLike) -> AnyPosterior:
-    """reward + discount·V(s′). Pass a discount of 0 when s′ is terminal. Stops no gradient."""
+    """The TD-target posterior T = r + γ·V(s′).
+
+    Pass a discount of 0 when s′ is terminal. Gradients flow through the target.
+    """
     check_fractions("discount", discount)
     reward, discount = (jnp.asarray(x, _dtype(v_next)) for x in (reward, discount))
     if isinstance(v_next, Particles):
@@ -68,7 +94,13 @@ def wtd_update(
     discount: ArrayLike,
     step_size: ArrayLike,
 ) -> AnyPosterior:
-    """The barycenter of `q`, weight 1 - step_size, and `wtd_target(...)`, weight step_size.
+    """One WTD update: the barycenter of `q` and the target r + γ·V(s′) (equation 5).
+
+        Gaussians:  m ← (1 - α)·m + α·(r + γ·m(s′))    σ ← (1 - α)·σ + α·γ·σ(s′)
+        particles:  xⱼ ← (1 - α)·xⱼ + α·(r + γ·xⱼ(s′))
+
+    The step size α is the weight of the target, as in equation 5; the paper's Table 1 swaps α and
+    1 - α. On point masses this is the ordinary TD update.
 
     >>> new = wtd_update(Gaussian(0.0, 4.0), Gaussian(2.0, 4.0), 1.0, 0.5, step_size=0.25)
     >>> float(new.mean), float(new.std)
@@ -88,10 +120,14 @@ def mwtd_update(
     bonus: AnyPosterior,
     bonus_weight: ArrayLike,
 ) -> tuple[AnyPosterior, AnyPosterior]:
-    """Modified WTD: `inner` after `wtd_update`, and that plus bonus_weight·bonus.
+    """One modified WTD update (Definition 5.1). Returns the new Q̃ and Q.
 
-    Keep the first for the next update; act on the second, and form `v_next` from it. `bonus` has
-    mean 0. Quantile functions add, so stds add, not variances.
+        Q̃ ← argmin_Q (1 - α)·W2(Q, Q̃)² + α·W2(Q, r + γ·V(s′))²
+        Q = Q̃ + β·Q_b
+
+    Q̃ is `inner`, Q_b is `bonus`, which must have mean 0, and β is `bonus_weight`. Keep Q̃ for the
+    next update. Use Q to act and to form `v_next`. The sum is one of quantile functions, so it
+    adds stds, not variances.
 
     >>> old, bonus = Gaussian(0.0, 4.0), Gaussian(0.0, 3.0)
     >>> inner, total = mwtd_update(old, Gaussian(2.0, 4.0), 1.0, 0.5, 0.25, bonus, 0.5)
@@ -107,10 +143,40 @@ def mwtd_update(
     return inner, _combine(lambda x, y, beta: x + beta * y, inner, bonus, bonus_weight, "bonus")
 
 
+def wasserstein_squared(p: AnyPosterior, q: AnyPosterior) -> Array:
+    """The squared 2-Wasserstein distance (equation 2) between two posteriors of one family.
+
+        W2(p, q)² = ∫₀¹ (F_p⁻¹(u) - F_q⁻¹(u))² du
+
+    F⁻¹ is the quantile function. For Gaussians the integral is Δmean² + Δstd². Leading axes
+    broadcast, and particles may differ in number and in weights.
+
+    >>> float(wasserstein_squared(Gaussian(0.0, 1.0), Gaussian(3.0, 5.0)))
+    25.0
+    """
+    check_same_family(p, q)
+    if isinstance(p, Gaussian):
+        return (p.mean - q.mean) ** 2 + (p.std - q.std) ** 2
+    assert isinstance(p, Particles)
+    assert isinstance(q, Particles)
+    if p._weights is None and q._weights is None and p.num_particles == q.num_particles:
+        return ordered_sum((p.values - q.values) ** 2, -1) / p.num_particles
+    integral = jnp.vectorize(_quantile_integral, signature="(m),(m),(n),(n)->()")
+    return integral(p.values, p.weights, q.values, q.weights)
+
+
+def wasserstein(p: AnyPosterior, q: AnyPosterior) -> Array:
+    """The 2-Wasserstein distance. Its gradient is 0, not NaN, where `p` equals `q`."""
+    return safe_sqrt(wasserstein_squared(p, q))
+
+
 def _combine(
     rule: Callable[[Array, Array, Array], Array], q: Any, other: Any, weight: Any, name: str
 ) -> Any:
-    """`rule(x, y, weight)` of the means and of the stds, or of the particles rank by rank."""
+    """Apply `rule(x, y, weight)` to the means and the stds, or to the particles of equal rank.
+
+    `name` is what an error calls `other`.
+    """
     weight = jnp.asarray(weight, _dtype(q))
     if isinstance(q, Gaussian):
         return _gaussian(rule(q.mean, other.mean, weight), rule(q.std, other.std, weight))
@@ -123,7 +189,7 @@ def _combine(
 
 
 def _mix(old: Array, target: Array, step: Array) -> Array:
-    # Unlike old + step·(target - old), this form keeps order and sign under rounding.
+    # Under rounding, old + step·(target - old) could unsort particles or make a std negative.
     return (1 - step) * old + step * target
 
 
@@ -142,54 +208,28 @@ def _with_weights(values: Array, weights: Array | None) -> Any:
 
 
 def _with_shared_weights(values: Array, weights: Array | None, others: Particles) -> Any:
+    """Particles with these weights, or NaN under `jit` if `others` have different weights."""
     if weights is None and others._weights is None:
         return _with_weights(values, None)
     own = 1 / others.num_particles if weights is None else weights
-    shared = jnp.all(jnp.abs(others.weights - own) <= SUM_TOLERANCE)
-    if not is_traced(shared) and not shared:
+    is_shared = jnp.all(jnp.abs(others.weights - own) <= SUM_TOLERANCE)
+    if not is_traced(is_shared) and not is_shared:
         raise ValueError("the particles of a barycenter must share their weights")
-    return _with_weights(jnp.where(shared, values, jnp.nan), weights)
+    return _with_weights(jnp.where(is_shared, values, jnp.nan), weights)
 
 
-# MERGED: The 2-Wasserstein distance between posteriors of one family.
-
-
-def wasserstein_squared(p: AnyPosterior, q: AnyPosterior) -> Array:
-    """W2² = ∫ (F_p⁻¹(u) - F_q⁻¹(u))² du, which for Gaussians is Δmean² + Δstd².
-
-    Leading axes broadcast. Particles may differ in number and in weights.
-
-    >>> float(wasserstein_squared(Gaussian(0.0, 1.0), Gaussian(3.0, 5.0)))
-    25.0
-    """
-    check_same_family(p, q)
-    if isinstance(p, Gaussian):
-        return (p.mean - q.mean) ** 2 + (p.std - q.std) ** 2
-    assert isinstance(p, Particles)
-    assert isinstance(q, Particles)
-    if p._weights is None and q._weights is None and p.num_particles == q.num_particles:
-        return ordered_sum((p.values - q.values) ** 2, -1) / p.num_particles
-    integral = jnp.vectorize(_squared_quantile_gap, signature="(m),(m),(n),(n)->()")
-    return integral(p.values, p.weights, q.values, q.weights)
-
-
-def wasserstein(p: AnyPosterior, q: AnyPosterior) -> Array:
-    """The root of `wasserstein_squared`. Its gradient is 0 where `p` equals `q`."""
-    return safe_sqrt(wasserstein_squared(p, q))
-
-
-def _squared_quantile_gap(x: Array, x_weights: Array, y: Array, y_weights: Array) -> Array:
-    """Both quantile functions are flat between neighbouring cumulative weights."""
-    x_steps, y_steps = _steps(x_weights), _steps(y_weights)
-    ends = jnp.array([0, 1], x_steps.dtype)
-    edges = jnp.sort(jnp.concatenate([ends, x_steps, y_steps]))
-    x_rank = jnp.searchsorted(x_steps, edges[:-1], side="right")
-    y_rank = jnp.searchsorted(y_steps, edges[:-1], side="right")
+def _quantile_integral(x: Array, x_weights: Array, y: Array, y_weights: Array) -> Array:
+    """W2² of two sets of weighted particles, summed over the steps of their quantile functions."""
+    x_jumps, y_jumps = _quantile_jumps(x_weights), _quantile_jumps(y_weights)
+    ends = jnp.array([0, 1], x_jumps.dtype)
+    edges = jnp.sort(jnp.concatenate([ends, x_jumps, y_jumps]))
+    x_rank = jnp.searchsorted(x_jumps, edges[:-1], side="right")
+    y_rank = jnp.searchsorted(y_jumps, edges[:-1], side="right")
     return weighted_square_sum(jnp.diff(edges), x[x_rank] - y[y_rank])
 
 
-def _steps(weights: Array) -> Array:
-    """The levels in [0, 1] at which the quantile function moves on to the next particle."""
-    # Rounding must lend no mass to a particle of weight 0, which may lie arbitrarily far away.
-    reached = lax.cummax(jnp.where(weights > 0, ordered_cumsum(weights), 0))
-    return jnp.where(reached < jnp.minimum(reached[-1], 1), reached, 1)[:-1]
+def _quantile_jumps(weights: Array) -> Array:
+    """The levels in [0, 1] at which the quantile function jumps to the next particle."""
+    # Rounding must not give any mass to a particle of weight 0, which may be arbitrarily far away.
+    cumulative = lax.cummax(jnp.where(weights > 0, ordered_cumsum(weights), 0))
+    return jnp.where(cumulative < jnp.minimum(cumulative[-1], 1), cumulative, 1)[:-1]

@@ -1,4 +1,4 @@
-"""Finite tasks: their model, sampling, exact solutions, readers and the built-in ones."""
+"""Finite MDPs ("tasks"): their model, simulator, exact solver, readers and built-in examples."""
 
 from wqljax.mdps.tasks.generated import deep_sea, garnet
 from wqljax.mdps.tasks.grid_world import grid_world

@@ -1,45 +1,34 @@
-"""A finite Markov decision process, stored as a list of outcomes."""
+"""`FiniteMDP`: a finite Markov decision process, stored as a list of outcomes."""
 
 import dataclasses
 import functools
-import hashlib
-import json
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import scipy.sparse
 
 from wqljax.checks import check_choice, check_count, check_discount
-from wqljax.mdps import validation
-from wqljax.mdps.graphs import reachable
+from wqljax.mdps.dynamics import Dynamics, Outcomes, reachable
+from wqljax.mdps.io.arrays import read_arrays
+from wqljax.mdps.io.csv import read_csv
+from wqljax.mdps.io.gymnasium import read_gymnasium
 from wqljax.mdps.io.npz import read_npz
 from wqljax.mdps.spec import TaskSpec
-from wqljax.mdps.validation import Names
-
-
-class Outcomes(NamedTuple):
-    """Parallel arrays with one entry for each way that a (state, action) pair can turn out."""
-
-    state: np.ndarray
-    action: np.ndarray
-    next_state: np.ndarray
-    probability: np.ndarray
-    reward: np.ndarray
-    terminates: np.ndarray
+from wqljax.mdps.validation import MAX_LISTED_NAMES, Names
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class FiniteMDP:
-    """A task with finitely many states and actions, in float64. A `from_` method builds one.
+    """A task with finitely many states and actions, in float64. Build one with a `from_` method.
 
-    Memory follows the number of possible transitions, not states x states.
+    Its memory grows with the number of possible transitions, not with states x states.
 
     Attributes:
         initial: [S] start probabilities.
-        terminal: [S] booleans, the states whose entry ends an episode.
-        available: [S, A] booleans, the actions that each state offers.
+        terminal: [S] booleans. Entering such a state ends the episode.
+        available: the action mask, [S, A] booleans that are true for the legal actions.
         state_names, action_names: tuples of strings, or None.
     """
 
@@ -53,9 +42,10 @@ class FiniteMDP:
     discount: float
     horizon: int | None
     name: str
-    # The call that built the dynamics, for the record.
+    # The members that start with _ are shared within this package, but are not for users.
+    # The text of the call that built the task, which is stored with results.
     _origin: str
-    # Sorted by state, then action. A pair has some if, and only if, it is on offer.
+    # Sorted by state, then action. Every legal action has outcomes, and no illegal one does.
     _outcomes: Outcomes
     # The std of the Gaussian noise on each outcome's reward, or None if there is none.
     _reward_std: np.ndarray | None
@@ -92,17 +82,17 @@ class FiniteMDP:
                 action, dense or sparse. A terminal state's rows may be all zero.
             rewards: [S] for any step from that state, [S, A], or in the form of `transitions`
                 when they depend on the next state.
-            layout: "SAS" or "ASS". It is needed only if S equals A and both readings are valid
-                tasks that differ. Then "auto" raises, and None warns and reads [S, A, S].
+            layout: "SAS" or "ASS". It is needed only if S equals A and the two layouts give
+                different valid tasks. Then "auto" raises, and None warns and uses [S, A, S].
             initial: the start state, by number or name, or [S] start probabilities.
             terminal: [S] booleans. Entering such a state ends the episode.
-            available: [S, A] booleans, the actions that each state offers. The other pairs'
-                transitions and rewards are not read.
-            reward_std: the std of Gaussian noise on the rewards: a number, or in any of their
-                forms.
+            available: the action mask, [S, A] booleans that are true for the legal actions. The
+                transitions and rewards of illegal actions are ignored.
+            reward_std: the standard deviation of Gaussian noise on the rewards. It is a number, or
+                has any of the forms of `rewards`.
             state_names, action_names: strings for messages, results and plots.
             discount: in [0, 1).
-            horizon: the steps after which an episode is cut off, or None for no limit.
+            horizon: the steps after which an episode is truncated, or None for no limit.
             name: what results and plots call the task.
 
         >>> mdp = FiniteMDP.from_arrays([[[0.5, 0.5]], [[0.0, 1.0]]], [[0.0], [1.0]])
@@ -112,10 +102,7 @@ class FiniteMDP:
         >>> FiniteMDP.from_arrays([stay, stay], np.zeros((10_000, 2)))
         FiniteMDP('task', 10000 states, 2 actions, discount=0.99, horizon=100)
         """
-        # The readers build on this module, so they are imported on use.
-        from wqljax.mdps.io.arrays import read_arrays
-
-        return read_arrays(
+        dynamics = read_arrays(
             transitions,
             rewards,
             layout=layout,
@@ -125,11 +112,8 @@ class FiniteMDP:
             reward_std=reward_std,
             state_names=state_names,
             action_names=action_names,
-            discount=discount,
-            horizon=horizon,
-            name=name,
-            origin="from_arrays(...)",
         )
+        return build_mdp(dynamics, "from_arrays(...)", discount, horizon, name)
 
     @classmethod
     def from_csv(
@@ -141,24 +125,25 @@ class FiniteMDP:
         horizon: int | None = 100,
         name: str | None = None,
     ) -> "FiniteMDP":
-        """Build a task from rows of state, action, next_state, probability and reward.
+        """Build a task from a CSV file of state, action, next_state, probability and reward.
 
-        A state offers the actions that it has rows for, and is terminal if it has none. Columns
-        reward_std and terminated are optional. Print the task to see its terminal states, among
-        which a typo shows. The limits are 64 MB, 1,048,576 lines, and 2,000,000 for
-        states x actions.
+        The columns reward_std and terminated are optional. A state's legal actions are those that
+        it has rows for, and a state with no rows is terminal. A mistyped next state therefore
+        becomes a terminal state: print the task to check them. The limits are 64 MB, 1,048,576
+        lines, and 2,000,000 state-action pairs.
 
         Args:
             path: a UTF-8 file, with commas, semicolons or tabs between its cells.
             initial: a state's name, {name: probability}, or [S] probabilities. By default, the
                 first state.
             discount: in [0, 1).
-            horizon: the steps after which an episode is cut off, or None for no limit.
-            name: what results and plots call the task. By default, the file's, less its ending.
+            horizon: the steps after which an episode is truncated, or None for no limit.
+            name: what results and plots call the task. By default, the file's stem.
         """
-        from wqljax.mdps.io.csv import read_csv
-
-        return read_csv(path, initial=initial, discount=discount, horizon=horizon, name=name)
+        file = Path(path).expanduser()
+        name = file.stem if name is None else name
+        # The origin omits the path, so that stored runs are still recognised after the file moves.
+        return build_mdp(read_csv(file, initial), "from_csv(...)", discount, horizon, name)
 
     @classmethod
     def from_npz(
@@ -169,15 +154,15 @@ class FiniteMDP:
         discount: float | None = None,
         **overrides: Any,
     ) -> "FiniteMDP":
-        """Build a task from a file of `np.savez(path, transitions=..., rewards=..., ...)`.
+        """Build a task from a file written by `np.savez(path, transitions=..., rewards=...)`.
 
-        Its keys are the arguments of `from_arrays`, in any letter case, or P, T and R. An argument
-        given here takes the place of the file's. Nothing is unpickled, and a file of over 50
+        The file's keys are the arguments of `from_arrays`, in any letter case, or P, T and R. An
+        argument given here overrides the file's. Nothing is unpickled, and a file of over 50
         million numbers is refused.
         """
         file = Path(path).expanduser()
         given: dict[str, Any] = {"layout": layout, "discount": discount} | overrides
-        # To a horizon alone, None means something: no limit.
+        # None means "not given", except for the horizon, where it means no limit.
         given = {key: x for key, x in given.items() if x is not None or key == "horizon"}
         defaults: dict[str, Any] = {"layout": "auto", "name": file.stem}
         return cls.from_arrays(**defaults | read_npz(file) | given)
@@ -204,16 +189,15 @@ class FiniteMDP:
         >>> FiniteMDP.from_gymnasium("FrozenLake-v1", map_name="8x8")
         FiniteMDP('FrozenLake-v1', 64 states, 4 actions, discount=0.99, horizon=100)
         """
-        from wqljax.mdps.io.gymnasium import read_gymnasium
-
-        return read_gymnasium(
-            env_or_id, discount=discount, horizon=horizon, name=name, options=make_kwargs
-        )
+        dynamics, env_id, time_limit = read_gymnasium(env_or_id, make_kwargs)
+        limit: Any = time_limit if isinstance(horizon, str) and horizon == "env" else horizon
+        name = env_id if name is None else name
+        return build_mdp(dynamics, f"from_gymnasium({env_id!r}, ...)", discount, limit, name)
 
     def to_arrays(self) -> tuple[np.ndarray, np.ndarray]:
         """Dense transitions [S, A, S] and expected rewards [S, A].
 
-        Terminal states loop, unpaid. A pair that is not on offer has zeros.
+        A terminal state is a self-loop with reward 0. An illegal action has zeros in both arrays.
         """
         outcomes = self._outcomes
         transitions = np.zeros((self.num_states, self.num_actions, self.num_states))
@@ -222,39 +206,39 @@ class FiniteMDP:
 
     def replace(self, **changes: Any) -> "FiniteMDP":
         """The same dynamics with another `discount`, `horizon` or `name`."""
-        for setting in changes:
-            check_choice("task setting", setting, ["discount", "horizon", "name"])
+        for option in changes:
+            check_choice("task option", option, ["discount", "horizon", "name"])
         return dataclasses.replace(self, **changes)
 
     @functools.cached_property
     def spec(self) -> TaskSpec:
-        """What an agent may know. Its ranges count a terminal state's unpaid loop."""
+        """What an agent may know in advance. The reward ranges include a terminal state's 0."""
         continuing = self._outcomes.reward[~self._outcomes.terminates]
         if not continuing.size:
-            # Every step terminates, and only a continuing reward of 0 adds nothing to the bounds.
+            # Every step terminates. A continuing reward of 0 stands in for the rewards that follow.
             continuing = np.zeros(1)
-        paid = np.concatenate([self._outcomes.reward, continuing])
+        rewards = np.concatenate([self._outcomes.reward, continuing])
         return TaskSpec(
             num_states=self.num_states,
             num_actions=self.num_actions,
             discount=self.discount,
-            reward_range=(paid.min(), paid.max()),
+            reward_range=(rewards.min(), rewards.max()),
             continuing_reward_range=(continuing.min(), continuing.max()),
         )
 
     def _describe(self) -> dict[str, Any]:
-        """The task's name, sizes and a digest of its model, as results record them."""
-        digest = hashlib.sha256()
-        for array in (self.initial, *self._outcomes):
-            digest.update(array.astype("<f8").tobytes())
-        # Only when in use, so that a stored experiment without them is still recognised.
-        if self._reward_std is not None:
-            digest.update(b"reward_std" + self._reward_std.astype("<f8").tobytes())
-        if any(self._names):
-            digest.update(json.dumps(self._names).encode())
-        shown = ("name", "num_states", "num_actions", "discount", "horizon")
-        record = {field: getattr(self, field) for field in shown}
-        return record | {"origin": self._origin, "sha256": digest.hexdigest()}
+        """The description that is stored with results: name, sizes and a digest of the model."""
+        dynamics = Dynamics(
+            self._outcomes,
+            self._reward_std,
+            self.initial,
+            self.terminal,
+            self.available,
+            self._names,
+        )
+        fields = ("name", "num_states", "num_actions", "discount", "horizon")
+        record = {field: getattr(self, field) for field in fields}
+        return record | {"origin": self._origin, "sha256": dynamics.digest()}
 
     def __repr__(self) -> str:
         named = "".join(
@@ -272,7 +256,7 @@ class FiniteMDP:
 
     @functools.cached_property
     def _pairs(self) -> np.ndarray:
-        """Each outcome's pair, numbered state·A + action."""
+        """The state-action pair of each outcome, as the index state·A + action."""
         return self._outcomes.state * self.num_actions + self._outcomes.action
 
     @functools.cached_property
@@ -280,18 +264,43 @@ class FiniteMDP:
         return self._expected(self._outcomes.reward)
 
     def _expected(self, values: np.ndarray) -> np.ndarray:
-        """[S, A] means of a value that each outcome has; 0 for a pair that is not on offer."""
+        """[S, A] expectations of `values`, given for each outcome. Illegal actions get 0."""
         totals = np.bincount(self._pairs, self._outcomes.probability * values, self.available.size)
         return totals.reshape(self.available.shape)
 
     @functools.cached_property
     def _continuation(self) -> scipy.sparse.csr_array:
-        """[S·A, S]: the probability of reaching each state with the episode still going."""
-        outcomes, going = self._outcomes, ~self._outcomes.terminates
+        """[S·A, S]: the probability of moving to each state without terminating."""
+        outcomes, continues = self._outcomes, ~self._outcomes.terminates
         return scipy.sparse.csr_array(
-            (outcomes.probability[going], (self._pairs[going], outcomes.next_state[going])),
+            (
+                outcomes.probability[continues],
+                (self._pairs[continues], outcomes.next_state[continues]),
+            ),
             shape=(self.num_states * self.num_actions, self.num_states),
         )
+
+
+def build_mdp(
+    dynamics: Dynamics, origin: str, discount: float, horizon: int | None, name: str | None = None
+) -> FiniteMDP:
+    """`origin` is the text of the call that built the task. Its function is the default name."""
+    num_states, num_actions = dynamics.available.shape
+    return FiniteMDP(
+        num_states=num_states,
+        num_actions=num_actions,
+        initial=dynamics.initial,
+        terminal=dynamics.terminal,
+        available=dynamics.available,
+        state_names=dynamics.names.states,
+        action_names=dynamics.names.actions,
+        discount=discount,
+        horizon=horizon,
+        name=origin.partition("(")[0] if name is None else name,
+        _origin=origin,
+        _outcomes=dynamics.outcomes,
+        _reward_std=dynamics.reward_std,
+    )
 
 
 def check_task(mdp: object) -> None:
@@ -300,90 +309,29 @@ def check_task(mdp: object) -> None:
         raise TypeError(f"expected a FiniteMDP, got a {type(mdp).__name__}{hint}")
 
 
-def build_mdp(
-    outcomes: Outcomes,
-    *,
-    num_actions: int,
-    initial: Any,
-    terminal: np.ndarray,
-    discount: float,
-    horizon: int | None,
-    name: str,
-    origin: str,
-    available: Any = None,
-    reward_std: Any = None,
-    state_names: Any = None,
-    action_names: Any = None,
-) -> FiniteMDP:
-    """Check the outcomes, sort them, and take the rounding out of their sums.
+def landmarks(mdp: FiniteMDP) -> dict[str, list[str]]:
+    """The names of the start, terminal and unreachable states, or nothing if states have no names.
 
-    Outcomes of pairs that are not `available` are dropped unread. `reward_std` is a number, or
-    one for each outcome.
+    A mistyped name in a task's file usually shows up in one of these lists.
     """
-    num_states = len(terminal)
-    names = Names.checked(state_names, action_names, (num_states, num_actions))
-    offered = validation.offered_actions(available, terminal, num_actions, names)
-    needed = offered & ~terminal[:, None]
-    # An episode may start in a terminal state, which must then offer something.
-    available = offered | (offered.sum(axis=1, keepdims=True) == 0)
-    pairs = outcomes.state * num_actions + outcomes.action
-    chances = np.where(offered.ravel()[pairs], outcomes.probability, 0)
-    sums = validation.probability_sums(pairs, chances, needed, names)
-
-    kept = (chances > 0) & needed.ravel()[pairs]
-    live = Outcomes(*(column[kept] for column in outcomes))
-    live = live._replace(probability=live.probability / sums[pairs[kept]])
-    stds = np.broadcast_to(0.0 if reward_std is None else reward_std, kept.shape)[kept]
-    validation.check_outcome_values(pairs[kept], live.reward, stds, num_actions, names)
-    # An episode that starts in a terminal state ends at its first step, unpaid.
-    state, action = np.nonzero(available & terminal[:, None])
-    ones = np.ones(len(state))
-    loops = Outcomes(state, action, state, ones, 0 * ones, ones.astype(bool))
-
-    merged = Outcomes(*(np.concatenate(columns) for columns in zip(live, loops, strict=True)))
-    order = np.lexsort((merged.next_state, merged.action, merged.state))
-    return FiniteMDP(
-        num_states=num_states,
-        num_actions=num_actions,
-        initial=validation.start_probabilities(initial, num_states, names),
-        terminal=terminal,
-        available=available,
-        state_names=names.states,
-        action_names=names.actions,
-        discount=discount,
-        horizon=horizon,
-        name=name,
-        _origin=origin,
-        _outcomes=Outcomes(*(column[order] for column in merged)),
-        _reward_std=np.concatenate([stds, loops.reward])[order] if stds.any() else None,
-    )
-
-
-# MERGED: The states among which a mistyped name shows.
-
-if TYPE_CHECKING:
-    from wqljax.mdps.model import FiniteMDP
-
-_MOST_LISTED = 20
-
-
-def landmarks(mdp: "FiniteMDP") -> dict[str, list[str]]:
-    """The names of each kind of state that the task has. Numbers would show no typo."""
     if (names := mdp.state_names) is None:
         return {}
-    kinds = {"start": mdp.initial > 0, "terminal": mdp.terminal, "never_reached": ~_reached(mdp)}
+    unreachable = ~_reachable_states(mdp)
+    kinds = {"start": mdp.initial > 0, "terminal": mdp.terminal, "never_reached": unreachable}
     return {kind: [names[s] for s in np.flatnonzero(x)] for kind, x in kinds.items() if x.any()}
 
 
 def first_few(words: list[str]) -> list[str]:
-    rest = len(words) - _MOST_LISTED
-    return [*words[:_MOST_LISTED], f"and {rest:,} more"] if rest > 0 else words
+    """Shorten a long list for printing, and say how many entries were left out."""
+    rest = len(words) - MAX_LISTED_NAMES
+    return [*words[:MAX_LISTED_NAMES], f"and {rest:,} more"] if rest > 0 else words
 
 
-def _reached(mdp: "FiniteMDP") -> np.ndarray:
-    outcomes, going = mdp._outcomes, ~mdp._outcomes.terminates
-    edges = outcomes.state[going], outcomes.next_state[going]
-    graph = scipy.sparse.csr_matrix((np.ones(going.sum()), edges), shape=(mdp.num_states,) * 2)
+def _reachable_states(mdp: FiniteMDP) -> np.ndarray:
+    outcomes, continues = mdp._outcomes, ~mdp._outcomes.terminates
+    edges = outcomes.state[continues], outcomes.next_state[continues]
+    graph = scipy.sparse.csr_matrix((np.ones(continues.sum()), edges), shape=(mdp.num_states,) * 2)
     reached = reachable(graph, np.flatnonzero(mdp.initial))
+    # The graph lacks the transitions that terminate, but they reach a state too.
     reached[outcomes.next_state[reached[outcomes.state]]] = True
     return reached

@@ -1,4 +1,4 @@
-"""What an agent may know of a task before it acts."""
+"""What an agent may know about a task before it acts."""
 
 import dataclasses
 
@@ -8,10 +8,11 @@ from wqljax.pytrees import register_fields
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TaskSpec:
-    """A task's sizes, discount and reward extremes.
+    """A task's sizes, discount and reward bounds.
 
-    `reward_range` holds every reward. `continuing_reward_range` holds those of the transitions
-    that do not terminate; give it when the extremes are paid only on termination.
+    `reward_range` bounds every reward. `continuing_reward_range` bounds the rewards of the
+    transitions that do not terminate. Give it when the extreme rewards come only on termination,
+    since it then tightens `value_range`.
 
     >>> TaskSpec(num_states=4, num_actions=2, discount=0.5, reward_range=(0, 8)).value_range
     (0.0, 16.0)
@@ -44,7 +45,7 @@ class TaskSpec:
 
     @property
     def value_range(self) -> tuple[float, float]:
-        """Bounds on every discounted value: a reward counts for ever, or once if it terminates."""
+        """Bounds on every discounted value. A reward may repeat for ever, unless it terminates."""
         low, high = self.continuing_reward_range or self.reward_range
         return (
             min(low / (1 - self.discount), self.reward_range[0]),
@@ -64,5 +65,5 @@ def _checked_range(name: str, ends: tuple[float, float]) -> tuple[float, float]:
     return float(low), float(high)
 
 
-# Wholly static, so that it passes through jit and its numbers stay plain Python ones.
+# Every field is static, so that the numbers stay plain Python numbers inside jit.
 register_fields(TaskSpec, [], [field.name for field in dataclasses.fields(TaskSpec)])

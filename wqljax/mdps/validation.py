@@ -1,4 +1,7 @@
-"""What a task calls its states and actions."""
+"""Check a user's description of a task or a policy, and convert it to NumPy arrays.
+
+An error names the state and action at fault, by their names if the task has any.
+"""
 
 import collections
 import difflib
@@ -11,21 +14,25 @@ import numpy as np
 
 from wqljax.checks import SUM_TOLERANCE, check_index, check_weights, unknown_name
 
+# Runs are in float32, where a larger reward overflows once it is summed over an episode.
+LARGEST_REWARD = 1e30
+_REWARD_RULE = f"rewards must be finite and within ±{LARGEST_REWARD:g}"
 # A message lists no more names than this.
-_MOST_LISTED = 20
+MAX_LISTED_NAMES = 20
 # A results file can hold neither a NUL nor half of a surrogate pair.
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
 class Names(NamedTuple):
-    """Words for messages. Without names, states and actions go by their numbers."""
+    """The names of a task's states and actions, if any, and how messages refer to them."""
 
     states: tuple[str, ...] | None = None
     actions: tuple[str, ...] | None = None
 
     @classmethod
     def checked(cls, states: Any, actions: Any, shape: tuple[int, int]) -> "Names":
-        return cls(_checked("state", states, shape[0]), _checked("action", actions, shape[1]))
+        states = _checked_names("state", states, shape[0])
+        return cls(states, _checked_names("action", actions, shape[1]))
 
     def state(self, number: int) -> str:
         return f"state {number if self.states is None else repr(self.states[number])}"
@@ -37,80 +44,20 @@ class Names(NamedTuple):
         return f"{self.state(state)}, {self.action(action)}"
 
     def state_number(self, name: str, role: str) -> int:
-        """The state called `name`. `role` is what an error calls it."""
+        """The index of the state called `name`. An error refers to the state as `role`."""
         if self.states is None:
             raise ValueError(f"unknown {role} {name!r}: its states have numbers, and no names")
         if name in self.states:
             return self.states.index(name)
-        if len(self.states) <= _MOST_LISTED:
+        if len(self.states) <= MAX_LISTED_NAMES:
             raise ValueError(unknown_name(role, str(name), self.states))
         nearest = difflib.get_close_matches(name, self.states, n=1)
         hint = f"; did you mean {nearest[0]!r}?" if nearest else ""
         raise ValueError(f"unknown {role} {str(name)!r}{hint}")
 
 
-def _checked(kind: str, given: Any, count: int) -> tuple[str, ...] | None:
-    if given is None:
-        return None
-    if isinstance(given, str | bytes | Set | Mapping) or not isinstance(given, Iterable):
-        raise ValueError(f"{kind}_names must be a list of strings, got a {type(given).__name__}")
-    names = list(given)
-    if len(names) != count:
-        raise ValueError(f"{kind}_names must name all {count} {kind}s, got {len(names)} names")
-    for name in names:
-        if not isinstance(name, str) or not name.strip() or _UNSTORABLE.search(name):
-            raise ValueError(f"each of {kind}_names must be text, and not blank; got {name!r}")
-    name, uses = collections.Counter(map(str, names)).most_common(1)[0]
-    if uses > 1:
-        raise ValueError(f"{kind}_names must all differ, but {uses} {kind}s are called {name!r}")
-    return tuple(map(str, names))
-
-
-# MERGED: Turn a user's arrays into checked float64 ones, or say what is wrong with them.
-
-# Runs are in float32, where a larger reward overflows once it is summed over an episode.
-LARGEST_REWARD = 1e30
-_REWARD_RULE = f"rewards must be finite and within ±{LARGEST_REWARD:g}"
-
-
-def check_rewards(rewards: np.ndarray, names: Names) -> None:
-    """The first two axes are the state and the action."""
-    wrong = np.argwhere(~(np.abs(rewards) <= LARGEST_REWARD))
-    if len(wrong):
-        raise ValueError(
-            f"the reward of {names.pair(*wrong[0][:2])} is {rewards[tuple(wrong[0])]}; "
-            f"{_REWARD_RULE}"
-        )
-
-
-def probability_sums(
-    pairs: np.ndarray, probabilities: np.ndarray, needed: np.ndarray, names: Names
-) -> np.ndarray:
-    """Each pair's total probability: 1 up to rounding, or 0 if not among the [S, A] `needed`."""
-    sums = np.bincount(pairs, probabilities, minlength=needed.size)
-
-    def complain(pair: int, fault: str) -> ValueError:
-        where = names.pair(*divmod(int(pair), needed.shape[1]))
-        return ValueError(f"the transition probabilities of {where} {fault}")
-
-    invalid = np.flatnonzero(~(probabilities >= 0))
-    if invalid.size:
-        value, pair = probabilities[invalid[0]], pairs[invalid[0]]
-        fault = "NaN" if np.isnan(value) else f"a negative one, {value:.7g}"
-        raise complain(pair, f"include {fault} (they sum to {sums[pair]:.7g})")
-    excused = ~needed.ravel() & (sums == 0)
-    wrong = np.flatnonzero((np.abs(sums - 1) > SUM_TOLERANCE) & ~excused)
-    if wrong.size:
-        total = sums[wrong[0]]
-        hint = (
-            "; if episodes end there, mark the state as terminal, and if the action is not on "
-            "offer there, say so in `available`"
-        )
-        raise complain(wrong[0], f"sum to {total:.7g}, not 1{hint if total == 0 else ''}")
-    return sums
-
-
 def terminal_states(terminal: Any, num_states: int) -> np.ndarray:
+    """[S] booleans. None means that no state is terminal."""
     if terminal is None:
         return np.zeros(num_states, bool)
     flags = floats("terminal", terminal)
@@ -122,10 +69,8 @@ def terminal_states(terminal: Any, num_states: int) -> np.ndarray:
     return flags.astype(bool)
 
 
-def offered_actions(
-    available: Any, terminal: np.ndarray, num_actions: int, names: Names
-) -> np.ndarray:
-    """[S, A] booleans. Only a terminal state may offer nothing."""
+def action_mask(available: Any, terminal: np.ndarray, num_actions: int, names: Names) -> np.ndarray:
+    """[S, A] booleans for the legal actions. Only a terminal state may have none."""
     shape = (len(terminal), num_actions)
     if available is None:
         return np.ones(shape, bool)
@@ -139,43 +84,14 @@ def offered_actions(
         raise ValueError(f"available must hold booleans, not action numbers; got {wrong[0]:g}")
     if (stuck := np.flatnonzero(~flags.any(axis=1) & ~terminal)).size:
         raise ValueError(
-            f"{names.state(stuck[0])} offers no action; if episodes end there, mark it as terminal"
+            f"{names.state(stuck[0])} has no legal action; if episodes end there, mark it as "
+            "terminal"
         )
     return flags.astype(bool)
 
 
-def check_outcome_values(
-    pairs: np.ndarray, rewards: np.ndarray, stds: np.ndarray, num_actions: int, names: Names
-) -> None:
-    for label, values, low, rule in (
-        ("reward", rewards, -LARGEST_REWARD, _REWARD_RULE),
-        ("reward_std", stds, 0, f"it must lie in [0, {LARGEST_REWARD:g}]"),
-    ):
-        if (wrong := np.flatnonzero(~((values >= low) & (values <= LARGEST_REWARD)))).size:
-            where = names.pair(*divmod(int(pairs[wrong[0]]), num_actions))
-            raise ValueError(f"the {label} of {where} is {values[wrong[0]]}; {rule}")
-
-
-def warn_of_unpaid_rewards(rewards: np.ndarray, terminal: np.ndarray, names: Names) -> None:
-    """Textbooks often put a goal's reward on the goal itself, where no step is ever taken."""
-    if not terminal.any():
-        return
-    live = ~terminal[:, None, None]
-    lowest, highest = rewards.min(where=live, initial=0), rewards.max(where=live, initial=0)
-    # A cost that every step has is no mistake, so only a reward beyond all others is reported.
-    for state in np.flatnonzero(terminal).tolist():
-        beyond = rewards[state][(rewards[state] < lowest) | (rewards[state] > highest)]
-        if beyond.size:
-            warnings.warn(
-                f"the reward {beyond[0]:g} of terminal {names.state(state)} is never paid; to pay "
-                "it on entering that state, give rewards by transition and set "
-                f"rewards[:, :, {state}], or that column of sparse rewards",
-                stacklevel=4,
-            )
-            return
-
-
 def start_probabilities(initial: Any, num_states: int, names: Names) -> np.ndarray:
+    """[S] start probabilities, from those or from one state's number or name."""
     if isinstance(initial, str) and names.states is not None:
         initial = names.state_number(initial, "initial state")
     probabilities = floats("initial", initial)
@@ -191,8 +107,85 @@ def start_probabilities(initial: Any, num_states: int, names: Names) -> np.ndarr
     return probabilities / probabilities.sum()
 
 
+def check_rewards(rewards: np.ndarray, names: Names) -> None:
+    """Raise unless all [S, A, k] rewards are finite and small enough for float32."""
+    wrong = np.argwhere(~(np.abs(rewards) <= LARGEST_REWARD))
+    if len(wrong):
+        raise ValueError(
+            f"the reward of {names.pair(*wrong[0][:2])} is {rewards[tuple(wrong[0])]}; "
+            f"{_REWARD_RULE}"
+        )
+
+
+def probability_sums(
+    pairs: np.ndarray, probabilities: np.ndarray, required: np.ndarray, names: Names
+) -> np.ndarray:
+    """Check and return the total probability of each state-action pair.
+
+    It must be 1 up to rounding. It may also be 0 for a pair that `required` [S, A] does not mark.
+    """
+    sums = np.bincount(pairs, probabilities, minlength=required.size)
+
+    def error(pair: int, problem: str) -> ValueError:
+        where = names.pair(*divmod(int(pair), required.shape[1]))
+        return ValueError(f"the transition probabilities of {where} {problem}")
+
+    invalid = np.flatnonzero(~(probabilities >= 0))
+    if invalid.size:
+        value, pair = probabilities[invalid[0]], pairs[invalid[0]]
+        problem = "NaN" if np.isnan(value) else f"a negative one, {value:.7g}"
+        raise error(pair, f"include {problem} (they sum to {sums[pair]:.7g})")
+    is_omitted = ~required.ravel() & (sums == 0)
+    wrong = np.flatnonzero((np.abs(sums - 1) > SUM_TOLERANCE) & ~is_omitted)
+    if wrong.size:
+        total = sums[wrong[0]]
+        hint = (
+            "; if episodes end there, mark the state as terminal, and if the action is "
+            "illegal there, say so in `available`"
+        )
+        raise error(wrong[0], f"sum to {total:.7g}, not 1{hint if total == 0 else ''}")
+    return sums
+
+
+def check_outcome_values(
+    pairs: np.ndarray, rewards: np.ndarray, stds: np.ndarray, num_actions: int, names: Names
+) -> None:
+    for label, values, low, rule in (
+        ("reward", rewards, -LARGEST_REWARD, _REWARD_RULE),
+        ("reward_std", stds, 0, f"it must lie in [0, {LARGEST_REWARD:g}]"),
+    ):
+        if (wrong := np.flatnonzero(~((values >= low) & (values <= LARGEST_REWARD)))).size:
+            where = names.pair(*divmod(int(pairs[wrong[0]]), num_actions))
+            raise ValueError(f"the {label} of {where} is {values[wrong[0]]}; {rule}")
+
+
+def warn_of_terminal_rewards(rewards: np.ndarray, terminal: np.ndarray, names: Names) -> None:
+    """Warn of a reward on a terminal state, which is never paid since no step starts there.
+
+    Textbooks often put a goal's reward on the goal state itself.
+    """
+    if not terminal.any():
+        return
+    nonterminal = ~terminal[:, None, None]
+    lowest, highest = (
+        rewards.min(where=nonterminal, initial=0),
+        rewards.max(where=nonterminal, initial=0),
+    )
+    # A step cost that all states share is not a mistake, so only an extreme reward is reported.
+    for state in np.flatnonzero(terminal).tolist():
+        outside = rewards[state][(rewards[state] < lowest) | (rewards[state] > highest)]
+        if outside.size:
+            warnings.warn(
+                f"the reward {outside[0]:g} of terminal {names.state(state)} is never paid; to pay "
+                "it on entering that state, give rewards by transition and set "
+                f"rewards[:, :, {state}], or that column of sparse rewards",
+                stacklevel=4,
+            )
+            return
+
+
 def policy_probabilities(policy: Any, num_states: int, num_actions: int) -> np.ndarray:
-    """[S, A] probabilities, from those or from one action per state."""
+    """A policy as [S, A] probabilities, from those or from [S] actions."""
     policy = floats("policy", policy)
     if policy.shape == (num_states,):
         chosen = policy[:, None] == np.arange(num_actions)
@@ -214,17 +207,34 @@ def policy_probabilities(policy: Any, num_states: int, num_actions: int) -> np.n
     return policy / sums[:, None]
 
 
-def check_policy_is_offered(policy: np.ndarray, available: np.ndarray, names: Names) -> None:
+def check_policy_is_legal(policy: np.ndarray, available: np.ndarray, names: Names) -> None:
     if len(wrong := np.argwhere((policy > 0) & ~available)):
         state, action = wrong[0]
         raise ValueError(
             f"the policy picks {names.action(action)} in {names.state(state)}, "
-            "which does not offer it"
+            "where that action is illegal"
         )
 
 
 def floats(name: str, values: Any) -> np.ndarray:
     try:
         return np.asarray(values, dtype=np.float64)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be a rectangular array of numbers: {error}") from None
+    except (TypeError, ValueError) as cause:
+        raise ValueError(f"{name} must be a rectangular array of numbers: {cause}") from None
+
+
+def _checked_names(kind: str, given: Any, count: int) -> tuple[str, ...] | None:
+    if given is None:
+        return None
+    if isinstance(given, str | bytes | Set | Mapping) or not isinstance(given, Iterable):
+        raise ValueError(f"{kind}_names must be a list of strings, got a {type(given).__name__}")
+    names = list(given)
+    if len(names) != count:
+        raise ValueError(f"{kind}_names must name all {count} {kind}s, got {len(names)} names")
+    for name in names:
+        if not isinstance(name, str) or not name.strip() or _UNSTORABLE.search(name):
+            raise ValueError(f"each of {kind}_names must be text, and not blank; got {name!r}")
+    name, uses = collections.Counter(map(str, names)).most_common(1)[0]
+    if uses > 1:
+        raise ValueError(f"{kind}_names must all differ, but {uses} {kind}s are called {name!r}")
+    return tuple(map(str, names))

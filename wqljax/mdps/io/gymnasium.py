@@ -1,4 +1,4 @@
-"""Read a Gymnasium environment that lists its transitions, as the toy-text ones do."""
+"""Read a Gymnasium environment that lists its transitions in `P`, as the toy-text ones do."""
 
 import contextlib
 import difflib
@@ -11,18 +11,17 @@ from typing import Any
 import numpy as np
 
 from wqljax.checks import check_flags
-from wqljax.mdps.model import FiniteMDP, Outcomes, build_mdp
+from wqljax.mdps.dynamics import Dynamics, Outcomes, build_dynamics
 
-_EXAMPLES = "FrozenLake, CliffWalking and Taxi have one"
-# As Gymnasium's documentation has them.
-_ACTIONS = {
+# From Gymnasium's documentation.
+_ACTION_NAMES = {
     "FrozenLake": ("left", "down", "right", "up"),
     "CliffWalking": ("up", "right", "down", "left"),
     "Taxi": ("south", "north", "east", "west", "pick up", "drop off"),
 }
-_OWN_ORIGIN = re.compile(rf"from_gymnasium\('({'|'.join(_ACTIONS)})(8x8|Slippery)?-v\d+'")
-# They record or draw, and leave each step as it is.
-_BYSTANDERS = (
+_TOY_TEXT_ORIGIN = re.compile(rf"from_gymnasium\('({'|'.join(_ACTION_NAMES)})(8x8|Slippery)?-v\d+'")
+# These wrappers change neither the transitions nor the rewards.
+_TRANSPARENT_WRAPPERS = (
     "HumanRendering",
     "OrderEnforcing",
     "PassiveEnvChecker",
@@ -33,14 +32,15 @@ _BYSTANDERS = (
 )
 
 
-def read_gymnasium(
-    env: Any, *, discount: float, horizon: Any, name: str | None, options: dict[str, Any]
-) -> FiniteMDP:
-    """As `FiniteMDP.from_gymnasium`."""
-    gymnasium = _imported()
-    with contextlib.ExitStack() as own:
+def read_gymnasium(env: Any, options: dict[str, Any]) -> tuple[Dynamics, str, int | None]:
+    """The dynamics of an environment or an id, its name, and its time limit if it has one.
+
+    `options` go to `gymnasium.make`.
+    """
+    gymnasium = _import_gymnasium()
+    with contextlib.ExitStack() as stack:
         if isinstance(env, str):
-            env = own.enter_context(_made(gymnasium, env, options))
+            env = stack.enter_context(_make(gymnasium, env, options))
             check_flags(type(env.unwrapped).__init__, options)
         elif not isinstance(env, gymnasium.Env):
             raise TypeError(
@@ -57,32 +57,29 @@ def read_gymnasium(
         shape = _table_shape(gymnasium, base, label)
         time_limit = _time_limit(gymnasium, env, label)
         _check_follows_table(base, label)
-        outcomes, initial = _outcomes(base.P, shape, label), _starts(base, label)
+        outcomes, initial = _outcomes(base.P, shape, label), _start_distribution(base, label)
 
     available = np.zeros(shape, bool)
     available[outcomes.state, outcomes.action] = True
-    return build_mdp(
+    dynamics = build_dynamics(
         outcomes,
         num_actions=shape[1],
         initial=initial,
         terminal=_terminal_states(outcomes, shape[0]),
         available=available,
-        discount=discount,
-        horizon=time_limit if isinstance(horizon, str) and horizon == "env" else horizon,
-        name=label if name is None else name,
-        origin=f"from_gymnasium({label!r}, ...)",
     )
+    return dynamics, label, time_limit
 
 
-def action_labels(mdp: FiniteMDP) -> list[str]:
-    """Each action's number, with its meaning if the task is one of Gymnasium's own."""
-    own = _OWN_ORIGIN.match(mdp._origin)
-    if own is None or len(_ACTIONS[own[1]]) != mdp.num_actions:
+def action_labels(mdp: Any) -> list[str]:
+    """A label for each action of a `FiniteMDP`: its number, and its meaning in a toy-text task."""
+    known = _TOY_TEXT_ORIGIN.match(mdp._origin)
+    if known is None or len(_ACTION_NAMES[known[1]]) != mdp.num_actions:
         return list(map(str, range(mdp.num_actions)))
-    return [f"{meaning} ({number})" for number, meaning in enumerate(_ACTIONS[own[1]])]
+    return [f"{meaning} ({number})" for number, meaning in enumerate(_ACTION_NAMES[known[1]])]
 
 
-def _imported() -> Any:
+def _import_gymnasium() -> Any:
     try:
         import gymnasium
     except ImportError as error:
@@ -90,7 +87,7 @@ def _imported() -> Any:
     return gymnasium
 
 
-def _made(gymnasium: Any, env_id: str, options: dict[str, Any]) -> Any:
+def _make(gymnasium: Any, env_id: str, options: dict[str, Any]) -> Any:
     # In "module:Name-v0", the module registers the id when `make` imports it.
     if ":" not in env_id and env_id not in gymnasium.registry:
         raise ValueError(_unknown_id(gymnasium, env_id))
@@ -116,7 +113,8 @@ def _unversioned(env_id: str) -> str:
 def _table_shape(gymnasium: Any, base: Any, label: str) -> tuple[int, int]:
     if getattr(base, "P", None) is None:
         raise ValueError(
-            f"{label} has no table of transitions, P, to read a finite task from; {_EXAMPLES}"
+            f"{label} has no table of transitions, P, to read a finite task from; "
+            "FrozenLake, CliffWalking and Taxi have one"
         )
     sizes = []
     for kind in ("observation_space", "action_space"):
@@ -128,35 +126,38 @@ def _table_shape(gymnasium: Any, base: Any, label: str) -> tuple[int, int]:
 
 
 def _time_limit(gymnasium: Any, env: Any, label: str) -> int | None:
-    """The tightest of the wrappers' limits. Raises if a wrapper may change more than that."""
-    bystanders = [gymnasium.Wrapper, *(getattr(gymnasium.wrappers, x) for x in _BYSTANDERS)]
+    """The shortest of the wrappers' time limits. Raises if a wrapper may change the dynamics."""
+    transparent = [getattr(gymnasium.wrappers, name) for name in _TRANSPARENT_WRAPPERS]
+    transparent.append(gymnasium.Wrapper)
     limits = []
     while isinstance(env, gymnasium.Wrapper):
         kind = type(env)
-        if not any(_steps_as(kind, other) for other in bystanders):
+        if not any(_shares_step_and_reset(kind, other) for other in transparent):
             raise ValueError(
                 f"{label} is wrapped in {kind.__name__}, which may change what its table P says. "
                 "To read the table as it is, pass env.unwrapped and a horizon"
             )
         if isinstance(env, gymnasium.wrappers.TimeLimit):
-            # The spec lacks it if the environment did not come from `make`.
+            # `env.spec` lacks the limit if the environment did not come from `make`.
             limits.append(env._max_episode_steps)
         env = env.env
     return min(limits, default=None)
 
 
-def _steps_as(kind: Any, other: Any) -> bool:
+def _shares_step_and_reset(kind: Any, other: Any) -> bool:
     return kind.step is other.step and kind.reset is other.reset
 
 
 def _check_follows_table(base: Any, label: str) -> None:
+    """Raise or warn if stepping the environment may do something that `P` does not list."""
     if getattr(base, "fickle_passenger", False):
         raise ValueError(
             f"the table P of {label} leaves out the fickle passenger's change of mind; "
             "use fickle_passenger=False"
         )
     for parent in type(base).__mro__:
-        if parent.__module__.startswith("gymnasium.envs.") and not _steps_as(type(base), parent):
+        is_built_in = parent.__module__.startswith("gymnasium.envs.")
+        if is_built_in and not _shares_step_and_reset(type(base), parent):
             warnings.warn(
                 f"{type(base).__name__} overrides step or reset. The task follows its table P and "
                 "initial_state_distrib, and lacks whatever those methods add",
@@ -164,7 +165,7 @@ def _check_follows_table(base: Any, label: str) -> None:
             )
 
 
-def _starts(base: Any, label: str) -> Any:
+def _start_distribution(base: Any, label: str) -> Any:
     # `isd` is the name in environments that were written for the older Gym.
     for attribute in ("initial_state_distrib", "isd"):
         if hasattr(base, attribute):
@@ -176,14 +177,18 @@ def _starts(base: Any, label: str) -> Any:
 
 
 def _outcomes(table: Any, shape: tuple[int, int], label: str) -> Outcomes:
-    """Each listed outcome stays apart, since two that reach one state may pay differently."""
+    """The outcomes in `P`. Two with the same next state stay separate, as rewards may differ."""
     rows = []
     for state, action in np.ndindex(shape):
         where = f"P[{state}][{action}] of {label}"
         try:
-            for chance, reached, reward, ends in _listed(_listed(table, state), action):
-                reached = operator.index(reached)
-                rows.append((state, action, reached, float(chance), float(reward), bool(ends)))
+            for probability, next_state, reward, terminates in _lookup(
+                _lookup(table, state), action
+            ):
+                next_state = operator.index(next_state)
+                rows.append(
+                    (state, action, next_state, float(probability), float(reward), bool(terminates))
+                )
         except (TypeError, ValueError, IndexError) as error:
             raise ValueError(
                 f"{where} must list (probability, next state, reward, terminated): {error}"
@@ -192,26 +197,27 @@ def _outcomes(table: Any, shape: tuple[int, int], label: str) -> Outcomes:
         raise ValueError(f"the table P of {label} lists no outcome for any state and action")
     outcomes = Outcomes(*map(np.array, zip(*rows, strict=True)))
     if (wrong := np.flatnonzero(~np.isin(outcomes.next_state, np.arange(shape[0])))).size:
-        state, action, reached, *_ = rows[wrong[0]]
+        state, action, next_state, *_ = rows[wrong[0]]
         raise ValueError(
-            f"P[{state}][{action}] of {label} leads to state {reached}; "
+            f"P[{state}][{action}] of {label} leads to state {next_state}; "
             f"states run from 0 to {shape[0] - 1}"
         )
     return outcomes
 
 
-def _listed(table: Any, index: int) -> Any:
-    """Nothing for what a dict leaves out: a state that ends, or an action that is not on offer."""
+def _lookup(table: Any, index: int) -> Any:
+    """`table[index]`, or {} if a dict omits it, as for a terminal state or an illegal action."""
     return table.get(index, {}) if isinstance(table, Mapping) else table[index]
 
 
 def _terminal_states(outcomes: Outcomes, num_states: int) -> np.ndarray:
-    """Those whose entry always terminates, and whose own rows are an unpaid loop or nothing.
+    """The states that are entered only on termination, and whose outcomes are at most self-loops.
 
-    So marking them changes no value. CliffWalking's goal is not one: its rows lead on.
+    The self-loops must terminate with reward 0, so marking these states changes no value.
+    CliffWalking's goal is not terminal in this sense, because its outcomes lead to other states.
     """
-    state, _, reached, chance, reward, ends = outcomes
+    state, _, next_state, probability, reward, terminates = outcomes
     terminal = np.ones(num_states, bool)
-    terminal[state[(reached != state) | (reward != 0) | ~ends]] = False
-    terminal[reached[~ends & (chance > 0)]] = False
+    terminal[state[(next_state != state) | (reward != 0) | ~terminates]] = False
+    terminal[next_state[~terminates & (probability > 0)]] = False
     return terminal

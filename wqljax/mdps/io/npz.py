@@ -1,4 +1,4 @@
-"""Read a task's arrays from a NumPy .npz file, without running anything that it holds."""
+"""Read a task's arrays from a NumPy .npz file, without unpickling anything."""
 
 import contextlib
 import math
@@ -14,10 +14,10 @@ from numpy.lib import format as npy
 
 from wqljax.checks import unknown_name
 
-# Over all of a file's arrays, once unpacked. Each takes 8 bytes when read.
-MOST_NUMBERS = 50_000_000
+# The limit for all of a file's arrays together, uncompressed. Each number takes 8 bytes.
+_MAX_NUMBERS = 50_000_000
 
-# The other keys that each argument of `from_arrays` goes by, in lower case.
+# Each argument of `from_arrays`, and its aliases in lower case.
 _KEYS = {
     "transitions": ("p", "t", "transition", "transition_matrix", "transition_probabilities"),
     "rewards": ("r", "reward", "reward_matrix"),
@@ -32,10 +32,12 @@ _KEYS = {
     "horizon": (),
     "name": (),
 }
-_MEANINGS = {key: meaning for meaning, others in _KEYS.items() for key in (meaning, *others)}
-_SINGLE = ("layout", "discount", "horizon", "name")
-# What zipfile and NumPy raise on bytes that are not what they should be.
-_DAMAGE = (
+_ARGUMENT_OF = {
+    key: argument for argument, aliases in _KEYS.items() for key in (argument, *aliases)
+}
+_SCALARS = ("layout", "discount", "horizon", "name")
+# The exceptions that zipfile and NumPy raise on a damaged file.
+_DAMAGE_ERRORS = (
     EOFError,
     OSError,
     RuntimeError,
@@ -55,17 +57,17 @@ def read_npz(file: Path) -> dict[str, Any]:
         members = _members(archive, file)
         _check_headers(archive, list(members.values()), file)
         found = {}
-        for meaning, member in members.items():
+        for argument, member in members.items():
             with _reporting_damage(file), archive.open(member) as packed:
-                found[meaning] = npy.read_array(packed, allow_pickle=False)
-    return {meaning: _plain(meaning, array, file) for meaning, array in found.items()}
+                found[argument] = npy.read_array(packed, allow_pickle=False)
+    return {argument: _as_argument(argument, array, file) for argument, array in found.items()}
 
 
 @contextlib.contextmanager
 def _reporting_damage(file: Path) -> Iterator[None]:
     try:
         yield
-    except _DAMAGE as error:
+    except _DAMAGE_ERRORS as error:
         raise ValueError(
             f"{file} is damaged or is not an .npz file, as np.savez writes them"
         ) from error
@@ -76,6 +78,7 @@ def _key(member: zipfile.ZipInfo) -> str:
 
 
 def _members(archive: zipfile.ZipFile, file: Path) -> dict[str, zipfile.ZipInfo]:
+    """The archive's member for each argument of `from_arrays` that it gives."""
     how = "save the task with np.savez(path, transitions=..., rewards=...)"
     keys = [_key(member) for member in archive.infolist()]
     if "arr_0" in keys:
@@ -85,14 +88,14 @@ def _members(archive: zipfile.ZipFile, file: Path) -> dict[str, zipfile.ZipInfo]
 
     members: dict[str, zipfile.ZipInfo] = {}
     for key, member in zip(keys, archive.infolist(), strict=True):
-        meaning = _MEANINGS.get(key.lower())
-        if meaning is None:
+        argument = _ARGUMENT_OF.get(key.lower())
+        if argument is None:
             raise ValueError(f"{file} has an {unknown_name('key', key, _KEYS)}")
-        if meaning in members:
+        if argument in members:
             raise ValueError(
-                f"{file} gives the {meaning} twice, as {_key(members[meaning])!r} and {key!r}"
+                f"{file} gives the {argument} twice, as {_key(members[argument])!r} and {key!r}"
             )
-        members[meaning] = member
+        members[argument] = member
     for needed, short in (("transitions", "P or T"), ("rewards", "R")):
         if needed not in members:
             has = ", ".join(keys) or "nothing"
@@ -101,12 +104,12 @@ def _members(archive: zipfile.ZipFile, file: Path) -> dict[str, zipfile.ZipInfo]
 
 
 def _check_headers(archive: zipfile.ZipFile, members: list[zipfile.ZipInfo], file: Path) -> None:
-    """A small file may unpack to any size, so only the first bytes of each array are read."""
+    """Check types and sizes from the headers alone, since a small file may expand to any size."""
     numbers = 0
     for member in members:
         with _reporting_damage(file), archive.open(member) as packed:
-            is_short = npy.read_magic(packed) == (1, 0)
-            read_header = npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0
+            is_version_1 = npy.read_magic(packed) == (1, 0)
+            read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
             shape, _, dtype = read_header(packed)
         if dtype.hasobject:
             raise ValueError(
@@ -119,29 +122,29 @@ def _check_headers(archive: zipfile.ZipFile, members: list[zipfile.ZipInfo], fil
                 f"{_key(member)!r} in {file} must be real numbers or text, not {dtype}"
             )
         numbers += abs(math.prod(shape)) * max(1, math.ceil(dtype.itemsize / 8))
-    if numbers > MOST_NUMBERS:
+    if numbers > _MAX_NUMBERS:
         raise ValueError(
-            f"{file} holds {numbers:,} numbers; the limit is {MOST_NUMBERS:,}. For a larger task, "
+            f"{file} holds {numbers:,} numbers; the limit is {_MAX_NUMBERS:,}. For a larger task, "
             "give sparse matrices to FiniteMDP.from_arrays"
         )
 
 
-def _plain(meaning: str, array: np.ndarray, file: Path) -> Any:
+def _as_argument(argument: str, array: np.ndarray, file: Path) -> Any:
     if array.dtype.kind == "S":
         with _reporting_damage(file):
             array = np.strings.decode(array, "utf-8")
-    if meaning in _SINGLE:
+    if argument in _SCALARS:
         if array.size != 1:
             raise ValueError(
-                f"the {meaning} in {file} must be one value, got shape {list(array.shape)}"
+                f"the {argument} in {file} must be one value, got shape {list(array.shape)}"
             )
-        return None if meaning == "horizon" and array.item() == math.inf else array.item()
-    if meaning.endswith("_names"):
+        return None if argument == "horizon" and array.item() == math.inf else array.item()
+    if argument.endswith("_names"):
         if array.ndim != 1:
             raise ValueError(
-                f"the {meaning} in {file} must be a list of names, got shape {list(array.shape)}; "
+                f"the {argument} in {file} must be a list of names, got shape {list(array.shape)}; "
                 "the sizes come from the transitions"
             )
-        # Such as stock levels, which people keep as numbers.
+        # Names may be stored as numbers, such as stock levels.
         return array.astype(str).tolist()
     return array.item() if array.ndim == 0 else array

@@ -1,4 +1,4 @@
-"""A policy as a CSV file that is safe to open in a spreadsheet."""
+"""Write a policy as a CSV file that is safe to open in a spreadsheet."""
 
 import codecs
 import csv
@@ -14,7 +14,8 @@ from wqljax.mdps.model import FiniteMDP
 from wqljax.mdps.solver import Solution, evaluate_policy
 
 _HEADER = ("state", "action", "probability", "value")
-# Where a formula could begin: a spreadsheet set to another separator splits a name there too.
+# Where a formula could begin: at the start of a name, or after a character that a spreadsheet
+# may take for a separator.
 _FORMULA = re.compile(r"^(?=[\t\r])|(?:^|(?<=[;\t\r\n]))(?=[\s\"]{0,99}[-=+@－＝＋＠])")
 _NEGATIVE_NUMBER = re.compile(r"-[0-9]+(\.[0-9]+)?")
 
@@ -27,7 +28,7 @@ def export_policy(mdp: FiniteMDP, policy: Any, path: str | os.PathLike[str]) -> 
     Args:
         mdp: the task.
         policy: a `Solution`, [S] actions, or [S, A] probabilities.
-        path: it may hold an earlier export, which is replaced. Any other file is left as it is.
+        path: the file to write. An earlier export is replaced, but any other file is refused.
     """
     file = check_policy_file(path)
     solution = evaluate_policy(mdp, policy.policy if isinstance(policy, Solution) else policy)
@@ -37,12 +38,12 @@ def export_policy(mdp: FiniteMDP, policy: Any, path: str | os.PathLike[str]) -> 
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(_HEADER)
-    for state, chances in enumerate(solution.policy):
+    for state, probabilities in enumerate(solution.policy):
         if mdp.terminal[state]:
             writer.writerow([states[state], "", "", 0])
             continue
-        for action in np.flatnonzero(chances):
-            numbers = (f"{x + 0.0:.15g}" for x in (chances[action], solution.v[state]))
+        for action in np.flatnonzero(probabilities):
+            numbers = (f"{x + 0.0:.15g}" for x in (probabilities[action], solution.v[state]))
             writer.writerow([states[state], actions[action], *numbers])
     file.parent.mkdir(parents=True, exist_ok=True)
     # Without the byte-order mark, Excel garbles accents.
@@ -51,7 +52,7 @@ def export_policy(mdp: FiniteMDP, policy: Any, path: str | os.PathLike[str]) -> 
 
 
 def check_policy_file(path: str | os.PathLike[str]) -> Path:
-    """Raises if writing there would lose anything but an earlier export, such as the task."""
+    """Return the path, or raise if writing to it would overwrite anything but an earlier export."""
     file = Path(path).expanduser()
     if file.is_dir():
         raise IsADirectoryError(f"{file} is a folder; name a file, such as {file / 'policy.csv'}")

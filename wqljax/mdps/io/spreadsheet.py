@@ -1,4 +1,4 @@
-"""Find a table's columns in a CSV file, as a spreadsheet saves it."""
+"""Parse a CSV file as spreadsheets save it: find its columns, and read its names and numbers."""
 
 import array
 import collections
@@ -17,24 +17,42 @@ from typing import NamedTuple
 
 import numpy as np
 
-# As many as a spreadsheet holds.
-MOST_ROWS = 1_048_576
+# The most rows that a spreadsheet can hold.
+_MAX_ROWS = 1_048_576
+# The header must lie within this many rows and characters of the start of the file.
 _HEADER_WITHIN, _HEADER_WITHIN_CHARACTERS = 100, 500_000
-# Read after the last row. A quote that is never closed swallows it.
+# A sentinel row after the last. It ends up inside a cell if a quote is never closed.
 _END = "\0end"
+
+# Zero-width spaces, direction marks and byte-order marks come along with pasted text.
+_INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u2060\ufeff"))
+_TYPOGRAPHY = _INVISIBLE | str.maketrans("−–‒—‐‑－＋．，％’\u00a0\u2009\u202f", "-------+.,%'   ")
+# An unambiguous number. Exactly three digits after a point could be a group of thousands.
+_PLAIN = re.compile(r"-?\d+(?:\.(?:\d{4,}|\d\d?))?(?:[eE][-+]?\d{1,3})?")
+_FRACTION = re.compile(r"(\d{1,15}) ?/ ?([1-9]\d{0,14})")
+# A pattern for each decimal mark. Digits are grouped in threes, or in twos as in India.
+_UNSIGNED = {
+    mark: re.compile(
+        rf"(?=[{mark}]?\d)"
+        rf"(?P<whole>\d*|[1-9]\d{{0,2}}(?P<gap>[{other}' ])(?:\d{{2,3}}(?P=gap))*\d{{3}})"
+        rf"(?:[{mark}](?P<part>\d*))?(?:[eE](?P<power>[-+]?\d{{1,3}}))? ?(?P<percent>%)?"
+    )
+    for mark, other in (".,", ",.")
+}
+_LONGEST_QUOTED = 60
 
 # Each column's name, and the other headings that it may have.
 Headings = Mapping[str, Sequence[str]]
 
 
 class Column(NamedTuple):
-    # Each distinct cell once, as they first appear, and each row's place among them.
+    # The distinct cells in order of first appearance, and for each row the index of its cell.
     cells: list[str]
-    places: np.ndarray
+    indices: np.ndarray
 
 
 class Sheet(NamedTuple):
-    # Numbered as a spreadsheet does: from 1, with titles and blank rows counted.
+    # Row numbers as a spreadsheet shows them: from 1, with titles and blank rows counted.
     rows: np.ndarray
     columns: dict[str, Column]
     separator: str
@@ -44,24 +62,24 @@ class _Header(NamedTuple):
     row: int
     cells: list[str]
     separator: str
-    places: dict[str, list[int]]
+    indices: dict[str, list[int]]
 
 
-def read_sheet(text: str, required: Headings, optional: Headings, lookalikes: Headings) -> Sheet:
-    """The cells under these headings, less the rows in which all of them are blank.
+def read_sheet(text: str, required: Headings, optional: Headings, ambiguous: Headings) -> Sheet:
+    """Read the columns with these headings. A row is skipped if all of them are blank in it.
 
-    `lookalikes` are headings that may or may not mean an optional column, and get a warning.
+    `ambiguous` holds headings that may or may not mean an optional column. They get a warning.
     """
     lines = text.count("\n") + text.count("\r") - text.count("\r\n")
     lines += not text.endswith(("\n", "\r"))
-    if lines > MOST_ROWS:
-        raise ValueError(f"the file has {lines:,} lines; the limit is {MOST_ROWS:,}")
+    if lines > _MAX_ROWS:
+        raise ValueError(f"the file has {lines:,} lines; the limit is {_MAX_ROWS:,}")
     header = _find_header(text[:_HEADER_WITHIN_CHARACTERS], {**required, **optional})
     _check_header(header, required)
-    _warn_of_unread_columns(header, optional, lookalikes)
-    places = [place for (place,) in header.places.values()]
-    width = max(places) + 1
-    seen = [collections.defaultdict[str, int](itertools.count().__next__) for _ in places]
+    _warn_of_unread_columns(header, optional, ambiguous)
+    indices = [index for (index,) in header.indices.values()]
+    width = max(indices) + 1
+    seen = [collections.defaultdict[str, int](itertools.count().__next__) for _ in indices]
     rows, numbered = array.array("i"), array.array("i")
     for row, cells in itertools.islice(_rows(text, header.separator), header.row, None):
         if len(cells) > len(header.cells) and "".join(cells[width:]).strip():
@@ -70,14 +88,47 @@ def read_sheet(text: str, required: Headings, optional: Headings, lookalikes: He
                 f"a name or number with {header.separator!r} in it needs double quotes"
             )
         cells += [""] * (width - len(cells))
-        wanted = [cells[place].strip() for place in places]
+        wanted = [cells[index].strip() for index in indices]
         if any(wanted):
             rows.append(row)
             numbered.extend(map(operator.getitem, seen, wanted))
     if not rows:
         raise ValueError(f"there are no rows below the header, in row {header.row}")
     columns = map(Column, map(list, seen), np.array(numbered).reshape(len(rows), -1).T)
-    return Sheet(np.array(rows), dict(zip(header.places, columns, strict=True)), header.separator)
+    return Sheet(np.array(rows), dict(zip(header.indices, columns, strict=True)), header.separator)
+
+
+def quoted(cell: str) -> str:
+    """A cell as a message shows it: quoted, shortened, and with control characters escaped."""
+    return repr(cell if len(cell) <= _LONGEST_QUOTED else f"{cell[:_LONGEST_QUOTED]}...")
+
+
+def tidy_name(cell: str) -> str:
+    """Normalise a name's Unicode and spacing, and remove invisible characters."""
+    visible = cell if cell.isascii() else unicodedata.normalize("NFC", cell.translate(_INVISIBLE))
+    return " ".join(visible.split())
+
+
+def name_key(cell: str) -> str:
+    """A key that is equal for two spellings of the same name."""
+    return tidy_name(cell).casefold()
+
+
+def parse_number(cell: str) -> tuple[float, float]:
+    """A cell's value with a decimal point, and with a decimal comma. An invalid reading is NaN.
+
+    >>> parse_number("1,234"), parse_number("(12,5 €)"), parse_number("70%")
+    ((1234.0, 1.234), (nan, -12.5), (0.7, 0.7))
+    """
+    # Most cells take this faster path.
+    if _PLAIN.fullmatch(cell):
+        value = float(cell) + 0.0
+        return value, math.nan if "." in cell else value
+    sign, digits = _sign_and_digits(cell.translate(_TYPOGRAPHY))
+    if fraction := _FRACTION.fullmatch(digits):
+        value = sign * int(fraction[1]) / int(fraction[2])
+        return value, value
+    return _value(sign, digits, "."), _value(sign, digits, ",")
 
 
 def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
@@ -95,121 +146,70 @@ def _rows(text: str, separator: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _find_header(text: str, headings: Headings) -> _Header:
-    """The row and separator that give the most headings. Of equals, the first."""
+    """The first row and separator that match the most headings."""
     best = _Header(0, [], ",", {})
     for separator in ",;\t":
-        # Under the wrong separator a row may not parse. The right one is read again later.
+        # A row may fail to parse under the wrong separator. A real error is raised again later.
         with contextlib.suppress(ValueError):
             for row, cells in itertools.islice(_rows(text, separator), _HEADER_WITHIN):
-                places = _places(cells, headings)
-                if len(places) > len(best.places):
-                    best = _Header(row, cells, separator, places)
+                indices = _find_columns(cells, headings)
+                if len(indices) > len(best.indices):
+                    best = _Header(row, cells, separator, indices)
     return best
 
 
-def _places(cells: list[str], headings: Headings) -> dict[str, list[int]]:
-    """Where each column is. Its own name wins over its other headings."""
-    keys, found = [cell and _key(cell) for cell in cells], {}
+def _find_columns(cells: list[str], headings: Headings) -> dict[str, list[int]]:
+    """The indices of the cells that head each column. A column's name wins over its aliases."""
+    keys, found = [cell and _heading_key(cell) for cell in cells], {}
     for name, others in headings.items():
-        for accepted in ({_key(name)}, set(map(_key, others))):
+        for accepted in ({_heading_key(name)}, set(map(_heading_key, others))):
             if name not in found and not accepted.isdisjoint(keys):
-                found[name] = [place for place, key in enumerate(keys) if key in accepted]
+                found[name] = [index for index, key in enumerate(keys) if key in accepted]
     return found
 
 
-def _key(heading: str) -> str:
-    """Without letter case, spacing, and a unit in brackets."""
+def _heading_key(heading: str) -> str:
+    """A heading without its letter case, spacing, punctuation, or a unit in brackets."""
     words = re.split(r"[(\[]", heading, maxsplit=1)[0]
     return re.sub(r"[\W_]", "", words).casefold()
 
 
 def _check_header(header: _Header, required: Headings) -> None:
-    if len(header.places) < 2:
+    if len(header.indices) < 2:
         raise ValueError(
             f"found no header: one of the first {_HEADER_WITHIN} rows must name the columns "
             f"{', '.join(required)}, with commas, semicolons or tabs between them"
         )
-    missing = [name for name in required if name not in header.places]
+    missing = [name for name in required if name not in header.indices]
     if missing:
-        present = ", ".join(shown(cell.strip()) for cell in header.cells[:12] if cell.strip())
+        present = ", ".join(quoted(cell.strip()) for cell in header.cells[:12] if cell.strip())
         raise ValueError(
             f"the header, in row {header.row}, has no column {' or '.join(map(repr, missing))}; "
             f"it has {present}"
         )
-    for name, places in header.places.items():
-        if len(places) > 1:
-            raise ValueError(f"the header, in row {header.row}, has {len(places)} {name} columns")
+    for name, indices in header.indices.items():
+        if len(indices) > 1:
+            raise ValueError(f"the header, in row {header.row}, has {len(indices)} {name} columns")
 
 
-def _warn_of_unread_columns(header: _Header, optional: Headings, lookalikes: Headings) -> None:
-    used = {place for (place,) in header.places.values()}
+def _warn_of_unread_columns(header: _Header, optional: Headings, ambiguous: Headings) -> None:
+    used = {index for (index,) in header.indices.values()}
     absent = {
-        _key(heading): name
+        _heading_key(heading): name
         for name, others in optional.items()
-        if name not in header.places
-        for heading in (name, *others, *lookalikes[name])
+        if name not in header.indices
+        for heading in (name, *others, *ambiguous[name])
     }
-    for place, cell in enumerate(header.cells):
-        if place not in used and (near := difflib.get_close_matches(_key(cell), absent, 1, 0.85)):
-            message = f"the column {shown(cell)} is not read; did you mean {absent[near[0]]!r}?"
+    for index, cell in enumerate(header.cells):
+        if index in used:
+            continue
+        if near := difflib.get_close_matches(_heading_key(cell), absent, 1, 0.85):
+            message = f"the column {quoted(cell)} is not read; did you mean {absent[near[0]]!r}?"
             warnings.warn(message, stacklevel=6)
 
 
-# MERGED: Names and numbers, as people and spreadsheets write them.
-
-# Zero-width spaces, direction marks and byte-order marks come along with pasted text.
-_INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u200b\u200e\u200f\u2060\ufeff"))
-_TYPOGRAPHY = _INVISIBLE | str.maketrans("−–‒—‐‑－＋．，％’\u00a0\u2009\u202f", "-------+.,%'   ")
-# Only three digits after a point could be thousands.
-_PLAIN = re.compile(r"-?\d+(?:\.(?:\d{4,}|\d\d?))?(?:[eE][-+]?\d{1,3})?")
-_FRACTION = re.compile(r"(\d{1,15}) ?/ ?([1-9]\d{0,14})")
-# By decimal mark. Thousands come in threes, or in India in twos before the last three.
-_UNSIGNED = {
-    mark: re.compile(
-        rf"(?=[{mark}]?\d)"
-        rf"(?P<whole>\d*|[1-9]\d{{0,2}}(?P<gap>[{other}' ])(?:\d{{2,3}}(?P=gap))*\d{{3}})"
-        rf"(?:[{mark}](?P<part>\d*))?(?:[eE](?P<power>[-+]?\d{{1,3}}))? ?(?P<percent>%)?"
-    )
-    for mark, other in (".,", ",.")
-}
-_LONGEST_SHOWN = 60
-
-
-def shown(cell: str) -> str:
-    """For a message: quoted, short, and with no control character."""
-    return repr(cell if len(cell) <= _LONGEST_SHOWN else f"{cell[:_LONGEST_SHOWN]}...")
-
-
-def tidy_name(cell: str) -> str:
-    """Without the differences that cannot be seen."""
-    visible = cell if cell.isascii() else unicodedata.normalize("NFC", cell.translate(_INVISIBLE))
-    return " ".join(visible.split())
-
-
-def name_key(cell: str) -> str:
-    """Equal for two spellings of one name."""
-    return tidy_name(cell).casefold()
-
-
-def readings(cell: str) -> tuple[float, float]:
-    """A number's value if the decimal mark is a point, and if it is a comma. NaN if it has none.
-
-    >>> readings("1,234"), readings("(12,5 €)"), readings("70%")
-    ((1234.0, 1.234), (nan, -12.5), (0.7, 0.7))
-    """
-    # Most cells, and far quicker.
-    if _PLAIN.fullmatch(cell):
-        value = float(cell) + 0.0
-        return value, math.nan if "." in cell else value
-    sign, digits = _sign_and_digits(cell.translate(_TYPOGRAPHY))
-    if fraction := _FRACTION.fullmatch(digits):
-        value = sign * int(fraction[1]) / int(fraction[2])
-        return value, value
-    return _value(sign, digits, "."), _value(sign, digits, ",")
-
-
 def _sign_and_digits(text: str) -> tuple[int, str]:
-    """Accountants put a loss in brackets or a minus after it, and a currency on either side."""
+    """Split off the sign and currency. A loss may be in brackets or have a trailing minus."""
     text = _without_currency(text)
     if text.startswith("(") and text.endswith(")"):
         return -1, _without_currency(text[1:-1])
@@ -231,6 +231,6 @@ def _value(sign: int, digits: str, mark: str) -> float:
     if parts is None:
         return math.nan
     whole = parts["whole"].replace(parts["gap"] or " ", "")
-    # Shifted as text, so that 70% is the very number that 0.7 is.
+    # The exponent is changed in the text, so that 70% gives exactly the same float as 0.7.
     power = int(parts["power"] or 0) - 2 * bool(parts["percent"])
     return sign * float(f"{whole}.{parts['part'] or ''}e{power}") + 0.0
