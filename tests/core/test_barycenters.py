@@ -5,12 +5,16 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, stats
 
 import wqljax as wq
+from tests.core.compiling import quick_jit
 
-barycenter = jax.jit(wq.barycenter)
-target = jax.jit(wq.wtd_target)
+barycenter = quick_jit(wq.barycenter)
+v_posterior = quick_jit(wq.v_posterior)
+target = quick_jit(wq.wtd_target)
+# Several tests of the update are about its rounding.
 update = jax.jit(wq.wtd_update)
 CASES = 2_000
 WEIGHTS = np.array([0.1, 0.2, 0.3, 0.4])
+NORMAL_QUANTILES = stats.norm.ppf((np.arange(200) + 0.5) / 200)
 each_family = pytest.mark.parametrize("family", ["gaussian", "particles", "weighted"])
 
 
@@ -34,8 +38,7 @@ def parameters_of(q):
 def quantile_function(family, parameters):
     """Values on a grid of levels so even that W2² is a mean of squared gaps."""
     if family == "gaussian":
-        z = stats.norm.ppf((np.arange(200) + 0.5) / 200)
-        return parameters[..., :1] + parameters[..., 1:] * z
+        return parameters[..., :1] + parameters[..., 1:] * NORMAL_QUANTILES
     return np.repeat(parameters, [1, 2, 3, 4] if family == "weighted" else 1, axis=-1)
 
 
@@ -77,7 +80,7 @@ def test_the_v_posterior_minimises_the_expected_distance_under_the_policy(family
     for _ in range(5):
         q, policy = random_parameters(random, family, 3), random.dirichlet(np.ones(3))
         expected = nearest(family, q.shape[1], quantile_function(family, q), policy)
-        found = jax.jit(wq.v_posterior)(posterior(family, q), policy)
+        found = v_posterior(posterior(family, q), policy)
         assert_allclose(parameters_of(found), expected, atol=1e-5)
 
 
@@ -161,7 +164,7 @@ def test_wtd_commutes_with_scaling_the_rewards(family, scale):
 
 
 def test_the_target_stops_no_gradient():
-    gradient = jax.jit(
+    gradient = quick_jit(
         jax.grad(lambda *args: sum(jax.tree.leaves(wq.wtd_target(*args))).sum(), (0, 1, 2))
     )
     v, reward, discount = gradient(wq.Gaussian(4, 6), 1.0, 0.5)
@@ -246,7 +249,7 @@ def test_mwtd_adds_the_weighted_bonus_to_the_wtd_update_rank_by_rank():
 
 def test_mwtd_with_no_weight_on_the_bonus_is_wtd():
     old, v_next = wq.Gaussian(1.0, 2.0), wq.Gaussian(4.0, 8.0)
-    for q in jax.jit(wq.mwtd_update)(old, v_next, 1.0, 0.5, 0.5, wq.Gaussian(0.0, 9.0), 0.0):
+    for q in quick_jit(wq.mwtd_update)(old, v_next, 1.0, 0.5, 0.5, wq.Gaussian(0.0, 9.0), 0.0):
         assert (q.mean, q.std) == (2, 3)
 
 

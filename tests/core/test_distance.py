@@ -5,9 +5,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, stats
 
 import wqljax as wq
+from tests.core.compiling import quick_jit
 
-squared = jax.jit(wq.wasserstein_squared)
-distance = jax.jit(wq.wasserstein)
+squared = quick_jit(wq.wasserstein_squared)
+distance = quick_jit(wq.wasserstein)
 CASES, GRID = 100, 420
 
 
@@ -91,7 +92,7 @@ def test_leading_axes_broadcast():
 
 
 def test_the_gradient_of_the_square_on_paper():
-    gradient = jax.jit(jax.grad(wq.wasserstein_squared))
+    gradient = quick_jit(jax.grad(wq.wasserstein_squared))
     gaussian = gradient(wq.Gaussian(1, 6), wq.Gaussian(-2, 2))
     assert (gaussian.mean, gaussian.std) == (6, 8)
     particles = gradient(wq.Particles([0, 6]), wq.Particles([0, 2, 6]))

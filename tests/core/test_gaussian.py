@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import wqljax as wq
+from tests.core.compiling import quick_jit
 
 KEY = jax.random.key(0)
 
@@ -22,25 +23,25 @@ def test_mean_and_std_broadcast_to_one_shape_of_floats():
 def test_quantiles_match_scipy():
     mean, std = np.array([-3, 0, 50]), np.array([0.5, 1, 20])
     levels = np.array([[1e-6], [0.1], [0.5], [0.9], [0.999]])
-    quantiles = jax.jit(wq.Gaussian.quantile)(wq.Gaussian(mean, std), levels)
+    quantiles = quick_jit(wq.Gaussian.quantile)(wq.Gaussian(mean, std), levels)
     assert_allclose(quantiles, stats.norm.ppf(levels, mean, std), rtol=1e-5, atol=1e-6)
 
 
 def test_the_extreme_quantiles_are_infinite_except_for_a_point_mass():
-    quantiles = jax.jit(wq.Gaussian.quantile)(wq.Gaussian(7, [0, 1]), np.array([[0], [0.5], [1]]))
+    quantiles = quick_jit(wq.Gaussian.quantile)(wq.Gaussian(7, [0, 1]), np.array([[0], [0.5], [1]]))
     assert quantiles.tolist() == [[7, -np.inf], [7, 7], [7, np.inf]]
 
 
 def test_the_upper_bound_survives_a_delta_too_small_to_subtract_from_one():
     deltas = np.array([0.1, 1e-9, 1e-30])
-    bounds = jax.jit(wq.Gaussian.upper_bound)(wq.Gaussian(2, 3), deltas)
+    bounds = quick_jit(wq.Gaussian.upper_bound)(wq.Gaussian(2, 3), deltas)
     assert_allclose(bounds, stats.norm.isf(deltas, 2, 3), rtol=1e-5)
 
 
 @pytest.fixture(scope="module")
 def draws():
     q = wq.Gaussian([-5, 100, 7], [2, 0.5, 0])
-    return np.asarray(jax.jit(jax.vmap(q.sample))(jax.random.split(KEY, 20_000)))
+    return np.asarray(quick_jit(lambda key: jax.vmap(q.sample)(jax.random.split(key, 20_000)))(KEY))
 
 
 def test_draws_are_normal_with_the_given_mean_and_std(draws):

@@ -5,6 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import wqljax as wq
+from tests.core.compiling import quick_jit
 
 KEY = jax.random.key(0)
 moments = jax.jit(lambda q: (q.mean, q.std))
@@ -13,7 +14,7 @@ upper_bound = jax.jit(wq.Particles.upper_bound)
 
 
 def draws(q, count=20_000):
-    return np.asarray(jax.jit(jax.vmap(q.sample))(jax.random.split(KEY, count)))
+    return np.asarray(quick_jit(lambda key: jax.vmap(q.sample)(jax.random.split(key, count)))(KEY))
 
 
 def test_weights_are_equal_unless_given():

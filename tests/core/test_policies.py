@@ -7,12 +7,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import wqljax as wq
+from tests.core.compiling import quick_jit
 
-POLICIES = {
-    "mean": jax.jit(wq.mean_policy),
-    "optimistic": jax.jit(lambda q, mask=None: wq.optimistic_policy(q, 0.1, mask)),
-    "posterior": jax.jit(wq.posterior_policy),
+PLAIN = {
+    "mean": wq.mean_policy,
+    "optimistic": lambda q, mask=None: wq.optimistic_policy(q, 0.1, mask),
+    "posterior": wq.posterior_policy,
 }
+POLICIES = {name: quick_jit(policy) for name, policy in PLAIN.items()}
 each_policy = pytest.mark.parametrize("policy", POLICIES.values(), ids=POLICIES)
 each_family = pytest.mark.parametrize("family", ["gaussian", "particles"])
 DRAWS = 6_000
@@ -26,10 +28,10 @@ def around(family, centres, spread):
 
 @functools.cache
 def keys():
-    return jax.random.split(jax.random.key(0), DRAWS)
+    return quick_jit(lambda: jax.random.split(jax.random.key(0), DRAWS))()
 
 
-argmax_of_each_row = jax.jit(jax.vmap(wq.random_argmax))
+argmax_of_each_row = quick_jit(jax.vmap(wq.random_argmax))
 
 
 def picks(scores, mask=None):
@@ -53,7 +55,7 @@ def test_the_mean_policy_respects_particle_weights():
 def test_delta_decides_how_much_a_gaussian_std_is_worth(delta, best):
     # The first two bounds cross one std above the mean, where delta is 0.1587.
     q = wq.Gaussian([0, 2, 1], [3, 1, 0])
-    assert_array_equal(jax.jit(wq.optimistic_policy)(q, delta), np.eye(3)[best])
+    assert_array_equal(quick_jit(wq.optimistic_policy)(q, delta), np.eye(3)[best])
 
 
 def test_optimism_ranks_twenty_particles_by_the_eighteenth():
@@ -98,7 +100,7 @@ def test_a_single_action_is_certain(policy, family):
 @each_family
 def test_acting_on_draws_follows_the_posterior_policy(family):
     q = around(family, [0, 0.5, 0.5, 1], 1)
-    counts = np.bincount(picks(jax.jit(jax.vmap(q.sample))(keys())), minlength=4)
+    counts = np.bincount(picks(quick_jit(jax.vmap(q.sample))(keys())), minlength=4)
     chances = np.float64(POLICIES["posterior"](q))
     assert stats.chisquare(counts, DRAWS * chances / chances.sum()).pvalue > 1e-4
 
@@ -135,7 +137,8 @@ def test_random_argmax_is_uniform_over_ties(scores, mask, tied):
 
 
 def test_random_argmax_picks_the_same_alone_as_in_a_batch():
-    alone = [int(jax.jit(wq.random_argmax)(keys()[run], [1, 2, 0, 2])) for run in range(20)]
+    pick = quick_jit(lambda keys, run, scores: wq.random_argmax(keys[run], scores))
+    alone = [int(pick(keys(), run, [1, 2, 0, 2])) for run in range(20)]
     assert alone == picks([1, 2, 0, 2])[:20].tolist()
 
 
@@ -174,9 +177,7 @@ def test_random_argmax_refuses_bad_shapes(scores, mask, message):
 
 @pytest.mark.parametrize("scores", [[1, 2, np.nan], [np.nan, 1, 2], [np.nan] * 3])
 def test_even_among_nans_the_pick_is_legal(scores):
-    keys = jax.random.split(jax.random.key(0), 50)
-    picks = jax.vmap(lambda key: wq.random_argmax(key, scores, [False, True, True]))(keys)
-    assert set(picks.tolist()) <= {1, 2}
+    assert set(picks(scores, [False, True, True]).tolist()) <= {1, 2}
 
 
 @pytest.mark.parametrize("q", [wq.Gaussian(0, 1), wq.Particles([0, 1])])
@@ -194,20 +195,20 @@ def computed_posteriors(family, centres, spreads):
     return wq.Particles(centres[:, None] + spreads[:, None] * np.float32([-1, 0, 1]))
 
 
-@each_policy
+@pytest.mark.parametrize("name", PLAIN)
 @each_family
 @pytest.mark.parametrize("actions", [3, 13])
-def test_posteriors_computed_in_the_same_jit_get_a_true_policy(policy, family, actions):
+def test_posteriors_computed_in_the_same_jit_get_a_true_policy(name, family, actions):
     rng = np.random.default_rng(0)
     centres = rng.normal(size=(200, actions)).astype("float32")
     spreads = rng.uniform(size=(200, actions)).astype("float32")
     # Rows that are wholly tied, then rows whose particles have tied means, then ordinary ones.
     centres[:100], spreads[:50] = centres[:100, :1], spreads[:50, :1]
-    one_state = jax.jit(lambda c, s: policy(computed_posteriors(family, c, s)))
+    one_state = jax.jit(lambda c, s: PLAIN[name](computed_posteriors(family, c, s)))
     alone = np.array([one_state(*row) for row in zip(centres, spreads, strict=True)])
     for shares in alone, np.asarray(jax.jit(jax.vmap(one_state))(centres, spreads)):
         assert_allclose(shares.sum(axis=1), 1, rtol=1e-5)
         assert_allclose(shares[:50], 1 / actions, rtol=1e-5)
-        if policy is POLICIES["mean"]:
+        if name == "mean":
             means = centres * spreads + spreads**2 if family == "gaussian" else centres
             assert_allclose((shares * means).sum(axis=1), means.max(axis=1), atol=1e-5)

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import wqljax as wq
+from tests.core.compiling import quick_jit
 
 # One state a row: ordinary, no spread, all tied, tied with no spread, large, nearly decayed.
 CENTRES = np.array([[1, -2, 3], [1, -2, 3], [2, 2, 2], [0, 0, 0], [1e6, 1e6, -1e6], [0, 0, 0]])
@@ -68,12 +69,12 @@ def outputs_and_gradients(family, dtype):
         leaves, tree = jax.tree.flatten(outputs)
         # Unequal, since a policy's plain sum is constant.
         ramps = [
-            jnp.arange(1, leaf.size + 1, dtype=leaf.dtype).reshape(leaf.shape) for leaf in leaves
+            np.arange(1, leaf.size + 1, dtype=leaf.dtype).reshape(leaf.shape) for leaf in leaves
         ]
         return outputs, pull_back(tree.unflatten(ramps))
 
     with jax.enable_x64(dtype == "float64"):
-        return jax.device_get(jax.jit(jax.vmap(one_state))(*states(dtype)))
+        return jax.device_get(quick_jit(jax.vmap(one_state))(*states(dtype)))
 
 
 def named_leaves(tree):
@@ -98,9 +99,9 @@ def test_gradients_are_finite_at_ties_and_at_std_zero(family, dtype):
 def test_a_batch_gives_what_each_state_gives_alone(family, dtype):
     batch = named_leaves(outputs_and_gradients(family, dtype)[0])
     with jax.enable_x64(dtype == "float64"):
-        alone = jax.jit(functools.partial(every_function, family))
+        alone = quick_jit(functools.partial(every_function, family))
         for row, state in enumerate(zip(*states(dtype), strict=True)):
-            for name, leaf in named_leaves(alone(*state)).items():
+            for name, leaf in named_leaves(jax.device_get(alone(*state))).items():
                 assert_allclose(leaf, batch[name][row], 8 * np.finfo(dtype).eps, err_msg=name)
 
 

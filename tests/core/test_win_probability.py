@@ -1,4 +1,5 @@
 import itertools
+import math
 
 import jax
 import numpy as np
@@ -7,12 +8,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, special, stats
 
 import wqljax as wq
+from tests.core.compiling import quick_jit
 from wqljax.core.particles import EvenParticles
 
 # The accuracy that posterior_policy promises for Gaussians.
 TOLERANCE = 5e-3
-wins = jax.jit(jax.vmap(wq.posterior_policy))
-jacobians = jax.jit(jax.vmap(jax.jacrev(wq.posterior_policy)))
+wins = quick_jit(jax.vmap(wq.posterior_policy))
+# For the cases in which rounding decides the result.
+optimised_wins = jax.jit(jax.vmap(wq.posterior_policy))
+jacobians = quick_jit(jax.vmap(jax.jacrev(wq.posterior_policy)))
 
 
 def enumerated_wins(values, weights, mask):
@@ -29,10 +33,13 @@ def integrated_win(action, mean, std):
     is_other = np.arange(len(mean)) != action
     gaps, spreads = mean[action] - mean[is_other], std[is_other]
     wide = spreads > 0
+    offsets, slopes = gaps[wide] / spreads[wide], std[action] / spreads[wide]
+    gap_to_points = gaps[~wide].min(initial=np.inf)
 
     def beats_all(z):
-        ahead = gaps + std[action] * z
-        return special.ndtr(ahead[wide] / spreads[wide]).prod() * (ahead[~wide] >= 0).all()
+        if gap_to_points + std[action] * z < 0:
+            return 0.0
+        return math.prod(special.ndtr(offsets + slopes * z).tolist())
 
     if std[action] == 0:
         return beats_all(0) / (1 + np.sum(~wide & (gaps == 0)))
@@ -40,7 +47,7 @@ def integrated_win(action, mean, std):
     bends = (np.outer([-5, 0, 5], spreads[narrow]) - gaps[narrow]) / std[action]
     points = np.unique(np.round(bends[np.abs(bends) < 7], 7))
     area, _ = integrate.quad(
-        lambda z: np.exp(-z * z / 2) * beats_all(z), -7, 7, points=points, limit=500, epsabs=1e-7
+        lambda z: math.exp(-z * z / 2) * beats_all(z), -7, 7, points=points, limit=500, epsabs=1e-7
     )
     return area / np.sqrt(2 * np.pi)
 
@@ -57,10 +64,16 @@ def gaussians(mean, std):
     return q, np.float64(q.mean), np.float64(q.std)
 
 
-def assert_within_tolerance(mean, std):
-    q, mean, std = gaussians(mean, std)
+def padded_wins(mean, std):
+    """Every batch is padded to one size, so that each number of actions is compiled once."""
+    padded = (np.resize(np.float32(x), (60, np.shape(x)[1])) for x in (mean, std))
+    return np.asarray(wins(wq.Gaussian(*padded)))[: len(mean)]
+
+
+def assert_within_tolerance(found, mean, std):
+    mean, std = np.float64(np.float32([mean, std]))
     expected = [integrated_wins(*case) for case in zip(mean, std, strict=True)]
-    assert_allclose(wins(q), expected, atol=TOLERANCE, rtol=0)
+    assert_allclose(found, expected, atol=TOLERANCE, rtol=0)
 
 
 def two_actions():
@@ -76,7 +89,7 @@ def two_actions():
 def test_particle_wins_on_paper():
     # Of the four joint draws the first action wins (1, 0), ties (1, 1) and (0, 0), and loses one.
     q = wq.Particles([[0, 1], [0, 1]], [[0.25, 0.75], [0.5, 0.5]])
-    assert_allclose(wq.posterior_policy(q), [0.375 + 0.1875 + 0.0625, 0.375], rtol=1e-6)
+    assert_allclose(quick_jit(wq.posterior_policy)(q), [0.375 + 0.1875 + 0.0625, 0.375], rtol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +123,7 @@ def test_even_particles_match_enumeration_with_ties_points_and_masks(actions, co
     expected = [enumerated_wins(x, weights, mask) for x, mask in zip(values, masks, strict=True)]
     for scale in (1, 2.0**-70, 2.0**20):
         q = EvenParticles.between(np.float32(values[..., [0, -1]] * scale), count)
-        assert_allclose(wins(q, masks), expected, atol=1e-6, rtol=0)
+        assert_allclose(optimised_wins(q, masks), expected, atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("x64", [False, True], ids=["float32", "float64"])
@@ -146,7 +159,8 @@ def test_two_gaussians_match_the_closed_form(x64):
     ],
 )
 def test_hard_gaussians_match_adaptive_quadrature(mean, std):
-    assert_within_tolerance([mean], [std])
+    found = optimised_wins(wq.Gaussian(np.float32([mean]), np.float32([std])))
+    assert_within_tolerance(found, [mean], [std])
 
 
 # The rule changes above 4, 6, 8 and 32 actions.
@@ -158,7 +172,8 @@ def test_random_gaussians_match_adaptive_quadrature(actions, cases):
     std = 10 ** (-decades * random.random(shape))
     # Each mean lies within a few of its own stds of 0, so that every scale has a say.
     mean = std * random.normal(-1, 1.5, shape)
-    assert_within_tolerance(mean, std * (random.random(shape) < 0.9))
+    std *= random.random(shape) < 0.9
+    assert_within_tolerance(padded_wins(mean, std), mean, std)
 
 
 @pytest.mark.parametrize("actions", [4, 6, 8, 32, 40])
@@ -168,7 +183,7 @@ def test_one_gaussian_against_many_whose_maximum_is_narrow(actions):
     mean[:, 0], std[:, 0] = np.transpose(lone)
     first = np.array([integrated_win(0, *case) for case in zip(mean, std, strict=True)])
     expected = np.column_stack([first] + [(1 - first) / (actions - 1)] * (actions - 1))
-    assert_allclose(wins(wq.Gaussian(mean, std)), expected, atol=TOLERANCE, rtol=0)
+    assert_allclose(padded_wins(mean, std), expected, atol=TOLERANCE, rtol=0)
 
 
 def test_of_two_gaussians_a_masked_one_never_wins():
@@ -214,7 +229,7 @@ def test_the_gradient_for_three_gaussians_matches_finite_differences_of_the_refe
 
 @pytest.mark.parametrize("actions", [2, 3, 9])
 def test_a_posterior_of_nan_is_not_taken_for_one_that_cannot_win(actions):
-    policy = jax.jit(lambda mean, std: wq.posterior_policy(wq.Gaussian(mean, std)))
+    policy = quick_jit(lambda mean, std: wq.posterior_policy(wq.Gaussian(mean, std)))
     ones = np.ones(actions, np.float32)
     for lost in np.where(np.eye(actions), np.nan, ones):
         assert np.isnan(policy(lost, ones)).all()

@@ -7,6 +7,7 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import wqljax as wq
+from tests.core.compiling import quick_jit
 from tests.mdps.reference import dense_task
 from wqljax.mdps.simulator import Simulator
 from wqljax.mdps.solver import uniform_return
@@ -92,7 +93,7 @@ def test_the_simulator_draws_the_outcomes_and_noise_of_each_legal_action(success
     stds = np.random.default_rng(0).random(task.rewards.shape)
     mdp = wq.FiniteMDP.from_arrays(**vars(task), available=available, reward_std=stds)
     simulator, bits = Simulator.of(mdp), np.arange(2**12, dtype=np.uint32) << 20
-    step = jax.jit(jax.vmap(lambda b, s, a: simulator.step(b, s, a, 2.0), (0, None, None)))
+    step = quick_jit(jax.vmap(lambda b, s, a: simulator.step(b, s, a, 2.0), (0, None, None)))
     for pair in map(tuple, np.argwhere(available).astype(np.int32)):
         reached, reward, _ = step(bits, *pair)
         assert_allclose(np.bincount(reached, None, 12) / 2**12, task.transitions[pair], atol=5e-4)

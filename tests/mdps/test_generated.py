@@ -10,6 +10,7 @@ from gymnax.environments.bsuite.deep_sea import DeepSea
 from numpy.testing import assert_allclose, assert_array_equal
 
 import wqljax as wq
+from tests.core.compiling import quick_jit
 
 
 def rightward_actions(mdp, size):
@@ -21,15 +22,16 @@ def test_every_step_of_deep_sea_is_gymnaxs():
     size, key = 5, jax.random.key(0)
     mdp, env = wq.mdps.deep_sea(size, seed=4), DeepSea(size)
     env.action_mapping = jax.numpy.asarray(rightward_actions(mdp, size))
-    observation, start = env.reset_env(key, env.default_params)
-    assert_array_equal(observation.ravel(), mdp.initial)
+    observation, start = quick_jit(lambda: env.reset_env(key, env.default_params))()
+    assert_array_equal(np.ravel(np.asarray(observation)), mdp.initial)
 
     def step(cell, action):
         state = start.replace(row=cell // size, column=cell % size)
         return env.step_env(key, state, action, env.default_params)
 
     ours = mdp._outcomes
-    observations, _, rewards, ends, _ = jax.jit(jax.vmap(step))(ours.state, ours.action)
+    stepped = quick_jit(jax.vmap(step))(ours.state, ours.action)
+    observations, _, rewards, ends, _ = jax.device_get(stepped)
     assert len(ours.state) == size * size * 2
     reachable = ours.state % size <= ours.state // size
     assert_allclose(ours.reward[reachable], rewards[reachable], atol=1e-7)

@@ -7,10 +7,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import wqljax as wq
+from tests.core.compiling import quick_jit
 from tests.mdps.reference import dense_task
 from wqljax.mdps.simulator import CategoricalSampler, Simulator
 
 TOP = 2**32 - 1
+draw_each = quick_jit(jax.vmap(CategoricalSampler.draw, (None, 0, 0)))
 both_paths = pytest.mark.parametrize(
     ("width", "searched"), [(1, False), (3, False), (8, False), (9, True), (16, True), (17, True)]
 )
@@ -30,20 +32,24 @@ def ragged_task(width, states=20):
     return task
 
 
+@quick_jit
+def step_and_reset(simulator, bits, states, actions):
+    step = jax.vmap(simulator.step, (0, None, None))
+    step = jax.vmap(jax.vmap(step, (None, None, 0)), (None, 0, None))
+    return step(bits, states, actions), jax.vmap(simulator.reset)(bits)
+
+
 def simulate(task, bits, searched):
     """Every pair's (next state, reward, terminated) as [S, A, draws], and the start states."""
     simulator = Simulator.of(task.build())
     for sampler in (simulator.outcomes, simulator.starts):
         assert (sampler.offsets is not None) == searched
 
-    @jax.jit
-    def run(simulator, bits, states, actions):
-        step = jax.vmap(simulator.step, (0, None, None))
-        step = jax.vmap(jax.vmap(step, (None, None, 0)), (None, 0, None))
-        return step(bits, states, actions), jax.vmap(simulator.reset)(bits)
-
     pairs = (np.arange(size, dtype=np.int32) for size in task.transitions.shape[:2])
-    return jax.device_get(run(simulator, np.asarray(bits, np.uint32), *pairs))
+    # Padded to one length, so that the tests of each width share one compilation.
+    padded = np.resize(np.asarray(bits, np.uint32), max(len(bits), 10_000))
+    draws = jax.device_get(step_and_reset(simulator, padded, *pairs))
+    return jax.tree.map(lambda x: x[..., : len(bits)], draws)
 
 
 def chances_and_draws(task, bits, searched):
@@ -59,8 +65,7 @@ def counts_of(draws, states=20):
 
 
 def draw(sampler, rows, bits):
-    run = jax.jit(jax.vmap(CategoricalSampler.draw, (None, 0, 0)))
-    return np.asarray(run(sampler, np.asarray(rows, np.int32), np.asarray(bits, np.uint32)))
+    return np.asarray(draw_each(sampler, np.asarray(rows, np.int32), np.asarray(bits, np.uint32)))
 
 
 @both_paths

@@ -108,15 +108,16 @@ def test_a_large_ring_is_solved_directly(monkeypatch, is_narrow):
 
 def river_values(length, discount):
     """Value iteration only adds positive terms here, so even tiny values keep their digits."""
-    v = np.zeros(length)
+    v, q = np.zeros(length), np.zeros((2, length))
+    to_left, to_right = np.maximum(np.arange(length) - 1, 0), np.roll(np.arange(length), -1)
     while True:
-        left, right = np.r_[v[0], v[:-1]], np.r_[v[1:], 0]
-        q = discount * np.stack([left, 0.1 * left + 0.6 * v + 0.3 * right], axis=1)
+        left = v[to_left]
+        q[0], q[1] = discount * left, discount * (0.1 * left + 0.6 * v + 0.3 * v[to_right])
         q[0, 0] += 5
-        q[-1, 1] = 0.3 * 10_000 + discount * (0.7 * v[-2] + 0.3 * v[-1])
-        if np.array_equal(q.max(axis=1), v):
-            return q
-        v = q.max(axis=1)
+        q[1, -1] = 0.3 * 10_000 + discount * (0.7 * v[-2] + 0.3 * v[-1])
+        previous, v = v, np.maximum(q[0], q[1])
+        if (previous == v).all():
+            return q.T
 
 
 @pytest.mark.parametrize(("length", "discount"), [(300, 0.5), (1_000, 0.9)])
