@@ -20,7 +20,7 @@ from jax import Array
 
 import wqljax as wq
 from wqljax.deep import atari, host_loop
-from wqljax.deep.replay.host import Transitions
+from wqljax.deep.replay import Transitions
 
 # The preset and its emulators.
 SETUPS = {"fast": ("fast", 32), "paper-32": ("paper", 32), "paper": ("paper", 1)}

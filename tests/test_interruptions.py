@@ -36,7 +36,7 @@ def sweep(**options):
 def gymnax(**options):
     from tests.deep.test_stored import train
 
-    return train(options.pop("checkpoint", None), seeds=3)
+    return train(options.pop("checkpoint", None), seeds=3, batch_width=1)
 
 
 def atari(**options):

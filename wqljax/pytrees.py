@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import numbers
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -14,12 +14,12 @@ from jax import Array, lax
 T = TypeVar("T")
 
 
-def static(*, default: Any = dataclasses.MISSING) -> Any:
+def static(*, default: Any = dataclasses.MISSING, metadata: Mapping[str, Any] | None = None) -> Any:
     """Mark a field of a `frozen` class as static: it decides a shape or a code path.
 
     JAX does not trace a static field, so each of its values is compiled separately.
     """
-    return dataclasses.field(default=default, metadata={"static": True})
+    return dataclasses.field(default=default, metadata={**(metadata or {}), "static": True})
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(static,))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from wqljax.experiments.batching import group_settings
+from wqljax.experiments.batching import group_variants
 from wqljax.experiments.runner import fixed_numerics
 from wqljax.mdps.model import FiniteMDP
 from wqljax.tabular.agents.base import BuiltInAgent
@@ -38,7 +38,7 @@ def check_agent(agent: Agent, mdp: FiniteMDP | None = None) -> None:
             agent.validate(mdp.spec)
     with fixed_numerics():
         with _rule("the methods trace, with the right shapes"):
-            check_shapes(group_settings([agent])[0], mdp.spec)
+            check_shapes(group_variants([agent])[0], mdp.spec)
         with _rule("the methods are pure: they change no argument, and equal calls agree"):
             fresh, trained = _check_purity(agent, mdp)
         with _rule("act picks a legal action"):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import wqljax as wq
-from wqljax.deep.replay.device import Replay
+from wqljax.deep.replay import Replay
 from wqljax.deep.spec import as_array, decode, encode
 
 SPEC = wq.deep.Spec(observation_shape=(3, 5), num_actions=2)

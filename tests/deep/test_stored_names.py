@@ -8,7 +8,7 @@ import wqljax as wq
 from tests.deep.probes import PROBE
 from wqljax.deep import host_loop, trainer
 from wqljax.deep.envs.base import FrameStack
-from wqljax.deep.replay.host import slot_dtype
+from wqljax.deep.replay import slot_dtype
 from wqljax.deep.training import plan_training
 from wqljax.experiments.archives import layout_of
 from wqljax.experiments.identity import describe

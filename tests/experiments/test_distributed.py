@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 import time
@@ -123,7 +124,7 @@ def test_when_a_process_is_killed_the_first_saves_and_says_so(pair):
     assert (first.returncode, second.returncode) == (2, -signal.SIGKILL)
     assert first.stderr.splitlines()[-1].startswith("wqljax: error: lost contact")
     # JAX's own message names the process.
-    assert "task:1" in first.stderr
+    assert re.search(r"stopped sending heartbeats\W+(\S+task:)?1\b", first.stderr)
     assert count_in(folder / "killed", SEEDS) == 48 - 12
 
 

@@ -5,7 +5,7 @@ import pytest
 from tests.experiments.toy import assert_counted, counting
 from wqljax.engines import processors
 from wqljax.experiments import runner
-from wqljax.experiments.batching import group_settings
+from wqljax.experiments.batching import group_variants
 from wqljax.experiments.experiment import RunOptions
 
 
@@ -44,11 +44,11 @@ def test_numbers_share_a_group_and_choices_do_not():
         {"rate": None, "mode": "a"},
         {"rate": True, "mode": "a"},
     ]
-    groups = group_settings(settings)
+    groups = group_variants(settings)
     assert [group.positions.tolist() for group in groups] == [[0, 2], [1], [3], [4]]
     assert groups[0].numbers[0].tolist() == [1, 0.5]
     assert groups[1].skeleton.fill([9]) == {"rate": 9, "mode": "b"}
 
 
 def test_a_whole_number_past_32_bits_does_not_wrap():
-    assert group_settings([2**40, 1])[0].numbers[0].tolist() == [2**40, 1]
+    assert group_variants([2**40, 1])[0].numbers[0].tolist() == [2**40, 1]

@@ -8,7 +8,7 @@ import numpy as np
 
 from wqljax.engines.select import Selector
 from wqljax.experiments import runner
-from wqljax.experiments.batching import group_settings
+from wqljax.experiments.batching import group_variants
 from wqljax.experiments.compiled_job import CompiledJob
 from wqljax.experiments.experiment import Experiment, RunOptions
 from wqljax.experiments.grid import make_grid
@@ -66,7 +66,7 @@ def counting(seeds, strides=(3, -1), epochs=6, **fields):
         labelled=(),
         grid=make_grid({"stride": strides}, None),
         variants=variants,
-        groups=group_settings(variants),
+        groups=group_variants(variants),
         seeds=np.array(seeds),
         steps=epochs,
         epoch_steps=1,

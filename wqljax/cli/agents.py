@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from wqljax.checks import check_choice, unknown_name
-from wqljax.cli.parsing import parse_settings, split_settings
+from wqljax.cli.parsing import parse_hyperparameters, split_hyperparameters
 from wqljax.experiments.grid import settings_of, with_settings
 from wqljax.mdps.model import FiniteMDP
 from wqljax.mdps.tasks.paper import PaperTask
@@ -26,7 +26,9 @@ def choose_agents(
     if len(set(names)) < len(names):
         raise ValueError("--agent names the same agent twice")
     found = {name: find_agent(name) for name in names}
-    shared, own = split_settings(parse_settings(options.set), grid, found, TABULAR_AGENTS)
+    shared, own = split_hyperparameters(
+        parse_hyperparameters(options.set), grid, found, TABULAR_AGENTS
+    )
 
     # The paper's values suit only the discount that the paper used.
     as_in_paper = paper is not None and mdp.discount == paper.build().discount

@@ -11,7 +11,7 @@ import xarray as xr
 
 from wqljax.analysis.labels import run_label
 from wqljax.analysis.statistics import mean_and_interval
-from wqljax.cli.parsing import given, refuse
+from wqljax.cli.parsing import given_flags, refuse_flags
 from wqljax.cli.tables import print_table, with_margin
 from wqljax.deep import atari
 from wqljax.deep.atari.training import EPISODES, EPSILON
@@ -25,10 +25,13 @@ from wqljax.deep.presets import DEEP_SEA, Preset, preset
 def execute(options: argparse.Namespace) -> None:
     folder = Path(options.folder).expanduser()
     stored = StoredTraining(folder)
-    tasks, chosen = stored.description["tasks"], given(options, ("episodes", "epsilon", "seed"))
+    tasks, chosen = (
+        stored.description["tasks"],
+        given_flags(options, ("episodes", "epsilon", "seed")),
+    )
     how: dict[str, Any]
     if options.video is None:
-        refuse(options, ["video_seconds"], "needs --video FILE")
+        refuse_flags(options, ["video_seconds"], "needs --video FILE")
     if games := [atari.Game(**task["atari"]) for task in tasks.values() if "atari" in task]:
         how = {"episodes": EPISODES, "epsilon": EPSILON} | chosen
         players = [functools.partial(atari.evaluate, game=game, **how) for game in games]
@@ -36,7 +39,7 @@ def execute(options: argparse.Namespace) -> None:
         filmed = "" if options.video is None else _film(options, stored, games[0], how)
         played, headers, unit = "whole game(s)", ["frames trained", "score"], FRAMES_PER_STEP
     else:
-        refuse(options, ["video"], f"is for Atari games, and {folder} has {', '.join(tasks)}")
+        refuse_flags(options, ["video"], f"is for Atari games, and {folder} has {', '.join(tasks)}")
         how, filmed = {"episodes": 100, "epsilon": 0} | chosen, ""
         players = [
             functools.partial(evaluate, env=task.env, env_params=task.env_params, **how)

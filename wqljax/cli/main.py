@@ -15,7 +15,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import wqljax
-from wqljax.cli.words import count, plain
+from wqljax.cli.terminal import count, escape
 from wqljax.registry import DEEP_AGENTS, TABULAR_AGENTS
 
 _TASK_HELP = (
@@ -64,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except (ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
-        print("wqljax: error:", *map(plain, str(error).split()), file=sys.stderr)
+        print("wqljax: error:", *map(escape, str(error).split()), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("wqljax: interrupted", file=sys.stderr)

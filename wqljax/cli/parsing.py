@@ -29,7 +29,7 @@ def parse_grid(words: list[str], flag: str = "--grid") -> dict[str, list[Any]]:
     return axes
 
 
-def parse_settings(words: list[str]) -> dict[str, Any]:
+def parse_hyperparameters(words: list[str]) -> dict[str, Any]:
     """Read the NAME=V words of --set as {name: value}."""
     axes = parse_grid(words, "--set")
     for name, values in axes.items():
@@ -38,7 +38,7 @@ def parse_settings(words: list[str]) -> dict[str, Any]:
     return {name: values[0] for name, values in axes.items()}
 
 
-def split_settings(
+def split_hyperparameters(
     settings: dict[str, Any], grid: dict[str, Any], agents: dict[str, Any], known: Collection[str]
 ) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     """Split --set into the hyperparameters of every agent, and each agent's own (AGENT.NAME).
@@ -80,11 +80,13 @@ def agents_and_grid(
     if len(set(names)) < len(names):
         raise ValueError("--agent names the same agent twice")
     grid = {name: list(map(_parse_layers, x)) for name, x in parse_grid(options.grid).items()}
-    settings = {name: _parse_layers(value) for name, value in parse_settings(options.set).items()}
+    settings = {
+        name: _parse_layers(value) for name, value in parse_hyperparameters(options.set).items()
+    }
     for name in names:
         check_choice("agent", name, available)
     agents = {name: available[name] for name in names}
-    shared, own = split_settings(settings, grid, agents, available)
+    shared, own = split_hyperparameters(settings, grid, agents, available)
     for name, agent in agents.items():
         changes = shared | own[name]
         # Setting regularizer.weight turns prior regularisation on, if the preset has none.
@@ -95,14 +97,14 @@ def agents_and_grid(
     return agents, grid
 
 
-def given(options: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+def given_flags(options: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
     """The values of the flags in `names` that the user gave."""
     return {name: vars(options)[name] for name in names if vars(options)[name] is not None}
 
 
-def refuse(options: argparse.Namespace, names: Iterable[str], reason: str) -> None:
+def refuse_flags(options: argparse.Namespace, names: Iterable[str], reason: str) -> None:
     """Raise an error if the user gave any of the flags in `names`."""
-    for name in given(options, names):
+    for name in given_flags(options, names):
         raise ValueError(f"--{name.replace('_', '-')} {reason}")
 
 

@@ -11,9 +11,8 @@ import xarray as xr
 from wqljax.analysis.labels import grid_dims, is_training
 from wqljax.analysis.plots import MOST_CURVES, plot_curves, plot_heatmap, plot_posteriors
 from wqljax.checks import check_choice
-from wqljax.cli.setting_up import printing_warnings
 from wqljax.cli.tables import print_scores
-from wqljax.cli.words import state_meant
+from wqljax.cli.terminal import parse_state, printing_warnings
 from wqljax.experiments.results import FILE_NAME, latest_results_file, load_results, results_file
 
 _BEST_SHOWN = 12
@@ -43,7 +42,7 @@ def execute(options: argparse.Namespace) -> None:
         picture = Path(options.out)
         check_choice("picture format", picture.suffix.lower(), [".png", ".svg", ".pdf"])
     elif len(loaded) == 1:
-        picture = picture_beside(results_file(options.folders[0]), kind)
+        picture = plot_path(results_file(options.folders[0]), kind)
     else:
         picture = Path(f"{kind}.png")
 
@@ -57,7 +56,7 @@ def execute(options: argparse.Namespace) -> None:
                 "variable", "final_return" if "greedy_return" in only else "mean_return"
             )
         if "state" in arguments:
-            arguments["state"] = state_meant(options.state, _tracked_names(only))
+            arguments["state"] = parse_state(options.state, _tracked_names(only))
         plot: Any = plot_heatmap if options.kind == "heatmap" else plot_posteriors
         with printing_warnings():
             plot(only, picture, **arguments)
@@ -68,7 +67,7 @@ def execute(options: argparse.Namespace) -> None:
     print(f"Plot: {picture}{note}")
 
 
-def picture_beside(file: Path, kind: str) -> Path:
+def plot_path(file: Path, kind: str) -> Path:
     """The plot's path beside a results file: KIND.png for results.nc, or else STEM-KIND.png."""
     return file.with_name(f"{kind}.png" if file.name == FILE_NAME else f"{file.stem}-{kind}.png")
 

@@ -13,9 +13,8 @@ from wqljax.checks import check_count
 from wqljax.cli import session
 from wqljax.cli.agents import choose_agents
 from wqljax.cli.parsing import parse_grid
-from wqljax.cli.setting_up import checking_input
-from wqljax.cli.tasks import crowded_scores, find_state, find_task, notable_states, sizes
-from wqljax.cli.words import plain
+from wqljax.cli.tasks import find_state, find_task, notable_states, score_scale_warning, sizes
+from wqljax.cli.terminal import checking_input, escape
 from wqljax.experiments.checkpoint import discard
 from wqljax.experiments.experiment import RunOptions
 from wqljax.experiments.results import FILE_NAME, results_file
@@ -84,7 +83,7 @@ def _plan(
         mdp = mdp.replace(horizon=None)
         notes.append("Average loss: each run is continuing, with no time limit")
     else:
-        notes += crowded_scores(mdp)
+        notes += score_scale_warning(mdp)
     sweep = plan_sweep(
         agents,
         mdp,
@@ -114,10 +113,10 @@ def _introduction(
         for given in (options.steps, options.epoch_steps)
     )
     return [
-        f"{plain(mdp.name)}: {sweep.runs:,} runs of {sweep.steps:,} steps{steps}, "
+        f"{escape(mdp.name)}: {sweep.runs:,} runs of {sweep.steps:,} steps{steps}, "
         f"in epochs of {sweep.epoch_steps:,}{epochs}",
         *([] if paper else [f"Task: {sizes(mdp)}", *notable_states(mdp)]),
-        *map(plain, notes),
+        *map(escape, notes),
     ]
 
 

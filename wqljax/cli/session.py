@@ -15,9 +15,9 @@ from typing import Any
 import jax
 import xarray as xr
 
-from wqljax.cli.plot import draw, picture_beside
-from wqljax.cli.setting_up import printing_warnings
+from wqljax.cli.plot import draw, plot_path
 from wqljax.cli.tables import print_scores
+from wqljax.cli.terminal import printing_warnings
 from wqljax.experiments import results as stored
 from wqljax.experiments.distributed import ProcessGroup, join_cluster, process_group
 from wqljax.experiments.experiment import Experiment, RunOptions
@@ -101,7 +101,7 @@ def show_results(results: xr.Dataset, experiment: Experiment, file: Path) -> Non
     results = stored.only_seeds(results, experiment.seeds)
     print()
     print_scores(results)
-    picture = picture_beside(file, "curves")
+    picture = plot_path(file, "curves")
     note = draw({"": results}, picture)
     more = f" (with {others:,} more seed(s) than are shown)" if others else ""
     print(f"\nResults: {file}{more}\nPlot:    {picture}{note}")

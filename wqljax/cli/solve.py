@@ -4,10 +4,9 @@ import argparse
 import math
 from collections.abc import Sequence
 
-from wqljax.cli.setting_up import printing_warnings
 from wqljax.cli.tables import print_table
 from wqljax.cli.tasks import find_task, notable_states, sizes
-from wqljax.cli.words import plain
+from wqljax.cli.terminal import escape, printing_warnings
 from wqljax.mdps.io.gymnasium import action_labels
 from wqljax.mdps.io.policy_export import check_policy_file, export_policy
 from wqljax.mdps.model import FiniteMDP
@@ -25,7 +24,7 @@ def execute(options: argparse.Namespace) -> None:
     # Export first, because printing fails if the output is a pipe that was closed.
     file = None if options.out is None else export_policy(mdp, solution, options.out)
     print(
-        f"{plain(mdp.name)}: {sizes(mdp)}",
+        f"{escape(mdp.name)}: {sizes(mdp)}",
         *([] if paper else notable_states(mdp, in_full=options.all_states)),
         f"v*(start)       {solution.start_value:,.6f}",
         f"best return     {_format_return(solution.episode_return)}",
@@ -39,7 +38,7 @@ def execute(options: argparse.Namespace) -> None:
     if len(states) < mdp.num_states:
         print(f"\n{mdp.num_states - len(states)} more states: add --all-states to list them.")
     if file is not None:
-        print(f"\nPolicy: {plain(str(file))}")
+        print(f"\nPolicy: {escape(str(file))}")
 
 
 def _format_return(value: float) -> str:

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from wqljax.analysis.labels import each_point, is_training, recorded_name
 from wqljax.analysis.statistics import mean_and_interval, nan_notice, summarize
-from wqljax.cli.words import plain
+from wqljax.cli.terminal import escape
 
 
 def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -19,7 +19,7 @@ def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     for number, header in enumerate(headers):
         table.add_column(Text(header), justify="right" if number else "left")
     for row in rows:
-        table.add_row(*(Text(plain(cell)) for cell in row))
+        table.add_row(*(Text(escape(cell)) for cell in row))
     # Wide enough that no digit is ever cut off to fit a narrow terminal or a log.
     Console(width=10_000).print(table)
 

@@ -14,9 +14,9 @@ from wqljax import mdps
 from wqljax.checks import check_choice, check_count, check_flags, unknown_name
 from wqljax.cli.agents import import_from_here
 from wqljax.cli.parsing import parse_grid
-from wqljax.cli.words import count, plain, state_meant
+from wqljax.cli.terminal import count, escape, parse_state
 from wqljax.mdps.io.csv import read_text
-from wqljax.mdps.model import FiniteMDP, first_few, landmarks
+from wqljax.mdps.model import FiniteMDP, abbreviate, special_states
 from wqljax.mdps.solver import solve, uniform_return
 from wqljax.mdps.tasks.paper import PAPER_TASKS, PaperTask
 from wqljax.mdps.validation import start_probabilities
@@ -63,7 +63,7 @@ def find_task(options: argparse.Namespace) -> tuple[FiniteMDP, PaperTask | None]
 
 def find_state(mdp: FiniteMDP, word: str, role: str) -> int:
     """The number of the state that `word` names. Errors call it `role`, such as "start state"."""
-    state = state_meant(word, mdp.state_names or ())
+    state = parse_state(word, mdp.state_names or ())
     if isinstance(state, str):
         return mdp._names.state_number(state, role)
     return check_count(f"a {role}", state, 0, mdp.num_states - 1)
@@ -80,13 +80,13 @@ def notable_states(mdp: FiniteMDP, *, in_full: bool = False) -> list[str]:
         first, *others = np.flatnonzero(mdp.initial)
         return [f"Start: one of {len(others) + 1:,} states" if others else f"Start: {first}"]
     lines = []
-    for kind, names in landmarks(mdp).items():
-        listed = ", ".join(names if in_full else first_few(names))
-        lines.append(plain(f"{kind.replace('_', ' ').capitalize()}: {listed}"))
+    for kind, names in special_states(mdp).items():
+        listed = ", ".join(names if in_full else abbreviate(names))
+        lines.append(escape(f"{kind.replace('_', ' ').capitalize()}: {listed}"))
     return lines
 
 
-def crowded_scores(mdp: FiniteMDP) -> list[str]:
+def score_scale_warning(mdp: FiniteMDP) -> list[str]:
     """A warning line, if the uniform policy does so badly that any agent would score near 1."""
     if mdp.horizon is not None or not (uniform := uniform_return(mdp)) < 0:
         return []

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from wqljax.cli import session
-from wqljax.cli.parsing import agents_and_grid, given, parse_settings, refuse
-from wqljax.cli.setting_up import checking_input
+from wqljax.cli.parsing import agents_and_grid, given_flags, parse_hyperparameters, refuse_flags
+from wqljax.cli.terminal import checking_input
 from wqljax.deep import atari
 from wqljax.deep.agents.base import DeepAgent
 from wqljax.deep.atari import training as atari_training
@@ -52,10 +52,12 @@ def execute(options: argparse.Namespace) -> None:
 
 def _plan_gymnax(options: argparse.Namespace) -> tuple[Training, list[str]]:
     """The training that the flags ask for, and lines that introduce it."""
-    refuse(options, _ATARI_FLAGS, "is for Atari games, whose names end in -v5, like Enduro-v5")
+    refuse_flags(
+        options, _ATARI_FLAGS, "is for Atari games, whose names end in -v5, like Enduro-v5"
+    )
     chosen = preset(options.env, size=options.size, sticky=options.sticky)
     agents, grid = agents_and_grid(options, chosen.agents)
-    arguments = chosen.with_options(given(options, _PRESET_FLAGS))
+    arguments = chosen.with_options(given_flags(options, _PRESET_FLAGS))
     training = plan_training(
         agents, chosen.env, chosen.env_params, seeds=options.seeds, grid=grid, **arguments
     )
@@ -67,10 +69,10 @@ def _plan_gymnax(options: argparse.Namespace) -> tuple[Training, list[str]]:
 
 
 def _plan_atari(options: argparse.Namespace) -> tuple[Training, list[str]]:
-    refuse(options, ("size", "batch_width"), "does not apply to an Atari game")
-    game = atari.Game(options.env, **given(options, ("sticky", "emulator")))
+    refuse_flags(options, ("size", "batch_width"), "does not apply to an Atari game")
+    game = atari.Game(options.env, **given_flags(options, ("sticky", "emulator")))
     preset_name = (options.preset or "paper").lower()
-    chosen, changes = atari.preset(game, preset_name), parse_settings(options.set)
+    chosen, changes = atari.preset(game, preset_name), parse_hyperparameters(options.set)
     candidates = dict(chosen.agents)
     for name, agent in chosen.agents.items():
         if hasattr(agent, "exploration"):
@@ -83,7 +85,9 @@ def _plan_atari(options: argparse.Namespace) -> tuple[Training, list[str]]:
         "eval_episodes": atari_training.EPISODES,
         "eval_epsilon": atari_training.EPSILON,
     }
-    arguments |= chosen.with_options(given(options, _PRESET_FLAGS) | _steps_from_frames(options))
+    arguments |= chosen.with_options(
+        given_flags(options, _PRESET_FLAGS) | _steps_from_frames(options)
+    )
     training: Any = plan_training(agents, game, seeds=options.seeds, grid=grid, **arguments)
 
     task, swept = training.tasks[game.name], {name.partition(".")[0] for name in training.grid.dims}
@@ -103,9 +107,9 @@ def _plan_atari(options: argparse.Namespace) -> tuple[Training, list[str]]:
 
 def _steps_from_frames(options: argparse.Namespace) -> dict[str, Any]:
     steps = {}
-    for name, frames in given(options, ("frames", "epoch_frames")).items():
+    for name, frames in given_flags(options, ("frames", "epoch_frames")).items():
         flag, in_steps = f"--{name.replace('_', '-')}", name.replace("frames", "steps")
-        refuse(options, [in_steps], f"and {flag} say the same thing; give one")
+        refuse_flags(options, [in_steps], f"and {flag} say the same thing; give one")
         if frames < 1 or frames % FRAMES_PER_STEP:
             raise ValueError(
                 f"{flag} must be a positive multiple of {FRAMES_PER_STEP}, the frames in a step; "

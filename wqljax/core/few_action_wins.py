@@ -21,9 +21,9 @@ from wqljax.core.numerics import (
 from wqljax.core.particles import EvenParticles
 
 MAX_ACTIONS = 8
-# Each Gaussian is cut off this many stds from its mean. Below, u = z / REACH runs from -1 to 1.
-REACH = 3.5
-# The coefficients of u, u³, ... in a minimax fit to Φ(REACH·u) - ½. The fit is within 2.5e-4, and
+# Each Gaussian is cut off this many stds from its mean. Below, u = z / CUTOFF runs from -1 to 1.
+CUTOFF = 3.5
+# The coefficients of u, u³, ... in a minimax fit to Φ(CUTOFF·u) - ½. The fit is within 2.5e-4, and
 # reaches ½ with slope 0 at u = 1.
 CDF = np.array([1.39507027, -2.78985165, 4.61195312, -4.94663113, 2.99145814, -0.76199875])
 # The coefficients of 1, u², ... in the fit's derivative divided by 1 - u².
@@ -69,7 +69,7 @@ def _two_gaussian_wins(mean: Array, std: Array, legal: Array) -> Array:
     # Work in units of the wider std, since its square could underflow.
     wider = larger(std[0], std[1])
     ratio = smaller(std[0], std[1]) / wider
-    lead = (mean[0] - mean[1]) / (REACH * wider * jnp.sqrt(1 + ratio * ratio))
+    lead = (mean[0] - mean[1]) / (CUTOFF * wider * jnp.sqrt(1 + ratio * ratio))
     lead = jnp.where(legal[0], jnp.where(legal[1], lead, 1), -1)
     excess = jnp.where(abs(lead) < 1, jnp.clip(_cdf(lead) - 0.5, -0.5, 0.5), 0.5 * jnp.sign(lead))
     return jnp.stack([0.5 + excess, 0.5 - excess])
@@ -82,7 +82,7 @@ def _several_gaussian_wins(mean: Array, std: Array, legal: Array) -> Array:
     Gaussians that overlap it.
     """
     actions = len(mean)
-    means, radii = list(mean), list(REACH * std)
+    means, radii = list(mean), list(CUTOFF * std)
 
     def end_above_floor(a: int) -> Array:
         # Subtract the means first: a std of 1e-3 would be lost in rounding beside a mean of 1e6.

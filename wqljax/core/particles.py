@@ -158,7 +158,7 @@ class EvenParticles(Particles):
     def between(cls, ends: Array, count: int) -> "EvenParticles":
         return assemble(cls, ends=ends, count=count)
 
-    def listed(self) -> Particles:
+    def to_particles(self) -> Particles:
         """The same posteriors with every particle stored."""
         return assemble(Particles, values=self.values, _weights=None)
 

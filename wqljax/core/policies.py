@@ -62,7 +62,7 @@ def posterior_policy(q: Posterior, mask: Any = None) -> Array:
     To sample an action, `random_argmax(key, q.sample(other_key))` is much cheaper.
     """
     check_one_state(q)
-    legal, q = on_offer(mask, q.shape), jax.tree.map(computed_once, q)
+    legal, q = legal_mask(mask, q.shape), jax.tree.map(computed_once, q)
     wins = gaussian_wins(q, legal) if isinstance(q, Gaussian) else particle_wins(q, legal)
     return wins / ordered_sum(wins)
 
@@ -90,19 +90,19 @@ def softmax_draw(key: Array, logits: Array, mask: Any) -> Array:
     return random_argmax(tie_key, logits + noise, mask)
 
 
-def sole_best(scores: Array, mask: Any) -> Array:
+def unique_argmax(scores: Array, mask: Any) -> Array:
     """The legal action with the highest score, or -1 if several are tied."""
-    return leader_and_runner_up(scores, mask)[0]
+    return argmax_and_second(scores, mask)[0]
 
 
 @jax.jit
-def leader_and_runner_up(scores: Array, mask: Any) -> tuple[Array, Array]:
-    """The result of `sole_best`, and the second highest score of the legal actions."""
+def argmax_and_second(scores: Array, mask: Any) -> tuple[Array, Array]:
+    """The result of `unique_argmax`, and the second highest score of the legal actions."""
     if mask is not None or len(scores) > _FEW_ACTIONS:
         is_best = _is_best(scores, mask)
         first = is_best.argmax().astype(jnp.int32)
         others = jnp.where(jnp.arange(len(scores)) == first, -jnp.inf, scores)
-        return jnp.where(is_best.sum() == 1, first, -1), highest(others, mask)
+        return jnp.where(is_best.sum() == 1, first, -1), masked_max(others, mask)
     best, runner_up, winner = scores[0], jnp.asarray(-jnp.inf, scores.dtype), jnp.int32(0)
     for index in range(1, len(scores)):
         score = scores[index]
@@ -113,15 +113,15 @@ def leader_and_runner_up(scores: Array, mask: Any) -> tuple[Array, Array]:
 
 
 @jax.jit
-def highest(scores: Array, mask: Any) -> Array:
+def masked_max(scores: Array, mask: Any) -> Array:
     """The highest score of the legal actions."""
     if mask is not None:
-        scores = jnp.where(on_offer(mask, scores.shape), scores, -jnp.inf)
+        scores = jnp.where(legal_mask(mask, scores.shape), scores, -jnp.inf)
     return ordered_reduce(larger, scores)
 
 
 @jax.jit
-def pick_at_best(values: Array, scores: Array, tie_breakers: Array, mask: Any) -> Array:
+def take_at_argmax(values: Array, scores: Array, tie_breakers: Array, mask: Any) -> Array:
     """The entry of `values` [A, ...] at the legal action with the highest of `scores` [A, ...].
 
     A tie goes to the action with the highest of `tie_breakers` [A]. If those are uniform in [0, 1),
@@ -136,7 +136,7 @@ def pick_at_best(values: Array, scores: Array, tie_breakers: Array, mask: Any) -
     column = (-1, *[1] * (scores.ndim - 1))
     tie_breakers = jnp.broadcast_to(tie_breakers.reshape(column), scores.shape)
     if mask is not None:
-        legal = on_offer(mask, scores.shape[:1]).reshape(column)
+        legal = legal_mask(mask, scores.shape[:1]).reshape(column)
         scores, tie_breakers = (
             jnp.where(legal, scores, -jnp.inf),
             jnp.where(legal, tie_breakers, -1),
@@ -145,7 +145,7 @@ def pick_at_best(values: Array, scores: Array, tie_breakers: Array, mask: Any) -
     return ordered_reduce(keep_better, candidates)[0]
 
 
-def on_offer(mask: Any, shape: tuple[int, ...]) -> Array:
+def legal_mask(mask: Any, shape: tuple[int, ...]) -> Array:
     """Booleans for the legal actions. All are true if `mask` is None or has no legal action."""
     if mask is None:
         return jnp.ones(shape, bool)
@@ -156,7 +156,7 @@ def on_offer(mask: Any, shape: tuple[int, ...]) -> Array:
 # Every sweep traces its agent again. With jit, this function is traced only the first time.
 @jax.jit
 def _random_argmax(key: Array, scores: Array, mask: Array | None) -> Array:
-    winner = sole_best(scores, mask)
+    winner = unique_argmax(scores, mask)
 
     def break_tie() -> Array:
         is_best = _is_best(scores, mask).astype(jnp.int32)
@@ -175,8 +175,8 @@ def _random_argmax(key: Array, scores: Array, mask: Array | None) -> Array:
 def _is_best(scores: Array, mask: Any) -> Array:
     """Mark the legal actions that no score exceeds. Even among NaNs, at least one is marked."""
     scores = computed_once(scores)
-    unbeaten = ~(scores < highest(scores, mask))
-    return unbeaten if mask is None else unbeaten & on_offer(mask, scores.shape)
+    unbeaten = ~(scores < masked_max(scores, mask))
+    return unbeaten if mask is None else unbeaten & legal_mask(mask, scores.shape)
 
 
 def _as_mask(mask: Any, shape: tuple[int, ...]) -> Any:

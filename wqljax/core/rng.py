@@ -6,6 +6,7 @@ These functions define what a seed means: changing one of them changes every res
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 # The generator is fixed, so that a user's choice of JAX's default cannot change a run.
 GENERATOR = "threefry2x32"
@@ -27,3 +28,11 @@ def step_bits(key: Array, step: Array) -> tuple[Array, Array]:
     """Two random 32-bit integers for a step."""
     first, second = jax.random.key_data(jax.random.fold_in(key, step))
     return first, second
+
+
+def random_indices(key: Array, shape: tuple[int, ...], size: ArrayLike) -> Array:
+    """Random integers below `size`, uniform to within size / 2³².
+
+    This calls the generator once, where `jax.random.randint` calls it three times.
+    """
+    return (jax.random.bits(key, shape, jnp.uint32) % jnp.uint32(size)).astype(jnp.int32)

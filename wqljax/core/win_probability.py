@@ -36,7 +36,7 @@ def winning_range(q: Posterior) -> tuple[Array, Array]:
     """
     if isinstance(q, Gaussian):
         is_few = q.shape[0] <= few_action_wins.MAX_ACTIONS
-        radius = (few_action_wins.REACH if is_few else _quadrature_size(q.shape[0])[0]) * q.std
+        radius = (few_action_wins.CUTOFF if is_few else _quadrature_size(q.shape[0])[0]) * q.std
         return q.mean - radius, q.mean + radius
     points = q.ends if isinstance(q, EvenParticles) else q.values
     return points[..., 0], points[..., -1]

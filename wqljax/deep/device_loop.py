@@ -21,8 +21,8 @@ from wqljax.deep import trainer
 from wqljax.deep.agents.base import AgentState, DeepAgent
 from wqljax.deep.envs.base import DeviceEnv, DeviceTask
 from wqljax.deep.experiment import Training, TrainingJob
-from wqljax.deep.replay.device import Replay
-from wqljax.deep.spec import PROMISES, Batch, encode
+from wqljax.deep.replay import Replay
+from wqljax.deep.spec import ENCODING_REQUIREMENTS, Batch, encode
 from wqljax.deep.trainer import Keys, Stream, stream_keys
 from wqljax.engines.processors import on_cpu
 from wqljax.experiments import experiment
@@ -281,8 +281,8 @@ class DeviceBatch(experiment.Batch):
         if faults["misfit"].any():
             encoding = "raw" if task.spec.discrete else self._job.agent(self._runs[0]).encoding
             raise ValueError(
-                f"with encoding={encoding!r} an observation must hold {PROMISES[encoding]}, and "
-                f"one of {task.name}'s did not"
+                f"with encoding={encoding!r} an observation must hold "
+                f"{ENCODING_REQUIREMENTS[encoding]}, and one of {task.name}'s did not"
             )
         return {name: np.asarray(x)[: len(self._runs), None] for name, x in metrics.items()}
 

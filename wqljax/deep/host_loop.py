@@ -26,7 +26,7 @@ from wqljax.deep import trainer
 from wqljax.deep.agents.base import AgentState, DeepAgent
 from wqljax.deep.envs.base import HostEnvs, HostTask, TimeStep
 from wqljax.deep.experiment import Training, TrainingJob
-from wqljax.deep.replay.host import FrameReplay, Transitions, ring_length, slot_dtype
+from wqljax.deep.replay import FrameReplay, Transitions, ring_length, slot_dtype
 from wqljax.deep.spec import Batch, Spec
 from wqljax.deep.status import StatusLine
 from wqljax.deep.trainer import Stream, stream_keys

@@ -16,7 +16,7 @@ from wqljax.checks import check_count
 from wqljax.pytrees import frozen, static
 
 # What an observation must hold, for each encoding to be lossless.
-PROMISES = {
+ENCODING_REQUIREMENTS = {
     "raw": "a value within its Discrete space",
     "binary": "only 0s and 1s",
     "one_hot": "0s and at most one 1",

@@ -42,7 +42,7 @@ class Group:
     numbers: list[np.ndarray]
 
 
-def group_settings(variants: Sequence[Any]) -> list[Group]:
+def group_variants(variants: Sequence[Any]) -> list[Group]:
     members: dict[Skeleton, dict[int, list[Any]]] = {}
     for position, variant in enumerate(variants):
         leaves, structure = jax.tree.flatten(variant)

@@ -18,7 +18,7 @@ import numpy as np
 
 from wqljax.checks import check_count, check_number
 from wqljax.experiments.archives import Arrays
-from wqljax.experiments.batching import Group, group_settings
+from wqljax.experiments.batching import Group, group_variants
 from wqljax.experiments.grid import Grid, make_grid, make_seeds, recorded_seeds, with_settings
 from wqljax.experiments.identity import describe, describe_for_resuming
 from wqljax.experiments.resources import Requirements
@@ -250,7 +250,7 @@ def experiment_fields(
         "labelled": ("agent",) * has_labels(agent) + ("task",) * has_task_labels,
         "grid": made,
         "variants": variants,
-        "groups": group_settings(variants),
+        "groups": group_variants(variants),
         "seeds": seed_values,
     }
 

@@ -242,8 +242,8 @@ class FiniteMDP:
 
     def __repr__(self) -> str:
         named = "".join(
-            f", {kind}=[{', '.join(first_few(list(map(repr, names))))}]"
-            for kind, names in landmarks(self).items()
+            f", {kind}=[{', '.join(abbreviate(list(map(repr, names))))}]"
+            for kind, names in special_states(self).items()
         )
         return (
             f"FiniteMDP({self.name!r}, {self.num_states} states, {self.num_actions} actions, "
@@ -309,7 +309,7 @@ def check_task(mdp: object) -> None:
         raise TypeError(f"expected a FiniteMDP, got a {type(mdp).__name__}{hint}")
 
 
-def landmarks(mdp: FiniteMDP) -> dict[str, list[str]]:
+def special_states(mdp: FiniteMDP) -> dict[str, list[str]]:
     """The names of the start, terminal and unreachable states, or nothing if states have no names.
 
     A mistyped name in a task's file usually shows up in one of these lists.
@@ -321,7 +321,7 @@ def landmarks(mdp: FiniteMDP) -> dict[str, list[str]]:
     return {kind: [names[s] for s in np.flatnonzero(x)] for kind, x in kinds.items() if x.any()}
 
 
-def first_few(words: list[str]) -> list[str]:
+def abbreviate(words: list[str]) -> list[str]:
     """Shorten a long list for printing, and say how many entries were left out."""
     rest = len(words) - MAX_LISTED_NAMES
     return [*words[:MAX_LISTED_NAMES], f"and {rest:,} more"] if rest > 0 else words

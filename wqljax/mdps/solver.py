@@ -51,7 +51,7 @@ def solve(mdp: FiniteMDP) -> Solution:
     """
     check_task(mdp)
     states, rewards = np.arange(mdp.num_states), mdp._expected_rewards
-    q, tolerance = offered(mdp, rewards), np.zeros_like(rewards)
+    q, tolerance = mask_illegal(mdp, rewards), np.zeros_like(rewards)
     sweep, actions = _ValueIteration(mdp), q.argmax(axis=1)
     tried: set[bytes] = set()
     while True:
@@ -62,7 +62,7 @@ def solve(mdp: FiniteMDP) -> Solution:
             actions = _next_policy(mdp, sweep, q, actions, is_first=not tried)
 
         v, scale = _discounted_values(mdp, _one_hot(mdp, actions))
-        q = offered(mdp, _backup(mdp, rewards, v))
+        q = mask_illegal(mdp, _backup(mdp, rewards, v))
         tolerance = _TIE_TOLERANCE * _backup(mdp, np.abs(rewards), scale) + np.finfo(float).tiny
         is_best = _is_best(q, tolerance)
         # Rounding could make two equally good policies alternate, so a repeat ends the search.
@@ -81,7 +81,7 @@ def evaluate_policy(mdp: FiniteMDP, policy: Any) -> Solution:
     probabilities = policy_probabilities(policy, mdp.num_states, mdp.num_actions)
     check_policy_is_legal(probabilities, mdp.available, mdp._names)
     v, _ = _discounted_values(mdp, probabilities)
-    q = offered(mdp, _backup(mdp, mdp._expected_rewards, v))
+    q = mask_illegal(mdp, _backup(mdp, mdp._expected_rewards, v))
     return _solution(mdp, q, v, probabilities, probabilities)
 
 
@@ -96,7 +96,7 @@ def uniform_return(mdp: FiniteMDP) -> float:
     return float(mdp.initial @ np.linalg.matrix_power(step, mdp.horizon)[:-1, -1])
 
 
-def offered(mdp: FiniteMDP, values: np.ndarray) -> np.ndarray:
+def mask_illegal(mdp: FiniteMDP, values: np.ndarray) -> np.ndarray:
     """[S, A] `values` with -inf for the illegal actions, so that no maximum picks one."""
     return np.where(mdp.available, values, -np.inf)
 
@@ -119,7 +119,10 @@ class _ValueIteration:
     def __init__(self, mdp: FiniteMDP) -> None:
         by_action = np.arange(mdp.num_states * mdp.num_actions).reshape(mdp.num_states, -1).T
         self._continuation = mdp._continuation[by_action.ravel()]
-        self._rewards, self._discount = offered(mdp, mdp._expected_rewards).T.copy(), mdp.discount
+        self._rewards, self._discount = (
+            mask_illegal(mdp, mdp._expected_rewards).T.copy(),
+            mdp.discount,
+        )
 
     def __call__(self, q: np.ndarray, sweeps: int) -> np.ndarray:
         """The [S, A] action values after this many sweeps."""
@@ -160,7 +163,7 @@ def _actions_toward(mdp: FiniteMDP, targets: np.ndarray) -> np.ndarray:
         backwards, indices=np.flatnonzero(targets), unweighted=True, min_only=True
     )
     expected_steps = mdp._expected(np.minimum(steps, size)[outcomes.next_state])
-    return offered(mdp, -expected_steps).argmax(axis=1)
+    return mask_illegal(mdp, -expected_steps).argmax(axis=1)
 
 
 def _improved(actions: np.ndarray, q: np.ndarray, tolerance: np.ndarray) -> np.ndarray:

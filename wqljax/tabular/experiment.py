@@ -234,7 +234,9 @@ def _check_continuing(reset_each_epoch: bool, tasks: dict[str, FiniteMDP]) -> No
 
 def _warn_of_endless_episodes(agents: list[Agent], tasks: Iterable[FiniteMDP]) -> None:
     if any(task.horizon is None and not task._outcomes.terminates.any() for task in tasks):
-        effects = (agent._without_episodes() for agent in agents if isinstance(agent, BuiltInAgent))
+        effects = (
+            agent._continuing_task_warning() for agent in agents if isinstance(agent, BuiltInAgent)
+        )
         for effect in filter(None, dict.fromkeys(effects)):
             warnings.warn(f"no episode ever ends, so {effect}", stacklevel=4)
 
@@ -259,7 +261,7 @@ def _postprocess(mdp: FiniteMDP, metrics: Arrays) -> Arrays:
     if metrics.pop("illegal_actions").any():
         if not mdp.available.all():
             raise ValueError(
-                f"an agent chose an action that its state in {mdp.name} does not offer; act must "
+                f"an agent chose an action that is illegal in its state of {mdp.name}; act must "
                 "pick among those that `mask` marks, as wq.random_argmax(key, scores, mask) does"
             )
         raise ValueError(

@@ -10,7 +10,7 @@ from tests.deep.atari.toy import table_agent
 from wqljax.deep.envs import atari as sources
 from wqljax.deep.envs.atari import action_names, open_emulators
 from wqljax.deep.host_loop import HostRun, Stepper, initial_state
-from wqljax.deep.replay.host import FrameReplay
+from wqljax.deep.replay import FrameReplay
 
 Game = wq.deep.atari.Game
 each_emulator = pytest.mark.parametrize("emulator", ["envpool", "ale"])

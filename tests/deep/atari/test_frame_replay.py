@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from wqljax.deep.envs.base import FrameStack
-from wqljax.deep.replay.host import FrameReplay, ring_length, slot_dtype
+from wqljax.deep.replay import FrameReplay, ring_length, slot_dtype
 from wqljax.experiments.archives import from_bytes, to_bytes
 
 SCREENS = FrameStack((84, 84), "u1", 4)

@@ -29,10 +29,19 @@ from wqljax.checks import (
     is_traced,
 )
 from wqljax.core.numerics import as_floats, computed_once
-from wqljax.core.policies import pick_at_best
+from wqljax.core.policies import take_at_argmax
 from wqljax.core.posterior import Posterior
 from wqljax.deep.networks import MLP, MultiHead, initial_params
-from wqljax.deep.spec import PROMISES, Batch, Bits, OneHot, Spec, as_array, decode, encode
+from wqljax.deep.spec import (
+    ENCODING_REQUIREMENTS,
+    Batch,
+    Bits,
+    OneHot,
+    Spec,
+    as_array,
+    decode,
+    encode,
+)
 from wqljax.pytrees import frozen, static
 from wqljax.schedules import Linear
 
@@ -118,7 +127,7 @@ class DeepAgent:
         if not callable(self.optimizer):
             check_choice("optimizer", self.optimizer, _OPTIMIZERS)
         check_flag("rescale", self.rescale)
-        check_choice("encoding", self.encoding, PROMISES)
+        check_choice("encoding", self.encoding, ENCODING_REQUIREMENTS)
         check_number("discount", self.discount, 0, 1)
         check_number("learning_rate", self.learning_rate, 0, math.inf, "[)")
         for name in ("max_grad_norm", "huber"):
@@ -263,15 +272,7 @@ def epsilon_greedy(key: Array, scores: Array, epsilon: ArrayLike) -> Array:
     draws = jax.random.uniform(key, (1 + len(scores),))
     # To explore, make all the actions tie.
     scores = jnp.where(draws[0] < epsilon, 0, computed_once(scores))
-    return pick_at_best(jnp.arange(len(scores), dtype=jnp.int32), scores, draws[1:], None)
-
-
-def indices(key: Array, shape: tuple[int, ...], size: ArrayLike) -> Array:
-    """Random integers below `size`, uniform to within size / 2³².
-
-    This calls the generator once, where `jax.random.randint` calls it three times.
-    """
-    return (jax.random.bits(key, shape, jnp.uint32) % jnp.uint32(size)).astype(jnp.int32)
+    return take_at_argmax(jnp.arange(len(scores), dtype=jnp.int32), scores, draws[1:], None)
 
 
 def squared_or_huber(error: Array, huber: ArrayLike | None) -> Array:

@@ -20,8 +20,9 @@ from wqljax.checks import check_flag, check_number
 from wqljax.core.gaussian import Gaussian
 from wqljax.core.particles import Particles
 from wqljax.core.policies import greedy_policy, mean_policy
+from wqljax.core.rng import random_indices
 from wqljax.core.wtd import v_posterior, wtd_target
-from wqljax.deep.agents.base import AgentState, DeepAgent, check_outputs, indices, squared_or_huber
+from wqljax.deep.agents.base import AgentState, DeepAgent, check_outputs, squared_or_huber
 from wqljax.deep.networks import MultiHead, sort_heads
 from wqljax.deep.spec import Batch, Spec
 from wqljax.pytrees import frozen, static
@@ -106,7 +107,7 @@ class BootstrappedDQN(_DoubleTargets):
         """The action values of this episode's head."""
         if episode_key is None:
             raise ValueError("BootstrappedDQN picks a head per episode, so act needs episode_key")
-        return outputs[:, indices(episode_key, (), self.num_heads)]
+        return outputs[:, random_indices(episode_key, (), self.num_heads)]
 
     def greedy_scores(self, outputs: Array) -> Array:
         """The number of heads that vote for each action."""

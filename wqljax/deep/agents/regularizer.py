@@ -21,7 +21,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from wqljax.checks import check_choice, check_count, check_number
-from wqljax.deep.agents.base import indices
+from wqljax.core.rng import random_indices
 from wqljax.deep.spec import OneHot, Spec, decode
 from wqljax.pytrees import frozen, static
 
@@ -88,7 +88,7 @@ def uniform(key: Array, spec: Spec, replayed: Array) -> Any:
 
 def one_hot(key: Array, spec: Spec, replayed: Array) -> OneHot:
     """Uniformly random one-hot observations, for an environment such as DeepSea."""
-    index = indices(key, (len(replayed),), math.prod(spec.observation_shape))
+    index = random_indices(key, (len(replayed),), math.prod(spec.observation_shape))
     return OneHot(index=index, shape=spec.observation_shape)
 
 
@@ -107,7 +107,7 @@ def _scrambled_indices(key: Array, replayed: OneHot) -> OneHot:
 def _offsets(key: Array, count: int, size: int) -> tuple[Array, Array]:
     """The offset by which to rotate each observation, and a key for the other draws."""
     offset_key, other_key = jax.random.split(key)
-    return indices(offset_key, (count,), size), other_key
+    return random_indices(offset_key, (count,), size), other_key
 
 
 def _finite_bounds(spec: Spec, flat: Array) -> tuple[Any, Any]:

@@ -31,7 +31,7 @@ class BuiltInAgent:
         """The values that the WQL paper gave this agent on the named task, other than a prior."""
         return {}
 
-    def _without_episodes(self) -> str:
+    def _continuing_task_warning(self) -> str:
         """A warning, if this agent explores badly on a continuing task."""
         return ""
 

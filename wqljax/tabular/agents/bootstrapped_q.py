@@ -121,5 +121,5 @@ class BootstrappedQ(BuiltInAgent):
         """Raise ValueError if q_min is above q_max, once a missing one is derived from the task."""
         check_prior_range(self.q_min, self.q_max, spec)
 
-    def _without_episodes(self) -> str:
+    def _continuing_task_warning(self) -> str:
         return "BootstrappedQ will follow one head throughout"

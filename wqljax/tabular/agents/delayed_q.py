@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from wqljax import checks
-from wqljax.core.policies import highest, random_argmax
+from wqljax.core.policies import random_argmax
 from wqljax.mdps.spec import TaskSpec
 from wqljax.pytrees import entry, frozen, with_entry
 from wqljax.tabular.agents.base import BuiltInAgent, checked_act, checked_update
@@ -74,7 +74,7 @@ class DelayedQ(BuiltInAgent):
         """Collect one target, and attempt an update if it is the pair's m-th."""
         pair = (transition.observation, transition.action)
         (q, errors), (count, began) = entry(state.table, *pair), entry(state.attempts, *pair)
-        v_next = highest(
+        v_next = masked_max(
             entry(state.table, transition.next_observation)[:, 0], transition.next_mask
         )
         target = transition.reward + jnp.where(transition.terminated, 0, state.discount) * v_next

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from wqljax.core.numerics import larger, ordered_reduce
-from wqljax.core.policies import on_offer
+from wqljax.core.policies import legal_mask
 from wqljax.mdps.spec import TaskSpec
 from wqljax.pytrees import entry, with_entry
 from wqljax.tabular.agents.base import count_visit
@@ -81,14 +81,14 @@ def check_model_size(agent: str, spec: TaskSpec) -> None:
 
 def record_mask(masks: Array, observation: Any, mask: Any) -> Array:
     """Store one state's action mask in the [S, A] `masks`. A planner needs those of all states."""
-    return with_entry(masks, on_offer(mask, masks.shape[1:]), observation)
+    return with_entry(masks, legal_mask(mask, masks.shape[1:]), observation)
 
 
 def record_next_mask(masks: Array, transition: Transition) -> Array:
     """Store the next state's action mask, unless the transition is terminal and so has none."""
     if transition.next_mask is None:
         return masks
-    row, next_state = on_offer(transition.next_mask, masks.shape[1:]), transition.next_observation
+    row, next_state = legal_mask(transition.next_mask, masks.shape[1:]), transition.next_observation
     row = jnp.where(transition.terminated, entry(masks, next_state), row)
     return with_entry(masks, row, next_state)
 

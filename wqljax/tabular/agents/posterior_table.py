@@ -79,7 +79,7 @@ class PosteriorTable:
     def expanded(self) -> Posterior:
         """The whole table as a plain `Gaussian` or `Particles`."""
         q = self.get()
-        return q.listed() if isinstance(q, EvenParticles) else q
+        return q.to_particles() if isinstance(q, EvenParticles) else q
 
 
 def _pack(q: Posterior) -> Array:

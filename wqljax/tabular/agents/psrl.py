@@ -204,7 +204,7 @@ class PSRL(BuiltInAgent):
         """Raise ValueError if the model of this task would be too large."""
         check_model_size("PSRL", spec)
 
-    def _without_episodes(self) -> str:
+    def _continuing_task_warning(self) -> str:
         if self._is_set("interval"):
             return ""
         return f"PSRL will follow each model for {self.interval:,} steps, unless you set interval"

@@ -16,7 +16,7 @@ from jax import Array
 
 from wqljax import checks
 from wqljax.core.numerics import computed_once, count_power
-from wqljax.core.policies import highest, pick_at_best, softmax_draw
+from wqljax.core.policies import masked_max, softmax_draw, take_at_argmax
 from wqljax.mdps.spec import TaskSpec
 from wqljax.mdps.tasks.paper import PAPER_TASKS
 from wqljax.pytrees import entry, frozen, static, with_entry
@@ -94,14 +94,14 @@ class QLearning(BuiltInAgent):
             # One draw for each action breaks ties, and the last decides whether to explore.
             draws = jax.random.uniform(key, (len(q) + 1,))
             explores = draws[-1] < (decayed if self.epsilon is None else self.epsilon)
-            return pick_at_best(jnp.arange(len(q)), jnp.where(explores, 0, q), draws[:-1], mask)
+            return take_at_argmax(jnp.arange(len(q)), jnp.where(explores, 0, q), draws[:-1], mask)
 
         power = 0.5 if power is None else power
         factor = count_power(count, power if self.exploration == "boltzmann" else -power)
         temperature = jnp.maximum(state.temperature * factor, jnp.finfo(q.dtype).tiny)
         # Subtract the highest value, or logits of 10⁶ would round away the sampling noise.
         q = computed_once(q)
-        return softmax_draw(key, (q - highest(q, mask)) / temperature, mask)
+        return softmax_draw(key, (q - masked_max(q, mask)) / temperature, mask)
 
     @checked_update
     def update(self, key: Array, state: QLearningState, transition: Transition) -> QLearningState:
@@ -192,7 +192,7 @@ class QTables(NamedTuple):
             draws = jax.random.uniform(key, (actions + 1,))
             table = draws[-1] < 0.5
             own, other = (jnp.where(table, q_next[:, 1 - k], q_next[:, k]) for k in (0, 1))
-            v_next = pick_at_best(other, own, draws[:-1], mask)
+            v_next = take_at_argmax(other, own, draws[:-1], mask)
 
         index = (transition.observation, transition.action, table)
         visits, count = count_visit(self.visits, *index, by=learners)

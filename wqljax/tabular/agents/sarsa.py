@@ -15,7 +15,7 @@ from jax import Array
 
 from wqljax import checks
 from wqljax.core.numerics import ordered_sum
-from wqljax.core.policies import on_offer, softmax_draw
+from wqljax.core.policies import legal_mask, softmax_draw
 from wqljax.core.posterior import Posterior
 from wqljax.core.wtd import v_posterior
 from wqljax.mdps.spec import TaskSpec
@@ -128,7 +128,7 @@ class WassersteinTD(_WQLVariant):
     @checked_act
     def act(self, key: Array, state: WQLState, observation: Any, mask: Any = None) -> Array:
         """Sample a legal action from the policy, or uniformly with probability epsilon."""
-        uniform = _normalised(on_offer(mask, state.visits.shape[1:]).astype(float))
+        uniform = _normalised(legal_mask(mask, state.visits.shape[1:]).astype(float))
         policy = self._policy_in(observation, len(uniform), mask)
         return softmax_draw(key, jnp.log(policy + self.epsilon * (uniform - policy)), mask)
 
@@ -144,7 +144,7 @@ class WassersteinTD(_WQLVariant):
 
     def _policy_in(self, observation: Any, num_actions: int, mask: Any) -> Array:
         """[A] probabilities, rescaled to the legal actions; uniform if the policy takes none."""
-        legal = on_offer(mask, (num_actions,))
+        legal = legal_mask(mask, (num_actions,))
         weights = jnp.ones(num_actions) if self.policy is None else entry(self.policy, observation)
         if weights.ndim == 0:
             weights = jax.nn.one_hot(weights.astype(jnp.int32), num_actions)

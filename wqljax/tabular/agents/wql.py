@@ -33,11 +33,11 @@ from jax import Array
 
 from wqljax import checks
 from wqljax.core.policies import (
+    argmax_and_second,
     greedy_policy,
-    leader_and_runner_up,
     posterior_policy,
     random_argmax,
-    sole_best,
+    unique_argmax,
 )
 from wqljax.core.posterior import Posterior
 from wqljax.core.win_probability import winning_range
@@ -146,7 +146,7 @@ class WQL(AgentWithPrior):
         return table.barycenter(
             next_state,
             weights=lambda: greedy_policy(scores, mask),
-            only_action=sole_best(scores, mask),
+            only_action=unique_argmax(scores, mask),
         )
 
     def _step_size(self, count: Array, discount: Array) -> Any:
@@ -186,5 +186,5 @@ class WQL(AgentWithPrior):
 def _certain_best(q: Posterior, mask: Any) -> Array:
     """The action that Thompson sampling picks with probability 1, or -1 if there is none."""
     lowest, highest = winning_range(q)
-    best, second_highest = leader_and_runner_up(highest, mask)
+    best, second_highest = argmax_and_second(highest, mask)
     return jnp.where(entry(lowest, best) > second_highest, best, -1)

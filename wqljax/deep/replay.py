@@ -1,12 +1,50 @@
-"""A replay buffer in host memory that holds each frame of a stack once, and saves in chunks."""
+"""Replay buffers with uniform sampling.
+
+`Replay` is a pytree on the device, for the device loop. `FrameReplay` is in host memory, for the
+host loop. It holds each frame of a stack once, and is saved in chunks.
+"""
 
 import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from wqljax.core.rng import random_indices
 from wqljax.deep.envs.base import FrameStack
+from wqljax.deep.spec import Batch
+
+
+class Replay(NamedTuple):
+    transitions: Batch
+    # How many were ever added.
+    added: Array
+
+    @classmethod
+    def empty(cls, like: Batch, capacity: int) -> "Replay":
+        """A buffer for transitions of the shapes and dtypes of the batch `like`."""
+        slots = jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape[1:]), x.dtype), like)
+        return cls(slots, jnp.zeros((), jnp.int32))
+
+    @property
+    def capacity(self) -> int:
+        return len(self.transitions.action)
+
+    def add(self, batch: Batch) -> "Replay":
+        count = len(batch.action)
+        places = (self.added + jnp.arange(count)) % self.capacity
+
+        def write(slots: Array, new: Array) -> Array:
+            return slots.at[places].set(new, mode="promise_in_bounds", unique_indices=True)
+
+        return Replay(jax.tree.map(write, self.transitions, batch), self.added + count)
+
+    def sample(self, key: Array, count: int) -> Batch:
+        places = random_indices(key, (count,), jnp.minimum(self.added, self.capacity))
+        return jax.tree.map(lambda x: x.at[places].get(mode="promise_in_bounds"), self.transitions)
 
 
 class Transitions(NamedTuple):

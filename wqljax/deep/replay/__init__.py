@@ -1,1 +1,0 @@
-"""Replay buffers, on the device and on the host."""
