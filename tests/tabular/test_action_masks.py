@@ -136,9 +136,7 @@ def test_the_greedy_policy_of_a_users_agent_keeps_to_the_legal_actions():
 
 
 def test_a_users_agent_that_ignores_the_mask_is_told():
-    with pytest.raises(
-        ValueError, match="is illegal in its state of .*; act must pick among those that `mask`"
-    ):
+    with pytest.raises(ValueError, match=r"is illegal in its state .* those that `mask`"):
         wq.sweep(IgnoresMask(), fork(), **OPTIONS)
     with pytest.raises(TypeError, match=r"TakesNoMask\.act must take `mask`"):
         wq.sweep(TakesNoMask(), fork(), **OPTIONS)

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from wqljax import checks
-from wqljax.core.policies import random_argmax
+from wqljax.core.policies import masked_max, random_argmax
 from wqljax.mdps.spec import TaskSpec
 from wqljax.pytrees import entry, frozen, with_entry
 from wqljax.tabular.agents.base import BuiltInAgent, checked_act, checked_update

@@ -187,7 +187,7 @@ class QTables(NamedTuple):
         actions, tables, _ = q_next.shape
         if tables == 1:
             table: Any = 0
-            v_next = jax.vmap(highest, (1, None))(q_next[:, 0], mask)
+            v_next = jax.vmap(masked_max, (1, None))(q_next[:, 0], mask)
         else:
             draws = jax.random.uniform(key, (actions + 1,))
             table = draws[-1] < 0.5
