@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import weakref
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -78,6 +79,8 @@ class Buffers:
 
 _BY_PROGRAM: Recent[list[Kernel]] = Recent()
 _BY_DIGEST: Recent[Kernel] = Recent()
+# A GPU sweep compiles one trace for two targets, which share the work before code generation.
+_SCHEDULES: weakref.WeakKeyDictionary[Traced, Schedule] = weakref.WeakKeyDictionary()
 
 
 def kernel_for(traced: Traced, target: Target) -> Kernel:
@@ -90,7 +93,7 @@ def kernel_for(traced: Traced, target: Target) -> Kernel:
     digest = hashlib.sha256("\n".join(map(str, parts)).encode()).hexdigest()
 
     def generate() -> bytes:
-        planned = scheduled(traced, module)
+        planned = _SCHEDULES.get(traced) or _SCHEDULES.setdefault(traced, scheduled(traced, module))
         lengths = [None if x.is_resizable or not x.shape else x.shape[0] for x in planned.buffers]
         header = [lengths[: len(traced.arguments)], planned.results, scratch_offsets(planned)[-1]]
         return json.dumps(header).encode() + b"\n" + target.emit(planned)
