@@ -8,6 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import xarray as xr
@@ -17,6 +18,11 @@ import wqljax as wq
 ROOT = Path(__file__).parent.parent
 STORED_V1 = ROOT / "tests" / "data" / "results_v1.nc"
 STORED_V1_RECORDS = STORED_V1.with_name("results_v1_records.nc")
+
+# XLA's older CPU emitters compile a third faster, but round differently, so they do not suit a test
+# of XLA's own bits. An unknown option is an error, and this one was tried only with JAX 0.10.
+QUICK_XLA_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
+QUICK_XLA_FLAGS = " ".join(f"--{name}={value}".lower() for name, value in QUICK_XLA_OPTIONS.items())
 
 FORMS = [
     {"family": family, "exploration": exploration, "estimator": estimator}

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import llvmlite.binding as llvm
 import numpy as np
 
+from tests.support import QUICK_XLA_OPTIONS
 from wqljax.engines.kernel import cpu
 from wqljax.engines.tracing import trace
 
@@ -15,7 +16,21 @@ RUNS = 19
 HOST = cpu.host()
 # 16 lanes use gathers and scatters, and 8 do not. LLVM compiles either for any processor.
 OTHER_WIDTH = dataclasses.replace(HOST, width=8 if HOST.width == 16 else 16)
-EACH_WIDTH = (HOST, OTHER_WIDTH)
+# XLA only supplies the expected values here, and each of its programs runs once.
+UNOPTIMISED = QUICK_XLA_OPTIONS | {"xla_backend_optimization_level": 0}
+
+
+class QuicklyCompiled(cpu.Cpu):
+    """The same LLVM IR, compiled without optimising the machine code.
+
+    LLVM takes many seconds to order the instructions that emulate a wider processor's scatters.
+    """
+
+    def machine(self):
+        return dataclasses.replace(HOST, is_hot=False).machine()
+
+
+EACH_WIDTH = (HOST, QuicklyCompiled(**vars(OTHER_WIDTH)))
 
 
 def other_processors():
@@ -43,7 +58,11 @@ def by_kernel(program, batch, shared=(), target=HOST, in_lanes=True):
 
 def by_xla(function, batch, shared=()):
     """One run at a time, so that it shares no batching rule with the code under test."""
-    return jax.jit(lambda batch: jax.lax.map(lambda run: function(*shared, *run), batch))(batch)
+
+    def each_run(batch):
+        return jax.lax.map(lambda run: function(*shared, *run), batch)
+
+    return jax.jit(each_run, compiler_options=UNOPTIMISED)(batch)
 
 
 def as_numbers(x):
