@@ -25,6 +25,12 @@ jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+def pytest_collection_modifyitems(items):
+    """Run the files with the longest tests first, so that no worker waits for one at the end."""
+    slowest = ("test_docs.py", "test_notebooks.py", "test_packaging.py")
+    items.sort(key=lambda item: item.path.name not in slowest)
+
+
 @pytest.fixture
 def compilations(monkeypatch):
     """A list that grows by one whenever XLA or the kernel generator compiles something."""
