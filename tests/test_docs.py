@@ -1,11 +1,14 @@
 """The examples in the README and the docs run as printed, and the links lead somewhere."""
 
 import re
+import runpy
 import shlex
+import sys
 
 import pytest
 
-from tests.support import ROOT, run_python
+from tests.support import QUICK_XLA_FLAGS, ROOT, run_python
+from wqljax.cli.main import main
 
 PAGES = {
     str(page.relative_to(ROOT)): page.read_text(encoding="utf-8")
@@ -17,17 +20,34 @@ def blocks(page, language):
     return "".join(re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.M | re.S))
 
 
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """An empty working folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    return tmp_path
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
-def test_python_examples_run_and_save_their_plots(page, tmp_path):
+def test_python_examples_run_and_save_their_plots(page, folder, capsys, monkeypatch):
     script = blocks(page, "python")
-    (tmp_path / "page.py").write_text(script, encoding="utf-8")
-    assert "score" in run_python("page.py", cwd=tmp_path)
-    assert {path.name for path in tmp_path.glob("*.png")} == set(re.findall(r"\w+\.png", script))
+    (folder / "page.py").write_text(script, encoding="utf-8")
+    # A new interpreter costs seconds. The README gets one, as does a page that sets JAX's devices.
+    if page == "README.md" or "use_cpu_devices" in script:
+        monkeypatch.setenv("XLA_FLAGS", QUICK_XLA_FLAGS, prepend=" ")
+        printed = run_python("page.py", cwd=folder)
+    else:
+        runpy.run_path("page.py", run_name="__main__")
+        printed = capsys.readouterr().out
+    assert "score" in printed
+    assert {path.name for path in folder.glob("*.png")} == set(re.findall(r"\w+\.png", script))
 
 
-def test_command_line_examples_run(tmp_path):
+def test_command_line_examples_run(folder, capsys):
     for line in blocks("docs/command-line.md", "sh").splitlines():
-        assert "best return" in run_python("-m", *shlex.split(line), cwd=tmp_path)
+        program, *arguments = shlex.split(line)
+        assert (program, main(arguments)) == ("wqljax", 0)
+        assert "best return" in capsys.readouterr().out
 
 
 def test_the_demo_scores_as_the_readme_shows(tmp_path):
