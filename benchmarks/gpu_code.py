@@ -26,7 +26,7 @@ class Assembled(NamedTuple):
     ptx: str
     registers: int
     spilled_bytes: int
-    # In the step loop, with all of its branches, and each inner loop counted once.
+    # The instructions in the step loop, with all of its branches and each inner loop counted once.
     instructions: int
 
 
@@ -45,12 +45,13 @@ def _output_of(name: str, *arguments: str, folder: str) -> str:
     return done.stdout + done.stderr
 
 
-def assembled(traced: Traced, architecture: int) -> Assembled:
+def assembled(traced: Traced, architecture: int, optimisation: int = 3) -> Assembled:
+    """`optimisation` is the level of ptxas. The driver compiles at level 3."""
     ptx = build.kernel_for(traced, cuda.Gpu(architecture)).code.decode()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
-        flags = ["-v", f"-arch=sm_{architecture}", "kernel.ptx", "-o", "kernel.cubin"]
-        report = _output_of("ptxas", *flags, folder=folder)
+        flags = ["-v", f"-O{optimisation}", f"-arch=sm_{architecture}", "-o", "kernel.cubin"]
+        report = _output_of("ptxas", *flags, "kernel.ptx", folder=folder)
         listing = _output_of("nvdisasm", "-c", "kernel.cubin", folder=folder)
     registers, spills = (
         re.findall(rf"(\d+) {x}", report) for x in ("registers", "bytes spill stores")

@@ -25,8 +25,10 @@ UNFLUSHED = re.compile(r"\b(add|sub|mul|div|sqrt)\.rn\.f32")
 @pytest.mark.parametrize("name", EVERY_AGENT)
 def test_every_agents_kernel_assembles_and_rounds_exactly(name):
     traced = job_of(EVERY_AGENT[name](), wq.mdps.six_arms()).traced.advance
+    # ptxas checks the same PTX at every level, and is six times faster at level 1 than at 3.
+    optimisation = 3 if name == "wql" else 1
     for architecture in gpu_code.ARCHITECTURES:
-        kernel = gpu_code.assembled(traced, architecture)
+        kernel = gpu_code.assembled(traced, architecture, optimisation)
         assert f".target sm_{architecture}" in kernel.ptx
         assert "add.rn.ftz.f32" in kernel.ptx
         assert not INEXACT.search(kernel.ptx)
