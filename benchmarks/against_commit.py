@@ -2,7 +2,7 @@
 
     python -m benchmarks.against_commit COMMIT [--runs N] [--rounds N] [--only TEXT...]
 
-It needs git. Each side is a process of its own that has compiled already, and they take turns.
+It needs git. Each commit runs in its own process. The two compile first, and then take turns.
 """
 
 import argparse
@@ -14,7 +14,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -26,43 +25,59 @@ from wqljax.mdps.tasks.paper import PAPER_TASKS
 from wqljax.registry import TABULAR_AGENTS
 
 CHECKOUT = Path(__file__).parent.parent
-# Planning is slow enough that these take as long with a share of the runs.
-_SHARES = {"mbie_eb": 8, "psrl": 8}
+# The model-based agents are slow, so they get a fraction of the runs.
+_RUN_DIVISORS = {"mbie_eb": 8, "psrl": 8}
+
+# Each side runs this script with its own tree on the path, so it uses public names only. It reads
+# one request a line, and prints the seconds of that sweep.
+_TIMER = """
+import json, pkgutil, sys, time
+import wqljax as wq
+
+wq.use_cpu_devices()
+for line in sys.stdin:
+    agent_class, hyperparameters, task, options = json.loads(line)
+    agent, mdp = pkgutil.resolve_name(agent_class)(**hyperparameters), getattr(wq.mdps, task)()
+    began = time.perf_counter()
+    wq.sweep(agent, mdp, progress=False, **options)
+    print(time.perf_counter() - began, flush=True)
+"""
 
 
 def agents(task: str) -> dict[str, wq.Agent]:
     found = {name: paper_agent(name, task) for name in TABULAR_AGENTS}
     found |= {"prediction": wq.WassersteinTD(), "a user's Q-learning": QLearning()}
     policies = ("optimistic", "posterior")
-    for form in itertools.product(("gaussian", "particles"), policies, ("mean", *policies)):
-        settings = dict(zip(("family", "exploration", "estimator"), form, strict=True))
-        found[" ".join(form)] = paper_agent("wql", task, **settings)
+    for variant in itertools.product(("gaussian", "particles"), policies, ("mean", *policies)):
+        choices = dict(zip(("family", "exploration", "estimator"), variant, strict=True))
+        found[" ".join(variant)] = paper_agent("wql", task, **choices)
     return found
 
 
-def serve() -> None:
-    """Answer each line of input with a sweep's seconds, using the wqljax on the path."""
-    wq.use_cpu_devices()
-    for line in sys.stdin:
-        task, name, runs, steps = json.loads(line)
-        paper, agent = PAPER_TASKS[task], agents(task)[name]
-        mdp, began = paper.build(), time.perf_counter()
-        wq.sweep(agent, mdp, steps=steps, epoch_steps=paper.epoch_steps, seeds=runs, progress=False)
-        print(time.perf_counter() - began, flush=True)
+def request(task: str, agent: Any, runs: int, steps: int) -> str:
+    """Describe a sweep for `_TIMER`. Defaults are left out, as an older class may lack a field."""
+    kind = type(agent)
+    module = "wqljax" if kind.__module__.startswith("wqljax") else kind.__module__
+    default = vars(kind())
+    changed = {name: value for name, value in vars(agent).items() if value != default[name]}
+    options = {"seeds": runs, "steps": steps, "epoch_steps": PAPER_TASKS[task].epoch_steps}
+    return json.dumps([f"{module}:{kind.__name__}", changed, task, options])
 
 
 @contextlib.contextmanager
-def timer_in(tree: Path) -> Iterator[Callable[..., float]]:
-    script = f"import runpy; runpy.run_path({__file__!r})['serve']()"
+def timer_in(tree: Path) -> Iterator[Callable[[str], float]]:
+    """Yield a function that times a request with the wqljax of that source tree."""
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     variables = os.environ | {"PYTHONPATH": str(tree)}
-    with subprocess.Popen([sys.executable, "-c", script], cwd=tree, env=variables, **pipes) as side:
+    with subprocess.Popen([sys.executable, "-c", _TIMER], cwd=tree, env=variables, **pipes) as side:
 
-        def seconds(*request: Any) -> float:
+        def seconds(line: str) -> float:
             assert side.stdin is not None
             assert side.stdout is not None
-            print(json.dumps(request), file=side.stdin, flush=True)
-            return float(side.stdout.readline())
+            print(line, file=side.stdin, flush=True)
+            if not (answer := side.stdout.readline()):
+                raise SystemExit(f"The code in {tree} could not run {line}")
+            return float(answer)
 
         yield seconds
 
@@ -72,12 +87,13 @@ def compare(earlier: Path, options: argparse.Namespace) -> None:
     names = [x for x in agents(options.task[0]) if any(part in x for part in options.only)]
     with timer_in(CHECKOUT) as now, timer_in(earlier) as before:
         for name in names:
-            runs, cells = max(1, options.runs // _SHARES.get(name, 1)), []
+            runs, cells = max(1, options.runs // _RUN_DIVISORS.get(name, 1)), []
             for task in options.task:
+                agent = agents(task)[name]
                 for side in (now, before):
-                    side(task, name, runs, PAPER_TASKS[task].epoch_steps)
-                request = (task, name, runs, options.steps)
-                rounds = [(now(*request), before(*request)) for _ in range(options.rounds)]
+                    side(request(task, agent, runs, PAPER_TASKS[task].epoch_steps))
+                timed = request(task, agent, runs, options.steps)
+                rounds = [(now(timed), before(timed)) for _ in range(options.rounds)]
                 rate = runs * options.steps / statistics.median(ours for ours, _ in rounds)
                 ratio = statistics.median(theirs / ours for ours, theirs in rounds)
                 cells.append(f"{rate / 1e6:.3g} ({ratio:.2f})")
