@@ -21,7 +21,7 @@ from wqljax.experiments.grid import with_settings
 
 # Each arm's folder, the preset's agent that it starts from, its changes, and its largest size.
 DEEP_SEA_ARMS: dict[str, tuple[str, str, dict[str, Any], int]] = {
-    "PDQN with the pull": ("pdqn", "pdqn", {}, 50),
+    "PDQN with prior regularisation": ("pdqn", "pdqn", {}, 50),
     "the paper's PDQN": ("paper", "pdqn", {"regularizer": None}, 30),
     "Double DQN": ("ddqn", "ddqn", {}, 30),
     "Bootstrapped DQN with priors": ("bdqn", "bdqn", {}, 30),

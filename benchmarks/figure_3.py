@@ -80,7 +80,7 @@ def evaluations(out: Path) -> dict[tuple[str, str], xr.DataArray]:
 
 
 def report(out: Path) -> list[str]:
-    """Draws the figure, and returns the table. Each point is of the seeds that have reached it."""
+    """Draw the figure and return the table. Each point averages the seeds that reached it."""
     ours, panels = evaluations(out), figures.new_axes(len(GAMES), list(LABELS.values()))
     table = ["| game | agent | frames | seeds | ours | the authors' |", "|---|---|--:|--:|--:|--:|"]
     handles: dict[str, Any] = {}

@@ -24,7 +24,7 @@ from wqljax.cli.main import count
 
 EPOCH_STEPS = 1_000
 LARGE_RUNS = 16
-# What getrusage counts in.
+# The unit in which getrusage reports memory.
 _BYTES_PER_UNIT = 1 if sys.platform == "darwin" else 1024
 
 

@@ -29,7 +29,7 @@ class Watch(NamedTuple):
 
 @wq.frozen
 class Watched:
-    """Runs `agent`. Its q_values are the least by which an upper bound ever stood above q*."""
+    """Wraps `agent`. Its q_values are the smallest margin so far of each upper bound over q*."""
 
     agent: wq.MWQL
     optimal: Any
@@ -57,7 +57,7 @@ class Watched:
 
 
 def share_of_runs_above_q_star(folder: Path, task: str, steps: int, seeds: int) -> xr.DataArray:
-    """For each bonus scale: of the runs, those whose every bound was at least q* at every step."""
+    """For each bonus scale, report the runs in which every bound stayed at or above q*."""
     mdp = PAPER_TASKS[task].build().replace(horizon=None)
     results = stored_sweep(
         folder,

@@ -61,7 +61,7 @@ def _run(
                 outcome += 1
             following, reward, ends = next_states[outcome], rewards[outcome], terminates[outcome]
 
-            count = _contenders(x, y, following, is_gaussian, order)
+            count = _possible_winners(x, y, following, is_gaussian, order)
             v_x, v_y, total = x[following, order[0]], y[following, order[0]], 1.0
             if count > 1 and not ends:
                 if is_gaussian:
@@ -111,10 +111,10 @@ def _act(x: np.ndarray, y: np.ndarray, state: int, is_gaussian: bool) -> int:
 
 
 @_inlined
-def _contenders(
+def _possible_winners(
     x: np.ndarray, y: np.ndarray, state: int, is_gaussian: bool, order: np.ndarray
 ) -> int:
-    """How many actions can win. `order` gets them."""
+    """Write the actions that can be the best into `order`, and return their number."""
     floor, count = -np.inf, 0
     for a in range(x.shape[1]):
         floor = max(floor, x[state, a] - REACH * y[state, a] if is_gaussian else x[state, a])

@@ -1,10 +1,10 @@
-"""Score every agent on many tasks, each agent with one setting for all of them.
+"""Score every agent on many tasks, with the same hyperparameters on all of them.
 
     python -m benchmarks.one_setting [--families] [--agent NAME...] [--quick] [--out DIR]
 
-No agent is told more than a task's spec. Planning WQL runs with its defaults. Each rival gets the
-best of its candidates on the nine tasks, chosen on seeds that are not reported. Every sweep is
-kept in DIR, so the same command resumes after a stop.
+No agent is told more than a task's spec. Planning WQL runs with its defaults. Each other agent gets
+the best of its candidates on the nine tasks, chosen on tuning seeds that are not reported. Every
+sweep is kept in DIR, so the same command resumes after an interruption.
 """
 
 import argparse
@@ -22,21 +22,21 @@ from wqljax.experiments.grid import with_settings
 from wqljax.mdps.tasks.paper import PAPER_TASKS
 from wqljax.registry import TABULAR_AGENTS
 
-Settings = dict[str, Any]
+Hyperparameters = dict[str, Any]
 
 
-def _each(name: str, *values: float) -> list[Settings]:
+def _each(name: str, *values: float) -> list[Hyperparameters]:
     return [{name: value} for value in values]
 
 
 # Each list begins with the agent's default.
 _WQL = _each("step_size_power", 0.2, 0.1, 0.05, 0.3)
 _DITHERING = _each("exploration_power", 0.2, 0.05, 0.1, 0.3, 0.5, 0.8)
-# Except this one: a derived q_max is refused on CliffWalking, where no value is positive.
+# This list omits the default, since CliffWalking has no positive value to derive q_max from.
 _BOLTZMANN = _each("q_max", 1, 100) + [
     {"exploration": "cooling", "exploration_power": power} for power in (0.5, 1.0, 2.0)
 ]
-CANDIDATES: dict[str, list[Settings]] = {
+CANDIDATES: dict[str, list[Hyperparameters]] = {
     **dict.fromkeys(("wql", "pwql", "sarsa", "expected_sarsa", "bql", "single_bql"), _WQL),
     **dict.fromkeys(("ql", "double_ql"), _DITHERING),
     **dict.fromkeys(("boltzmann_ql", "double_boltzmann_ql"), _BOLTZMANN),
@@ -50,7 +50,7 @@ CANDIDATES: dict[str, list[Settings]] = {
         {"concentration": 0.003, "reward_noise": 0.01, "interval": 200},
     ],
 }
-# They take minutes where the others take seconds, so they get a quarter of the seeds.
+# These agents take minutes and the others seconds, so they get a quarter of the seeds.
 _SLOW = ("mbie_eb", "psrl")
 # Planning WQL's defaults were chosen on other seeds and instances than these.
 _CHOOSING_SEED, _REPORTED_SEED, _REPORTED_INSTANCES = 2_000_000, 1_000_000, range(100, 104)
@@ -93,24 +93,24 @@ class Benchmark(NamedTuple):
     folder: Path
     seeds: int
 
-    def choose(self, name: str, trials: dict[str, Trial]) -> Settings:
-        def mean_score(settings: Settings) -> float:
+    def choose(self, name: str, trials: dict[str, Trial]) -> Hyperparameters:
+        def mean_score(config: Hyperparameters) -> float:
             seeds = range(_CHOOSING_SEED, _CHOOSING_SEED + max(1, self._count(name) // 8))
             few = (trial._replace(instances=trial.instances[:2]) for trial in trials.values())
-            return float(np.mean([self._scores(name, settings, x, seeds)[0].mean() for x in few]))
+            return float(np.mean([self._scores(name, config, x, seeds)[0].mean() for x in few]))
 
         return max(CANDIDATES[name], key=mean_score) if name in CANDIDATES else {}
 
-    def report(self, name: str, settings: Settings, trials: dict[str, Trial]) -> np.ndarray:
+    def report(self, name: str, config: Hyperparameters, trials: dict[str, Trial]) -> np.ndarray:
         """[tasks, 2, seeds] scores."""
         seeds = range(_REPORTED_SEED, _REPORTED_SEED + self._count(name))
-        return np.array([self._scores(name, settings, trial, seeds) for trial in trials.values()])
+        return np.array([self._scores(name, config, trial, seeds) for trial in trials.values()])
 
     def _count(self, name: str) -> int:
         return max(2, self.seeds // 4) if name in _SLOW else self.seeds
 
-    def _scores(self, name: str, settings: Settings, trial: Trial, seeds: range) -> np.ndarray:
-        agent, scores = with_settings(TABULAR_AGENTS[name](), settings), []
+    def _scores(self, name: str, config: Hyperparameters, trial: Trial, seeds: range) -> np.ndarray:
+        agent, scores = with_settings(TABULAR_AGENTS[name](), config), []
         # One width for choosing and reporting, so that they share compiled code.
         width = 1 if name in (*_SLOW, "planning_wql") else 32
         options = {"steps": trial.steps, "epoch_steps": trial.epoch_steps, "batch_width": width}
@@ -136,7 +136,7 @@ def _markdown(rows: Iterable[Iterable[str]]) -> str:
 
 
 def main(words: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description="Score agents with one setting for all tasks.")
+    parser = argparse.ArgumentParser(description="Score agents without tuning them per task.")
     parser.add_argument("--families", action="store_true", help="report on generated tasks")
     parser.add_argument("--agent", nargs="+", choices=TABULAR_AGENTS, metavar="NAME")
     parser.add_argument("--seeds", type=int, help="default: 64, and 16 for each family instance")
@@ -155,12 +155,12 @@ def main(words: list[str] | None = None) -> None:
     for part, title in enumerate(("Whole runs", "The last tenth")):
         rows = table(list(trials), scores, part)
         print(f"\n{title}\n\n{_markdown(zip(*rows, strict=True) if options.families else rows)}")
-    rows = [["agent", "setting", "seeds", "largest standard error, whole and last tenth"]]
+    rows = [["agent", "hyperparameters", "seeds", "largest standard error, whole and last tenth"]]
     for name, values in scores.items():
         errors = (values.std(axis=2, ddof=1) / values.shape[2] ** 0.5).max(axis=0)
-        setting = ", ".join(f"{key}={value}" for key, value in chosen[name].items())
+        listed = ", ".join(f"{key}={value}" for key, value in chosen[name].items())
         rows.append(
-            [name, setting or "defaults", str(values.shape[2]), "{:.3f}, {:.3f}".format(*errors)]
+            [name, listed or "defaults", str(values.shape[2]), "{:.3f}, {:.3f}".format(*errors)]
         )
     print(f"\n{_markdown(rows)}")
 

@@ -2,8 +2,8 @@
 
     python -m benchmarks.paper [--quick] [--out DIR]
 
-Each agent's best candidate is chosen on seeds of its own, and reported on others. Every sweep is
-kept in DIR, so the same command resumes after a stop.
+Each agent's best candidate is chosen on tuning seeds, and reported on held-out seeds. Every sweep
+is kept in DIR, so the same command resumes after an interruption.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import jax
 import xarray as xr
 
 import wqljax as wq
-from benchmarks.contestants import Contestant, contestants, is_slow
+from benchmarks.contestants import Candidates, candidates_by_agent, is_slow
 from benchmarks.paper_report import Outcome, write_report
 from benchmarks.stored import stored_sweep
 from wqljax.mdps.tasks.paper import PAPER_TASKS
@@ -40,14 +40,17 @@ class Benchmark(NamedTuple):
     def outcomes(self) -> dict[str, dict[str, Outcome]]:
         """By task, then by agent."""
         return {
-            task: {name: self._contest(task, name, one) for name, one in contestants(task).items()}
+            task: {
+                name: self._tuned(task, name, one)
+                for name, one in candidates_by_agent(task).items()
+            }
             for task in ([_QUICK_TASK] if self.quick else PAPER_TASKS)
         }
 
-    def _contest(self, task: str, name: str, contestant: Contestant) -> Outcome:
-        published, added = contestant
+    def _tuned(self, task: str, name: str, search_space: Candidates) -> Outcome:
+        published, added = search_space
         if self.quick:
-            # Compilation is most of a quick run, so few forms are kept.
+            # Compilation is most of a quick run, so few variants are kept.
             added = dict(list(added.items())[-1:])
             published = published if name == "G-WQL" else dict(list(published.items())[:1])
         candidates = published | added
@@ -92,7 +95,7 @@ def main(words: list[str] | None = None) -> int:
     try:
         outcomes = Benchmark(folder, options.quick).outcomes()
     except KeyboardInterrupt:
-        print("Stopped. The same command goes on from here.", file=sys.stderr)
+        print("Stopped. Run the same command to resume.", file=sys.stderr)
         return 130
     print(f"\n{write_report(outcomes, folder)}")
     print(f"Figures and report.md are in {folder}, after {time.perf_counter() - began:.0f} s.")

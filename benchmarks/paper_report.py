@@ -7,10 +7,10 @@ from typing import NamedTuple
 import xarray as xr
 
 import wqljax as wq
-from benchmarks.contestants import FORMS
+from benchmarks.contestants import VARIANTS
 
 _FAMILIES = ("G-WQL", "P-WQL")
-_PROTOCOLS = {"tuned": "every agent tuned", "published": "the paper's settings"}
+_PROTOCOLS = {"tuned": "every agent tuned", "published": "the paper's hyperparameters"}
 
 
 class Outcome(NamedTuple):
@@ -19,7 +19,7 @@ class Outcome(NamedTuple):
     tuning_scores: dict[str, float]
     reported: dict[str, xr.Dataset]
     tuned: str
-    # The best of those that the paper ran, if it ran any.
+    # The best of the candidates that the paper ran, if it ran any.
     published: str | None
 
 
@@ -29,7 +29,7 @@ Runs = dict[str, dict[str, xr.Dataset]]
 
 
 def write_report(outcomes: Outcomes, folder: Path) -> str:
-    """Save the figures and report.md. Returns the report, less its list of all candidates."""
+    """Save the figures and report.md. Returns the report without its list of all candidates."""
     sections = []
     for protocol, title in _PROTOCOLS.items():
         runs = _runs(outcomes, protocol)
@@ -37,13 +37,18 @@ def write_report(outcomes: Outcomes, folder: Path) -> str:
         _save(curves, folder / ("figure_1" if protocol == "tuned" else "figure_1_published"))
         sections += [
             (f"Scores: {title}", _scores(runs, list(outcomes))),
-            (f"WQL less each rival: {title}", _differences(runs, list(outcomes))),
+            (f"WQL minus each baseline: {title}", _differences(runs, list(outcomes))),
             (f"Over all tasks: {title}", _overall(runs, list(outcomes))),
-            (f"Chosen settings: {title}", _chosen(outcomes, protocol)),
+            (f"Chosen hyperparameters: {title}", _chosen(outcomes, protocol)),
         ]
-    forms = _forms(outcomes)
-    _save({form: forms[f"G-WQL {form}"]["six_arms"] for form in FORMS}, folder / "figure_2")
-    sections += [("Scores of the forms, with the paper's prior", _scores(forms, list(outcomes)))]
+    variants = _variants(outcomes)
+    _save(
+        {variant: variants[f"G-WQL {variant}"]["six_arms"] for variant in VARIANTS},
+        folder / "figure_2",
+    )
+    sections += [
+        ("Scores of the variants, with the paper's prior", _scores(variants, list(outcomes)))
+    ]
 
     report = "".join(f"## {title}\n\n{table}\n" for title, table in sections)
     appendix = f"## Every candidate, on the tuning seeds\n\n{_candidates(outcomes)}"
@@ -52,7 +57,7 @@ def write_report(outcomes: Outcomes, folder: Path) -> str:
 
 
 def verdict(difference: xr.Dataset) -> str:
-    """Ahead or behind only if the interval leaves out 0."""
+    """Return "ahead" or "behind" if the confidence interval excludes 0, and otherwise "level"."""
     return "ahead" if difference["low"] > 0 else "behind" if difference["high"] < 0 else "level"
 
 
@@ -65,14 +70,14 @@ def _runs(outcomes: Outcomes, protocol: str) -> Runs:
     return runs
 
 
-def _forms(outcomes: Outcomes) -> Runs:
+def _variants(outcomes: Outcomes) -> Runs:
     return {
-        f"{family} {form}": {
-            task: by_agent[family].reported[form] for task, by_agent in outcomes.items()
+        f"{family} {variant}": {
+            task: by_agent[family].reported[variant] for task, by_agent in outcomes.items()
         }
         for family in _FAMILIES
-        for form in FORMS
-        if all(form in by_agent[family].reported for by_agent in outcomes.values())
+        for variant in VARIANTS
+        if all(variant in by_agent[family].reported for by_agent in outcomes.values())
     }
 
 
@@ -94,7 +99,7 @@ def _scores(runs: Runs, tasks: list[str]) -> str:
 
 
 def _differences(runs: Runs, tasks: list[str]) -> str:
-    """In score, seed by seed."""
+    """A table of the differences in score, paired by seed."""
 
     def cell(ours: xr.Dataset, theirs: xr.Dataset) -> str:
         difference = wq.bootstrap(wq.score(ours) - wq.score(theirs))
@@ -102,7 +107,7 @@ def _differences(runs: Runs, tasks: list[str]) -> str:
 
     rows = [
         [
-            f"{family} less {name}",
+            f"{family} minus {name}",
             *(cell(runs[family][task], theirs[task]) if task in theirs else "" for task in tasks),
         ]
         for family in _FAMILIES
@@ -123,7 +128,7 @@ def _overall(runs: Runs, tasks: list[str]) -> str:
         wins = wq.probability_of_improvement(scores["G-WQL"], own)
         cells = [_interval(wq.aggregate(own, statistic)) for statistic in ("mean", "iqm")]
         rows.append([name, *cells, "" if name == "G-WQL" else _interval(wins, ".2f")])
-    return _table(["agent", "mean score", "IQM", "chance that G-WQL beats it"], rows)
+    return _table(["agent", "mean score", "IQM", "probability that G-WQL is better"], rows)
 
 
 def _chosen(outcomes: Outcomes, protocol: str) -> str:
@@ -133,7 +138,7 @@ def _chosen(outcomes: Outcomes, protocol: str) -> str:
         for name, outcome in by_agent.items()
         if (label := getattr(outcome, protocol))
     ]
-    return _table(["task", "agent", "setting", "seeds"], rows)
+    return _table(["task", "agent", "hyperparameters", "seeds"], rows)
 
 
 def _candidates(outcomes: Outcomes) -> str:
@@ -143,11 +148,11 @@ def _candidates(outcomes: Outcomes) -> str:
         for name, outcome in by_agent.items()
         for label, score in outcome.tuning_scores.items()
     ]
-    return _table(["task", "agent", "setting", "score"], rows)
+    return _table(["task", "agent", "hyperparameters", "score"], rows)
 
 
-def _interval(estimate: xr.Dataset, form: str = ".3f") -> str:
-    middle, low, high = (format(float(estimate[end]), form) for end in ("estimate", "low", "high"))
+def _interval(estimate: xr.Dataset, spec: str = ".3f") -> str:
+    middle, low, high = (format(float(estimate[end]), spec) for end in ("estimate", "low", "high"))
     return f"{middle} ({low} to {high})"
 
 

@@ -1,10 +1,10 @@
-"""Hold the 12 forms of WQL and the paper's baselines to a separate implementation.
+"""Compare the 12 variants of WQL and the paper's baselines with a separate implementation.
 
     python -m benchmarks.reference [--seeds N] [--task NAME...] [--agent NAME...]
 
 reference.csv has the mean online return of a float64 scalar implementation, under the paper's
-settings. A row is met within 4 combined standard errors, or within 1% of the task's best return
-if that is wider. The exit status is 1 if any row is missed.
+hyperparameters. A row is met within 4 combined standard errors, or within 1% of the task's best
+return if that is wider. The exit status is 1 if any row is missed.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import wqljax as wq
 from benchmarks.contestants import paper_agent
 from wqljax.mdps.tasks.paper import PAPER_TASKS
 
-FORM = ("family", "exploration", "estimator")
+VARIANT_COLUMNS = ("family", "exploration", "estimator")
 
 
 class Comparison(NamedTuple):
@@ -37,14 +37,16 @@ def reference_rows() -> list[dict[str, str]]:
 
 
 def describe(row: dict[str, str]) -> str:
-    return " ".join(row[name] for name in FORM) if row["agent"] == "wql" else row["agent"]
+    return (
+        " ".join(row[name] for name in VARIANT_COLUMNS) if row["agent"] == "wql" else row["agent"]
+    )
 
 
 def compare(row: dict[str, str], seeds: int | None = None) -> Comparison:
     """Run a row's agent on seeds 0, 1, ...: as many as the reference used, unless told."""
     paper, seeds = PAPER_TASKS[row["task"]], seeds or int(row["seeds"])
     agent = paper_agent(
-        row["agent"], row["task"], **{name: row[name] for name in FORM if row[name]}
+        row["agent"], row["task"], **{name: row[name] for name in VARIANT_COLUMNS if row[name]}
     )
     results = wq.sweep(
         agent, paper.build(), steps=paper.steps, epoch_steps=paper.epoch_steps, seeds=seeds

@@ -1,7 +1,7 @@
 """Steps a second of a sweep, as ratios to a peer timed in the same rounds.
 
     python -m benchmarks.speed [--cpu-devices N] [--runs N] [--steps N] [--rounds N]
-                               [--vector | --forms | --agents | --particles | --planning |
+                               [--vector | --variants | --agents | --particles | --planning |
                                 --posterior FAMILY]
 
 The peer is a single-core Numba loop of the same algorithm. For --vector it is hand-written vector
@@ -38,7 +38,7 @@ TASKS = ("river_swim", "six_arms", "taxi")
 NUMBA_STEPS = 6_400_000
 
 
-class Contender(NamedTuple):
+class Workload(NamedTuple):
     name: str
     run: Callable[[int, int], Any]
     runs: int
@@ -47,26 +47,26 @@ class Contender(NamedTuple):
     warm_up_steps: int
 
 
-def sweeping(name: str, agent: wq.Agent, paper: PaperTask, runs: int, steps: int) -> Contender:
+def sweeping(name: str, agent: wq.Agent, paper: PaperTask, runs: int, steps: int) -> Workload:
     mdp, sweep = paper.build(), wq.sweep
 
     def run(runs: int, steps: int) -> Any:
         return sweep(agent, mdp, steps=steps, epoch_steps=paper.epoch_steps, seeds=runs)
 
-    return Contender(name, run, runs, steps, paper.epoch_steps)
+    return Workload(name, run, runs, steps, paper.epoch_steps)
 
 
-def mushroom_rl(paper: PaperTask, steps: int) -> Contender | None:
+def mushroom_rl(paper: PaperTask, steps: int) -> Workload | None:
     if not importlib.util.find_spec("mushroom_rl"):
         return None
     run = importlib.import_module("benchmarks.mushroom_q_learning").prepare(paper)
-    return Contender("MushroomRL Q-learning", run, 1, max(1, steps // 5), 1)
+    return Workload("MushroomRL Q-learning", run, 1, max(1, steps // 5), 1)
 
 
-def peer(paper: PaperTask, options: argparse.Namespace) -> Contender:
+def peer(paper: PaperTask, options: argparse.Namespace) -> Workload:
     if options.vector:
         by_hand = vector_wql.prepare(paper)
-        return Contender("hand-written vector code", by_hand, options.runs, options.steps, 1)
+        return Workload("hand-written vector code", by_hand, options.runs, options.steps, 1)
     if options.agents and (found := mushroom_rl(paper, options.steps // 10)):
         return found
     if options.particles or options.planning:
@@ -77,15 +77,15 @@ def peer(paper: PaperTask, options: argparse.Namespace) -> Contender:
         run, total = numba_posterior.prepare(paper, options.posterior), NUMBA_STEPS // 4
     else:
         run, total = numba_wql.prepare(paper), NUMBA_STEPS
-    return Contender("Numba WQL, one core", run, max(1, total // steps), steps, paper.epoch_steps)
+    return Workload("Numba WQL, one core", run, max(1, total // steps), steps, paper.epoch_steps)
 
 
-def contenders(task: str, options: argparse.Namespace) -> list[Contender]:
+def workloads(task: str, options: argparse.Namespace) -> list[Workload]:
     paper, runs, steps = PAPER_TASKS[task], options.runs, options.steps
     if options.agents:
         named = {name: paper_agent(name, task) for name in TABULAR_AGENTS}
         named["prediction"] = wq.WassersteinTD()
-        # Planning is slow enough that an eighth of the runs takes as long.
+        # The model-based agents are slow, so they get an eighth of the runs.
         few = dict.fromkeys(("mbie_eb", "psrl"), max(1, runs // 8))
         return [sweeping(name, x, paper, few.get(name, runs), steps) for name, x in named.items()]
 
@@ -98,15 +98,15 @@ def contenders(task: str, options: argparse.Namespace) -> list[Contender]:
             sweeping(f"sweep, {m:,} particles", x, paper, runs, steps) for m, x in sized.items()
         ]
     if options.posterior:
-        form: Any = {"exploration": "posterior", "estimator": "posterior"}
-        agent = wq.WQL(family=options.posterior, **form, **prior)
+        variant: Any = {"exploration": "posterior", "estimator": "posterior"}
+        agent = wq.WQL(family=options.posterior, **variant, **prior)
         return [sweeping(f"sweep, {options.posterior}, posterior", agent, paper, runs, steps)]
-    if options.forms:
+    if options.variants:
         choices = ("optimistic", "posterior")
-        forms: Any = itertools.product(("gaussian", "particles"), choices, ("mean", *choices))
+        variants: Any = itertools.product(("gaussian", "particles"), choices, ("mean", *choices))
         agents = {
             f"{f}, {x}, {e}": wq.WQL(family=f, exploration=x, estimator=e, **prior)
-            for f, x, e in forms
+            for f, x, e in variants
         }
         return [sweeping(name, agent, paper, runs, steps) for name, agent in agents.items()]
 
@@ -116,7 +116,7 @@ def contenders(task: str, options: argparse.Namespace) -> list[Contender]:
     found.append(sweeping("sweep, a user's Q-learning", QLearning(), paper, runs, steps))
     # The slow peers get shorter runs: their rates do not depend on the length.
     short = max(1, steps // 100)
-    found.append(Contender("plain vmapped JAX", plain_jax_wql.prepare(paper), runs, short, short))
+    found.append(Workload("plain vmapped JAX", plain_jax_wql.prepare(paper), runs, short, short))
     return [*found, *filter(None, [mushroom_rl(paper, steps)])]
 
 
@@ -135,7 +135,7 @@ def measure(task: str, options: argparse.Namespace) -> None:
         peer_rates.append(base.runs * base.steps / seconds(base.run, base.runs, base.steps))
         return peer_rates[-1]
 
-    for name, run, runs, steps, warm_up_steps in contenders(task, options):
+    for name, run, runs, steps, warm_up_steps in workloads(task, options):
         first_call = seconds(run, runs, warm_up_steps)
         compiling = max(first_call - seconds(run, runs, warm_up_steps), 0)
         rates, ratios, before = [], [], time_peer()
@@ -144,8 +144,8 @@ def measure(task: str, options: argparse.Namespace) -> None:
             after = time_peer()
             ratios.append(rates[-1] / statistics.harmonic_mean([before, after]))
             before = after
-        spread = "{:,.4g} ({:,.4g} to {:,.4g})".format(*np.quantile(ratios, [0.5, 0, 1]))
-        print_row(task, name, statistics.median(rates), spread, f"{compiling:.1f}")
+        ratio = "{:,.4g} ({:,.4g} to {:,.4g})".format(*np.quantile(ratios, [0.5, 0, 1]))
+        print_row(task, name, statistics.median(rates), ratio, f"{compiling:.1f}")
     print_row(task, base.name, statistics.median(peer_rates), "1", "")
 
 
@@ -153,7 +153,7 @@ def print_row(task: str, name: str, rate: float, ratio: str, compiling: str) -> 
     print(f"| {task} | {name} | {rate / 1e6:.3g} | {ratio} | {compiling} |", flush=True)
 
 
-def main() -> None:
+def main(words: list[str]) -> None:
     parser = argparse.ArgumentParser(description="Time sweeps beside their peers.")
     parser.add_argument("--runs", type=int, default=512)
     parser.add_argument("--steps", type=int, default=100_000)
@@ -163,12 +163,12 @@ def main() -> None:
     parser.add_argument("--sweep-only", action="store_true", help="time only WQL and Numba")
     instead = parser.add_mutually_exclusive_group().add_argument
     instead("--vector", action="store_true", help="time WQL beside hand-written vector code")
-    instead("--forms", action="store_true", help="time the 12 forms of WQL instead")
+    instead("--variants", "--forms", action="store_true", help="time the 12 variants of WQL")
     instead("--agents", action="store_true", help="time every agent instead")
     instead("--particles", action="store_true", help="time particle WQL beside Gaussian WQL")
     instead("--planning", action="store_true", help="time Planning WQL beside WQL")
-    instead("--posterior", choices=["gaussian", "particles"], help="time that family's PX-PE form")
-    options = parser.parse_args()
+    instead("--posterior", choices=["gaussian", "particles"], help="time that family's PX-PE WQL")
+    options = parser.parse_args(words)
     # The hand-written peer gets as many threads as the sweep.
     os.environ["OMP_NUM_THREADS"] = str(wq.use_cpu_devices(options.cpu_devices))
 
@@ -184,7 +184,7 @@ def main() -> None:
         os.environ["WQLJAX_CACHE_DIR"] = empty
         for task in options.task:
             measure(task, options)
-    instead_of_peers = (options.forms, options.particles, options.planning, options.posterior)
+    instead_of_peers = (options.variants, options.particles, options.planning, options.posterior)
     if options.sweep_only or options.vector or any(instead_of_peers):
         return
     if not importlib.util.find_spec("mushroom_rl"):
@@ -193,9 +193,9 @@ def main() -> None:
         return
     if options.cpu_devices is None and devices[0].platform == "cpu" and len(devices) > 1:
         # JAX fixes its devices when it starts, so one device needs a process of its own.
-        again = ["-m", "benchmarks.speed", *sys.argv[1:], "--cpu-devices", "1", "--sweep-only"]
+        again = ["-m", "benchmarks.speed", *words, "--cpu-devices", "1", "--sweep-only"]
         subprocess.run([sys.executable, *again], check=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

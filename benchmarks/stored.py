@@ -1,4 +1,4 @@
-"""Sweeps that are kept on disk, so that a benchmark that was stopped goes on where it was."""
+"""Sweeps that are kept on disk, so that an interrupted benchmark can resume."""
 
 import hashlib
 import time

@@ -19,7 +19,7 @@ wq.use_cpu_devices()
 agent, task = wq.WQL(q_min=0, q_max=600_000), wq.mdps.six_arms()
 wq.summarize(wq.sweep(agent, task, seeds={seeds}, steps={steps}, epoch_steps={epoch_steps}))
 """
-# What getrusage counts in.
+# The unit in which getrusage reports memory.
 _BYTES_PER_UNIT = 1 if sys.platform == "darwin" else 1024
 
 

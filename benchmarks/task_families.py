@@ -33,7 +33,7 @@ def rooms(random: Random, count: int = 5) -> wq.FiniteMDP:
 
 
 def decoy(random: Random) -> wq.FiniteMDP:
-    """Rooms whose highest reward is paid at once, and ends the episode: it says nothing of them."""
+    """Rooms with a terminal action that pays the top reward, so the reward range misleads."""
     transitions, rewards = rooms(random).to_arrays()
     transitions = np.pad(transitions, ((0, 1), (0, 1), (0, 1)))
     rewards = np.pad(rewards, ((0, 1), (0, 1)))
@@ -43,7 +43,7 @@ def decoy(random: Random) -> wq.FiniteMDP:
 
 
 def _padded(mdp: wq.FiniteMDP, reward_factor: float) -> wq.FiniteMDP:
-    """Half as many states again, which nothing leads to. They pay that factor of the top reward."""
+    """Add 50% more states, which are unreachable and pay that multiple of the top reward."""
     transitions, rewards = mdp.to_arrays()
     extra = mdp.num_states // 2
     transitions = np.pad(transitions, ((0, extra), (0, 0), (0, extra)))

@@ -1,4 +1,4 @@
-"""The benchmark of one setting for all tasks, and the tasks that it draws."""
+"""The benchmark of fixed hyperparameters on all tasks, and the tasks that it draws."""
 
 import re
 
@@ -14,7 +14,7 @@ from wqljax.mdps.solver import uniform_return
 from wqljax.registry import TABULAR_AGENTS
 
 
-def test_every_rival_has_candidates_and_planning_wql_has_none():
+def test_every_other_agent_has_candidates_and_planning_wql_has_none():
     assert set(one_setting.CANDIDATES) == set(TABULAR_AGENTS) - {"planning_wql"}
     for name, candidates in one_setting.CANDIDATES.items():
         agents = [with_settings(TABULAR_AGENTS[name](), settings) for settings in candidates]
@@ -42,7 +42,7 @@ def test_the_last_tenth_is_scored_apart():
     assert one_setting.whole_and_last_tenth(results) == pytest.approx(np.array([[0.075], [0.75]]))
 
 
-def test_the_quick_form_chooses_on_some_seeds_and_reports_on_others(tmp_path, capsys):
+def test_the_quick_mode_chooses_on_some_seeds_and_reports_on_others(tmp_path, capsys):
     one_setting.main(["--quick", "--agent", "mbie_eb", "planning_wql", "--out", str(tmp_path)])
     whole, last, settings = re.findall(r"\| planning_wql \| (.*) \|", capsys.readouterr().out)
     assert min(float(row.split("|")[0]) for row in (whole, last)) > 0.9

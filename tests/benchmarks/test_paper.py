@@ -1,4 +1,4 @@
-"""The paper benchmark in its quick form, and the rules that make the whole one fair."""
+"""The paper benchmark in its quick mode, and the rules that make the whole one fair."""
 
 import re
 
@@ -8,12 +8,12 @@ import xarray as xr
 
 import wqljax as wq
 from benchmarks import paper
-from benchmarks.contestants import FORMS, contestants
+from benchmarks.contestants import VARIANTS, candidates_by_agent
 from benchmarks.paper_report import verdict
 from wqljax.mdps.tasks.paper import PAPER_TASKS
 
 
-def test_the_quick_form_resumes_after_a_stop_and_draws_both_figures(tmp_path, monkeypatch):
+def test_the_quick_mode_resumes_after_a_stop_and_draws_both_figures(tmp_path, monkeypatch):
     sweep, calls = wq.sweep, []
 
     def stopped_once(*arguments, **options):
@@ -41,12 +41,12 @@ def test_the_quick_form_resumes_after_a_stop_and_draws_both_figures(tmp_path, mo
     report = (tmp_path / "report.md").read_text(encoding="utf-8")
     assert re.search(r"\| six_arms \| G-WQL \| (.*?) \|", report)[1] == winner
     assert f"| G-WQL | {wq.score(reported.sel(agent=winner)).mean().item():.3f} ±" in report
-    assert all(f"| G-WQL {form} |" in report for form in FORMS)
+    assert all(f"| G-WQL {variant} |" in report for variant in VARIANTS)
 
 
 @pytest.mark.parametrize("task", PAPER_TASKS)
 def test_every_agent_has_twelve_different_candidates(task):
-    for published, added in contestants(task).values():
+    for published, added in candidates_by_agent(task).values():
         assert len({repr(agent) for agent in (published | added).values()}) == 12
 
 

@@ -3,24 +3,30 @@
 import argparse
 import ctypes
 import dataclasses
+import os
 import shutil
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from benchmarks import cuda_wql, numba_posterior, numba_wql, plain_jax_wql, speed, vector_wql
-from benchmarks.reference import FORM, reference_rows
-from tests.support import run_python
+from benchmarks.reference import VARIANT_COLUMNS, reference_rows
 from wqljax.mdps.tasks.paper import PAPER_TASKS
 from wqljax.registry import TABULAR_AGENTS
 
 
 def reference(task, family="gaussian", policy="optimistic"):
-    """The mean return of that form of WQL, and four standard errors of a gap to it."""
+    """The mean return of that variant of WQL, and four standard errors of a gap to it.
+
+    The slow peers run half of the seeds, and must still be within the same tolerance.
+    """
     wanted = [task, family, policy, policy]
-    (row,) = (r for r in reference_rows() if [r[name] for name in ("task", *FORM)] == wanted)
+    (row,) = (
+        r for r in reference_rows() if [r[name] for name in ("task", *VARIANT_COLUMNS)] == wanted
+    )
     seeds = int(row["seeds"])
     return seeds, pytest.approx(
         float(row["mean_return"]), abs=4 * float(row["sd_over_seeds"]) * (2 / seeds) ** 0.5
@@ -37,12 +43,12 @@ def test_the_numba_loop_is_wql(task):
 @pytest.mark.parametrize("task", ["river_swim", "six_arms"])
 def test_so_is_the_numba_loop_with_the_posterior_estimator(task, family):
     paper, (seeds, expected) = PAPER_TASKS[task], reference(task, family, "posterior")
-    assert numba_posterior.prepare(paper, family)(seeds, paper.steps) == expected
+    assert numba_posterior.prepare(paper, family)(seeds // 2, paper.steps) == expected
 
 
 def test_plain_jax_is_wql():
     paper, (seeds, expected) = PAPER_TASKS["river_swim"], reference("river_swim")
-    assert 100 * plain_jax_wql.prepare(paper)(seeds, paper.steps) == expected
+    assert 100 * plain_jax_wql.prepare(paper)(seeds // 2, paper.steps) == expected
 
 
 @pytest.mark.skipif(not shutil.which("g++") or sys.platform != "linux", reason="needs OpenMP")
@@ -83,9 +89,13 @@ def test_so_is_the_hand_written_cuda_kernel_when_a_cpu_runs_it(tmp_path):
     assert 100 * earned.mean() == expected
 
 
-def test_the_speed_script_reports_every_contender():
+def test_the_speed_script_reports_every_implementation(monkeypatch, capsys):
     flags = "--runs 2 --steps 1000 --rounds 1 --task chain --cpu-devices 2"
-    printed = run_python("-m", "benchmarks.speed", *flags.split())
+    monkeypatch.setattr(speed, "NUMBA_STEPS", 100_000)
+    # The script changes the environment.
+    with mock.patch.dict(os.environ):
+        speed.main(flags.split())
+    printed = capsys.readouterr().out
     for name in ("sweep, WQL", "sweep, a user's Q-learning", "plain vmapped JAX", "Numba WQL"):
         assert f"| chain | {name}" in printed
 
@@ -101,13 +111,13 @@ def test_the_speed_script_reports_every_contender():
 def test_each_comparison_has_its_own_peer(mode, names):
     unset = dict.fromkeys(("vector", "agents", "particles", "planning", "posterior"))
     options = argparse.Namespace(runs=2, steps=1_000, **unset | mode)
-    timed = [speed.peer(PAPER_TASKS["chain"], options), *speed.contenders("chain", options)]
+    timed = [speed.peer(PAPER_TASKS["chain"], options), *speed.workloads("chain", options)]
     assert [one.name.split(", ", 1)[1] for one in timed] == names
 
 
 def test_every_agent_is_timed():
     options = argparse.Namespace(agents=True, runs=2, steps=1_000)
-    assert [one.name for one in speed.contenders("taxi", options)] == [
+    assert [one.name for one in speed.workloads("taxi", options)] == [
         *TABULAR_AGENTS,
         "prediction",
     ]
