@@ -4,8 +4,10 @@ import tempfile
 
 import jax
 import pytest
+from jax._src import compiler
 
 import wqljax as wq
+from tests.support import UNOPTIMISED
 from wqljax.engines.kernel import build
 from wqljax.engines.recent import Recent
 
@@ -29,6 +31,25 @@ def pytest_collection_modifyitems(items):
     """Run the files with the longest tests first, so that no worker waits for one at the end."""
     slowest = ("test_docs.py", "test_notebooks.py", "test_packaging.py")
     items.sort(key=lambda item: item.path.name not in slowest)
+
+
+@pytest.fixture
+def quick_xla(monkeypatch):
+    """Make XLA compile about three times as fast. Do not use it to test XLA's own rounding.
+
+    JAX has no public way to give options to eager calls, or to a jit inside the package.
+    """
+    # An unknown option is an error, and these were tried only with JAX 0.10.
+    if jax.default_backend() != "cpu" or jax.__version_info__ >= (0, 11):
+        return
+    original = compiler.get_compile_options
+    quick = UNOPTIMISED | {"xla_cpu_parallel_codegen_split_count": 1}
+
+    def with_quick_options(*arguments, env_options_overrides=None, **keywords):
+        overrides = quick | dict(env_options_overrides or {})
+        return original(*arguments, env_options_overrides=overrides, **keywords)
+
+    monkeypatch.setattr(compiler, "get_compile_options", with_quick_options)
 
 
 @pytest.fixture

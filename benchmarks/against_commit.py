@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import wqljax as wq
-from benchmarks.contestants import paper_agent
+from benchmarks.candidates import paper_agent
 from examples.q_learning import QLearning
 from wqljax.mdps.tasks.paper import PAPER_TASKS
 from wqljax.registry import TABULAR_AGENTS

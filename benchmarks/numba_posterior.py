@@ -11,7 +11,7 @@ import numba
 import numpy as np
 
 from benchmarks.numba_wql import as_arrays
-from wqljax.core.few_action_wins import CDF, DENSITY, REACH, node_count
+from wqljax.core.few_action_wins import CDF, CUTOFF, DENSITY, node_count
 from wqljax.core.numerics import unit_legendre
 from wqljax.mdps.tasks.paper import PaperTask
 
@@ -117,10 +117,10 @@ def _possible_winners(
     """Write the actions that can be the best into `order`, and return their number."""
     floor, count = -np.inf, 0
     for a in range(x.shape[1]):
-        floor = max(floor, x[state, a] - REACH * y[state, a] if is_gaussian else x[state, a])
+        floor = max(floor, x[state, a] - CUTOFF * y[state, a] if is_gaussian else x[state, a])
     order[0] = 0
     for a in range(x.shape[1]):
-        if (x[state, a] + REACH * y[state, a] if is_gaussian else y[state, a]) >= floor:
+        if (x[state, a] + CUTOFF * y[state, a] if is_gaussian else y[state, a]) >= floor:
             order[count], count = a, count + 1
     return count
 
@@ -138,7 +138,7 @@ def gaussian_wins(
     """`wins[k]` for the action `order[k]`, after sorting the first `count` by their upper ends."""
     if count == 2:
         a, b = order[0], order[1]
-        lead = (mean[a] - mean[b]) / (REACH * np.sqrt(std[a] ** 2 + std[b] ** 2 + 1e-200))
+        lead = (mean[a] - mean[b]) / (CUTOFF * np.sqrt(std[a] ** 2 + std[b] ** 2 + 1e-200))
         wins[0] = _cdf(min(max(lead, -1.0), 1.0))
         wins[1] = 1 - wins[0]
         return
@@ -216,7 +216,7 @@ def particle_wins(
 
 @_inlined
 def _radius(std: np.ndarray, action: int) -> float:
-    return REACH * std[action] + 1e-100
+    return CUTOFF * std[action] + 1e-100
 
 
 @_inlined

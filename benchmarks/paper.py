@@ -16,7 +16,7 @@ import jax
 import xarray as xr
 
 import wqljax as wq
-from benchmarks.contestants import Candidates, candidates_by_agent, is_slow
+from benchmarks.candidates import Candidates, candidates_by_agent, is_slow
 from benchmarks.paper_report import Outcome, write_report
 from benchmarks.stored import stored_sweep
 from wqljax.mdps.tasks.paper import PAPER_TASKS

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import xarray as xr
 
 import wqljax as wq
-from benchmarks.contestants import VARIANTS
+from benchmarks.candidates import VARIANTS
 
 _FAMILIES = ("G-WQL", "P-WQL")
 _PROTOCOLS = {"tuned": "every agent tuned", "published": "the paper's hyperparameters"}

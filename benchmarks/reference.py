@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import wqljax as wq
-from benchmarks.contestants import paper_agent
+from benchmarks.candidates import paper_agent
 from wqljax.mdps.tasks.paper import PAPER_TASKS
 
 VARIANT_COLUMNS = ("family", "exploration", "estimator")

@@ -28,7 +28,7 @@ import numpy as np
 
 import wqljax as wq
 from benchmarks import numba_posterior, numba_wql, plain_jax_wql, vector_wql
-from benchmarks.contestants import paper_agent
+from benchmarks.candidates import paper_agent
 from examples.q_learning import QLearning
 from wqljax.mdps.tasks.paper import PAPER_TASKS, PaperTask
 from wqljax.registry import TABULAR_AGENTS

@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import functools
 import itertools
 import os
 import socket
@@ -23,8 +24,11 @@ STORED_V1_RECORDS = STORED_V1.with_name("results_v1_records.nc")
 # of XLA's own bits. An unknown option is an error, and this one was tried only with JAX 0.10.
 QUICK_XLA_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
 QUICK_XLA_FLAGS = " ".join(f"--{name}={value}".lower() for name, value in QUICK_XLA_OPTIONS.items())
+# Quicker still, for programs that run only briefly: XLA does not optimise their machine code.
+UNOPTIMISED = QUICK_XLA_OPTIONS | {"xla_backend_optimization_level": 0}
+quick_jit = functools.partial(jax.jit, compiler_options=UNOPTIMISED)
 
-FORMS = [
+VARIANTS = [
     {"family": family, "exploration": exploration, "estimator": estimator}
     for family, exploration, estimator in itertools.product(
         ("gaussian", "particles"), ("optimistic", "posterior"), ("mean", "optimistic", "posterior")
@@ -32,8 +36,8 @@ FORMS = [
 ]
 
 
-def each_of(forms):
-    return pytest.mark.parametrize("form", forms, ids=lambda form: "-".join(form.values()))
+def each_of(variants):
+    return pytest.mark.parametrize("variant", variants, ids=lambda x: "-".join(x.values()))
 
 
 def random_task(seed=0, horizon=7):

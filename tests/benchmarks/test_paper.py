@@ -8,7 +8,7 @@ import xarray as xr
 
 import wqljax as wq
 from benchmarks import paper
-from benchmarks.contestants import VARIANTS, candidates_by_agent
+from benchmarks.candidates import VARIANTS, candidates_by_agent
 from benchmarks.paper_report import verdict
 from wqljax.mdps.tasks.paper import PAPER_TASKS
 

@@ -3,14 +3,14 @@
 import pytest
 
 from benchmarks.reference import compare, describe, reference_rows
-from tests.support import FORMS
+from tests.support import VARIANTS
 
 ROWS = {f"{row['task']} {describe(row)}": row for row in reference_rows()}
 
 
 def test_the_table_has_every_agent_on_every_task():
     tasks = ("chain", "river_swim", "six_arms", "taxi")
-    agents = [" ".join(form.values()) for form in FORMS]
+    agents = [" ".join(form.values()) for form in VARIANTS]
     agents += ["double_boltzmann_ql", "bql", "delayed_ql", "mbie_eb"]
     assert set(ROWS) == {f"{task} {agent}" for task in tasks for agent in agents} - {"taxi mbie_eb"}
 

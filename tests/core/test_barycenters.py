@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import optimize, stats
 
 import wqljax as wq
-from tests.core.compiling import quick_jit
+from tests.support import quick_jit
 
 barycenter = quick_jit(wq.barycenter)
 v_posterior = quick_jit(wq.v_posterior)

@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, stats
 
 import wqljax as wq
-from tests.core.compiling import quick_jit
+from tests.support import quick_jit
 
 squared = quick_jit(wq.wasserstein_squared)
 distance = quick_jit(wq.wasserstein)

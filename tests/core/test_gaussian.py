@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import wqljax as wq
-from tests.core.compiling import quick_jit
+from tests.support import quick_jit
 
 KEY = jax.random.key(0)
 

@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import wqljax as wq
-from tests.core.compiling import quick_jit
+from tests.support import quick_jit
 
 # One state a row: ordinary, no spread, all tied, tied with no spread, large, nearly decayed.
 CENTRES = np.array([[1, -2, 3], [1, -2, 3], [2, 2, 2], [0, 0, 0], [1e6, 1e6, -1e6], [0, 0, 0]])

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate, special, stats
 
 import wqljax as wq
-from tests.core.compiling import quick_jit
+from tests.support import quick_jit
 from wqljax.core.particles import EvenParticles
 
 # The accuracy that posterior_policy promises for Gaussians.

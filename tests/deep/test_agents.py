@@ -8,8 +8,9 @@ import optax
 import pytest
 
 import wqljax as wq
-from tests.deep.fast_compile import unoptimized  # noqa: F401
 from wqljax.registry import DEEP_AGENTS, Entry
+
+pytestmark = pytest.mark.usefixtures("quick_xla")
 
 deep = wq.deep
 SPEC = deep.Spec(observation_shape=(2,), num_actions=2, low=0, high=1)

@@ -2,8 +2,9 @@ import jax
 import numpy as np
 import pytest
 
-from tests.deep.fast_compile import unoptimized  # noqa: F401
 from wqljax.deep.convolutions import convolve_blocks, convolve_natively, convolve_patches
+
+pytestmark = pytest.mark.usefixtures("quick_xla")
 
 
 @pytest.mark.parametrize("convolve", [convolve_blocks, convolve_patches, convolve_natively])

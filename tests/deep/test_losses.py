@@ -5,8 +5,9 @@ import pytest
 import scipy.stats
 
 import wqljax as wq
-from tests.deep.fast_compile import unoptimized  # noqa: F401
 from wqljax.deep.networks import sort_heads
+
+pytestmark = pytest.mark.usefixtures("quick_xla")
 
 deep = wq.deep
 # The taken action's heads are out of order: 5 holds rank 2, and 1 holds rank 1.

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import wqljax as wq
-from tests.deep.fast_compile import unoptimized  # noqa: F401
 from wqljax.deep.spec import OneHot
+
+pytestmark = pytest.mark.usefixtures("quick_xla")
 
 deep = wq.deep
 

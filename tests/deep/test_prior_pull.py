@@ -4,8 +4,9 @@ import pytest
 import scipy.stats
 
 import wqljax as wq
-from tests.deep.fast_compile import unoptimized  # noqa: F401
 from wqljax.deep.spec import OneHot, decode
+
+pytestmark = pytest.mark.usefixtures("quick_xla")
 
 deep = wq.deep
 

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import wqljax as wq
-from tests.deep.fast_compile import unoptimized  # noqa: F401
 from tests.deep.probes import CELLS, PROBE, TABLE, NumberedProbe, true_values
 from wqljax.registry import DEEP_AGENTS
+
+pytestmark = pytest.mark.usefixtures("quick_xla")
 
 deep = wq.deep
 DISCOUNTS = [0.5, 0.9]

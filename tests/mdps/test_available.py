@@ -7,8 +7,8 @@ import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 
 import wqljax as wq
-from tests.core.compiling import quick_jit
 from tests.mdps.reference import dense_task
+from tests.support import quick_jit
 from wqljax.mdps.simulator import Simulator
 from wqljax.mdps.solver import uniform_return
 

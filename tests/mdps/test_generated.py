@@ -10,7 +10,7 @@ from gymnax.environments.bsuite.deep_sea import DeepSea
 from numpy.testing import assert_allclose, assert_array_equal
 
 import wqljax as wq
-from tests.core.compiling import quick_jit
+from tests.support import quick_jit
 
 
 def rightward_actions(mdp, size):

@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import wqljax as wq
-from tests.core.compiling import quick_jit
 from tests.mdps.reference import dense_task
+from tests.support import quick_jit
 from wqljax.mdps.simulator import CategoricalSampler, Simulator
 
 TOP = 2**32 - 1

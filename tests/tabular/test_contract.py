@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 import wqljax as wq
-from tests.support import FORMS, random_task
+from tests.support import VARIANTS, random_task
 from wqljax.cli import main
 from wqljax.registry import TABULAR_AGENTS
 from wqljax.tabular.agents.base import BuiltInAgent
 
 pytestmark = pytest.mark.usefixtures("quick_xla")
 
-EVERY_AGENT = {"-".join(form.values()): wq.WQL(**form) for form in FORMS}
+EVERY_AGENT = {"-".join(form.values()): wq.WQL(**form) for form in VARIANTS}
 EVERY_AGENT |= {
     name: make() for name, make in TABULAR_AGENTS.items() if name not in ("wql", "pwql")
 }

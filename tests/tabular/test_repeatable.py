@@ -5,7 +5,7 @@ import pytest
 import xarray as xr
 
 import wqljax as wq
-from tests.support import FORMS, each_of, random_task
+from tests.support import VARIANTS, each_of, random_task
 
 SEED = 5
 pytestmark = pytest.mark.filterwarnings("ignore:delta has no effect")
@@ -32,9 +32,9 @@ def assert_same_at_widths_1_16_and_512(agent, grid=GRID, mdp=SMALL_TASK, engine=
     xr.testing.assert_equal(first_eight, in_crowd.sel(seed=range(8)))
 
 
-@each_of(FORMS)
-def test_a_run_is_the_same_alone_in_a_grid_and_in_a_large_batch(form):
-    assert_same_at_widths_1_16_and_512(wq.WQL(**form))
+@each_of(VARIANTS)
+def test_a_run_is_the_same_alone_in_a_grid_and_in_a_large_batch(variant):
+    assert_same_at_widths_1_16_and_512(wq.WQL(**variant))
 
 
 OTHERS = {
@@ -54,9 +54,9 @@ def test_the_runs_of_the_other_agents_are_repeatable_too(name):
 
 
 @pytest.mark.backend
-@each_of([FORMS[1], FORMS[-1]])
-def test_the_vmap_engine_is_repeatable_too(form):
-    assert_same_at_widths_1_16_and_512(wq.WQL(**form), mdp=SIX_ARMS, engine="vmap")
+@each_of([VARIANTS[1], VARIANTS[-1]])
+def test_the_vmap_engine_is_repeatable_too(variant):
+    assert_same_at_widths_1_16_and_512(wq.WQL(**variant), mdp=SIX_ARMS, engine="vmap")
 
 
 @pytest.mark.usefixtures("quick_xla")

@@ -7,7 +7,7 @@ import pytest
 from scipy import integrate, stats
 
 import wqljax as wq
-from tests.support import FORMS, each_of
+from tests.support import VARIANTS, each_of
 from tests.tabular.experience import (
     ACTIONS,
     DISCOUNT,
@@ -53,29 +53,29 @@ def particle_policy(row, estimator):
     return np.mean([share_among_best(np.array(draw)) for draw in itertools.product(*row)], axis=0)
 
 
-def numpy_wql(form, transitions):
+def numpy_wql(variant, transitions):
     """[S, A, 2] means and stds, or [S, A, 5] particles, from a prior on -5 to 25."""
-    is_gaussian = form["family"] == "gaussian"
+    is_gaussian = variant["family"] == "gaussian"
     prior = [10, 30 / np.sqrt(12)] if is_gaussian else np.linspace(-5, 25, 5)
     table, visits = np.tile(prior, (STATES, ACTIONS, 1)), np.zeros((STATES, ACTIONS))
     policy = gaussian_policy if is_gaussian else particle_policy
     for state, action, reward, reached, terminated in zip(*transitions[:5], strict=True):
-        v_next = policy(table[reached], form["estimator"]) @ table[reached]
+        v_next = policy(table[reached], variant["estimator"]) @ table[reached]
         target = (0 if terminated else DISCOUNT) * v_next + ([reward, 0] if is_gaussian else reward)
         visits[state, action] += 1
         table[state, action] += visits[state, action] ** -0.2 * (target - table[state, action])
     return table
 
 
-@each_of(FORMS)
-def test_a_plain_numpy_loop_gives_the_same_posteriors(form):
+@each_of(VARIANTS)
+def test_a_plain_numpy_loop_gives_the_same_posteriors(variant):
     transitions = random_transitions(150)
-    size = {"num_particles": 5} if form["family"] == "particles" else {}
-    q = learn(wq.WQL(q_min=-5, q_max=25, **size, **form), transitions)
-    learned = np.stack([q.mean, q.std], -1) if form["family"] == "gaussian" else q.values
-    by_quadrature = (form["family"], form["estimator"]) == ("gaussian", "posterior")
+    size = {"num_particles": 5} if variant["family"] == "particles" else {}
+    q = learn(wq.WQL(q_min=-5, q_max=25, **size, **variant), transitions)
+    learned = np.stack([q.mean, q.std], -1) if variant["family"] == "gaussian" else q.values
+    by_quadrature = (variant["family"], variant["estimator"]) == ("gaussian", "posterior")
     tolerance = 5e-3 if by_quadrature else 2e-5
-    np.testing.assert_allclose(learned, numpy_wql(form, transitions), atol=tolerance, rtol=0)
+    np.testing.assert_allclose(learned, numpy_wql(variant, transitions), atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize(

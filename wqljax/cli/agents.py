@@ -12,7 +12,7 @@ from wqljax.experiments.grid import settings_of, with_settings
 from wqljax.mdps.model import FiniteMDP
 from wqljax.mdps.tasks.paper import PaperTask
 from wqljax.registry import TABULAR_AGENTS
-from wqljax.tabular.agents.base import paper_settings
+from wqljax.tabular.agents.base import paper_hyperparameters
 from wqljax.tabular.protocol import Agent, check_protocol
 
 _DERIVED = "derived from the rewards"
@@ -56,7 +56,7 @@ def choose_agents(
 
         # A grid's other explorations would refuse the paper's q_max, which is for Boltzmann's.
         takes_preset = paper is not None and ":" not in name and "exploration" not in grid
-        preset = paper_settings(agent, mdp.name) if takes_preset else {}
+        preset = paper_hyperparameters(agent, mdp.name) if takes_preset else {}
         preset = {key: value for key, value in preset.items() if key not in given | grid}
         if "q_max" in preset:
             top = f"q_max {preset['q_max']:,g} (the paper's)"

@@ -28,7 +28,7 @@ from wqljax.engines.processors import on_cpu
 from wqljax.experiments import experiment
 from wqljax.experiments.archives import Arrays, flatten, part, prefixed, unflatten
 from wqljax.experiments.batching import Skeleton
-from wqljax.experiments.experiment import Job, RunOptions, Snapshot, check_whole_epochs
+from wqljax.experiments.experiment import BatchPlan, Job, RunOptions, Snapshot, check_whole_epochs
 from wqljax.experiments.identity import describe_for_resuming
 from wqljax.experiments.resources import Requirements, bytes_of, even_width, size_text
 from wqljax.experiments.runner import fixed_numerics
@@ -242,26 +242,16 @@ class DeviceJob(TrainingJob):
     def agent_shapes(self) -> AgentState:
         return self.run_shapes.agent
 
-    def start(
-        self, runs: np.ndarray, size: int, epochs: int, saved: Snapshot | None, device: Any
-    ) -> "DeviceBatch":
-        return DeviceBatch(self, runs, size, epochs, saved, device)
+    def start(self, plan: BatchPlan) -> "DeviceBatch":
+        return DeviceBatch(self, plan)
 
 
 class DeviceBatch(experiment.Batch):
-    def __init__(
-        self,
-        job: DeviceJob,
-        runs: np.ndarray,
-        size: int,
-        epochs: int,
-        saved: Snapshot | None,
-        device: Any,
-    ) -> None:
+    def __init__(self, job: DeviceJob, plan: BatchPlan) -> None:
+        (runs, size, epochs, saved, device), self._code = plan, (job.loop, job.group.skeleton)
         self._job, self._runs, self._epochs = job, runs, epochs
-        self._code = (job.loop, job.group.skeleton)
-        # A short batch repeats its last run, because another size would round differently.
-        rows = np.minimum(np.arange(size), len(runs) - 1)
+        # A short batch is padded, because another size would round differently.
+        rows = plan.padded_rows
         inputs = (*job.inputs(runs[rows]), job.training.tracked)
         self._numbers, seeds, self._tracked = jax.device_put(inputs, device)
         if saved is None:
@@ -304,41 +294,20 @@ class DeviceTraining(Training):
     most_runs = 100_000
     uniform_episodes = 128
 
-    tracked: np.ndarray | None
-
-    @classmethod
-    def checked(
-        cls,
-        *,
-        steps: int,
-        epoch_steps: int | None,
-        num_envs: int,
-        eval_steps: int,
-        track_observations: Any,
-        **fields: Any,
-    ) -> Self:
-        tasks = fields["tasks"].values()
-        steps, num_envs = check_count("steps", steps), check_count("num_envs", num_envs, 1, 2**16)
-        cycle = math.lcm(*(_cycle_steps(variant, num_envs) for variant in fields["variants"]))
-        training = cls(
-            steps=steps,
-            epoch_steps=_epoch_steps(steps, epoch_steps, cycle, num_envs, tasks),
-            num_envs=num_envs,
-            tracked=_checked_observations(track_observations, tasks),
-            **fields,
-        )
+    def checked(self) -> Self:
+        tasks, steps = self.tasks.values(), check_count("steps", self.steps)
+        cycle = math.lcm(*(_cycle_steps(variant, self.num_envs) for variant in self.variants))
+        epoch_steps = _epoch_steps(steps, self.epoch_steps, cycle, self.num_envs, tasks)
+        tracked = _checked_observations(self.tracked, tasks)
         # About ten numbers for each epoch, and as many for each tracked posterior.
-        pairs = (
-            0
-            if training.tracked is None
-            else len(training.tracked) * max(x.spec.num_actions for x in tasks)
-        )
-        if (numbers := 10 * (1 + pairs) * training.runs * training.epochs) > MOST_RECORDED_NUMBERS:
+        pairs = 0 if tracked is None else len(tracked) * max(x.spec.num_actions for x in tasks)
+        numbers = 10 * (1 + pairs) * self.runs * (steps // epoch_steps)
+        if numbers > MOST_RECORDED_NUMBERS:
             raise ValueError(
                 f"this training would record about {numbers:,} numbers; the limit is "
                 f"{MOST_RECORDED_NUMBERS:,}. Raise epoch_steps, or track fewer observations"
             )
-        return training
+        return dataclasses.replace(self, steps=steps, epoch_steps=epoch_steps, tracked=tracked)
 
     def describe_options(self) -> dict[str, Any]:
         options = {x: getattr(self, x) for x in ("num_envs", "eval_episodes", "eval_epsilon")}

@@ -80,20 +80,13 @@ class Training(Experiment):
     eval_episodes: int
     eval_epsilon: float
     best_returns: list[float | None]
+    # Only the host loop has the first, and only the device loop the second.
+    eval_steps: int
+    tracked: Any
 
-    @classmethod
     @abc.abstractmethod
-    def checked(
-        cls,
-        *,
-        steps: int,
-        epoch_steps: int | None,
-        num_envs: int,
-        eval_steps: int,
-        track_observations: Any,
-        **fields: Any,
-    ) -> Self:
-        """Build it, after checking the arguments whose rules depend on the loop."""
+    def checked(self) -> Self:
+        """Check the arguments whose rules depend on the loop, and fill in `epoch_steps` if None."""
 
     @property
     @abc.abstractmethod

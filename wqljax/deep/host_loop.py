@@ -32,7 +32,7 @@ from wqljax.deep.status import StatusLine
 from wqljax.deep.trainer import Stream, stream_keys
 from wqljax.experiments import experiment
 from wqljax.experiments.archives import Arrays, flatten, part, prefixed, read_archive, unflatten
-from wqljax.experiments.experiment import Job, RunOptions, Snapshot
+from wqljax.experiments.experiment import BatchPlan, Job, RunOptions, Snapshot
 from wqljax.experiments.resources import Requirements, bytes_of, size_text
 
 MOST_ENVS, MOST_EPOCHS, MOST_STEPS = 1_024, 10_000, 2_000_000_000
@@ -179,22 +179,16 @@ class Stepper:
 class HostJob(TrainingJob):
     shows_progress: bool | None = None
 
-    def start(
-        self, runs: np.ndarray, size: int, epochs: int, saved: Snapshot | None, device: Any
-    ) -> "HostBatch":
-        return HostBatch(self, int(runs[0]), saved)
+    def start(self, plan: BatchPlan) -> "HostBatch":
+        return HostBatch(self, int(plan.runs[0]), plan.saved)
 
 
 class HostBatch(experiment.Batch):
     """A batch of one run. Each `advance` is one step, or the evaluation that ends an epoch."""
 
     def __init__(self, job: HostJob, number: int, saved: Snapshot | None) -> None:
-        training, task, agent, seed = (
-            job.training,
-            job.task,
-            job.agent(number),
-            int(job.identify(number)[1]),
-        )
+        training, task = job.training, job.task
+        agent, seed = job.agent(number), int(job.identify(number)[1])
         sizes = (training.capacity(agent), training.num_envs)
         replay = FrameReplay(*sizes, task.frames, task.spec.num_actions)
         state = initial_state(agent, task.spec, np.uint32(seed))
@@ -298,40 +292,27 @@ class HostTraining(Training):
     most_runs = 1_000
     writes_results_so_far, has_progress_bar = True, False
 
-    eval_steps: int
-
-    @classmethod
-    def checked(
-        cls,
-        *,
-        steps: int,
-        epoch_steps: int | None,
-        num_envs: int,
-        eval_steps: int,
-        track_observations: Any,
-        **fields: Any,
-    ) -> Self:
-        task = next(iter(fields["tasks"].values()))
-        steps = check_count("steps", steps, 1, MOST_STEPS)
-        num_envs = check_count("num_envs", num_envs, 1, MOST_ENVS)
-        eval_steps = check_count("eval_steps", eval_steps, 0)
-        if eval_steps and not fields["eval_episodes"]:
-            raise ValueError("eval_steps needs eval_episodes of at least 1")
-        if track_observations is not None:
-            raise ValueError(f"track_observations does not work on {task.name}, which is not JAX")
-        for encoding in {variant.encoding for variant in fields["variants"]} - {"raw"}:
-            raise ValueError(f"on {task.name} the encoding must be 'raw', got {encoding!r}")
-        epoch_steps = _epoch_steps(task, steps, epoch_steps, num_envs)
-        return cls(
-            steps=steps, epoch_steps=epoch_steps, num_envs=num_envs, eval_steps=eval_steps, **fields
+    def checked(self) -> Self:
+        task, steps = (
+            next(iter(self.tasks.values())),
+            check_count("steps", self.steps, 1, MOST_STEPS),
         )
+        check_count("num_envs", self.num_envs, 1, MOST_ENVS)
+        if self.eval_steps and not self.eval_episodes:
+            raise ValueError("eval_steps needs eval_episodes of at least 1")
+        if self.tracked is not None:
+            raise ValueError(f"track_observations does not work on {task.name}, which is not JAX")
+        for encoding in {variant.encoding for variant in self.variants} - {"raw"}:
+            raise ValueError(f"on {task.name} the encoding must be 'raw', got {encoding!r}")
+        epoch_steps = _epoch_steps(task, steps, self.epoch_steps, self.num_envs)
+        return dataclasses.replace(self, steps=steps, epoch_steps=epoch_steps)
 
     def describe_tasks(self) -> dict[str, Any]:
-        """Without a `best_return` of None, which stored experiments on Atari do not have."""
-        records = super().describe_tasks().items()
-        return {
-            name: {k: x for k, x in record.items() if x is not None} for name, record in records
-        }
+        records = super().describe_tasks()
+        # Stored experiments on Atari have no such entry.
+        for record in (record for record in records.values() if record["best_return"] is None):
+            del record["best_return"]
+        return records
 
     def describe_options(self) -> dict[str, Any]:
         names = ("num_envs", "eval_episodes", "eval_steps", "eval_epsilon")

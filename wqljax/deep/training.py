@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import xarray as xr
 
@@ -149,17 +149,17 @@ def plan_training(
         if runs > kind.most_runs:
             raise ValueError(f"this would be {runs:,} trainings; the limit is {kind.most_runs:,}")
 
-    training = kind.checked(
+    training = kind(
         **experiment_fields(agent, tasks, has_labels(env), seeds, grid, settings, check_runs),
         steps=steps,
-        epoch_steps=epoch_steps,
-        num_envs=num_envs,
+        epoch_steps=cast(int, epoch_steps),
+        num_envs=check_count("num_envs", num_envs, 1, 2**16),
         eval_episodes=check_count("eval_episodes", eval_episodes, 0, 2**16),
-        eval_steps=eval_steps,
+        eval_steps=check_count("eval_steps", eval_steps, 0),
         eval_epsilon=float(eval_epsilon),
         best_returns=[None if best is None else float(best) for best in best_returns],
-        track_observations=track_observations,
-    )
+        tracked=track_observations,
+    ).checked()
     for variant in training.variants:
         _check_learning(variant, training.num_envs, training.steps)
     return training

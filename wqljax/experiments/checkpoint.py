@@ -21,6 +21,7 @@ import json
 import secrets
 import shutil
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -77,7 +78,7 @@ class Shard:
 
 
 class SavedRuns:
-    """For each run of a job, the shard that has the most of it."""
+    """For each run of a job, the one of `shards` that has the most of it."""
 
     def __init__(self, job: Job, shards: list[Shard]) -> None:
         self.job, self._shards = job, shards
@@ -91,10 +92,10 @@ class SavedRuns:
         for number, shard in sorted(enumerate(shards), key=lambda x: (x[1].epochs, x[1].steps)):
             variant = _places(job.group.positions, shard.positions)
             seed = _places(job.seeds, shard.seeds, seed_order)
-            rows = np.flatnonzero((shard.task == job.task_number) & (variant >= 0) & (seed >= 0))
+            rows = np.flatnonzero((variant >= 0) & (seed >= 0))
             if len(rows) == len(shard.seeds):
                 self.covered.append(shard)
-            if len(rows) and shard.state not in (None, job.state_layout()):
+            if len(rows) and shard.state is not None and shard.state != job.state_layout():
                 self.outdated.append(shard)
                 continue
             runs = variant[rows] * len(job.seeds) + seed[rows]
@@ -148,11 +149,19 @@ class Store:
 
     def match(self, jobs: list[Job]) -> list[SavedRuns]:
         """Find each job's saved runs, and warn of any that were computed differently."""
-        matches, origins = [SavedRuns(job, self.shards) for job in jobs], []
-        for saved in matches:
+        by_variant = defaultdict[tuple[int, int], list[Shard]](list)
+        for shard in self.shards:
+            for position in np.unique(shard.positions).tolist():
+                by_variant[shard.task, position].append(shard)
+        matches, origins = [], []
+        for job in jobs:
+            found = (
+                x for at in job.group.positions.tolist() for x in by_variant[job.task_number, at]
+            )
+            matches.append(saved := SavedRuns(job, list(dict.fromkeys(found))))
             for shard in saved.shards_of():
-                saved.job.engines_so_far.update(engines_in(shard.origin))
-                today = origin() | engine_attribute(saved.job.engines_in_use())
+                job.engines_so_far.update(engines_in(shard.origin))
+                today = origin() | engine_attribute(job.engines_in_use())
                 origins.append((shard.origin, today))
         warn_of_other_origins(self.folder, origins)
         if any(saved.outdated for saved in matches):

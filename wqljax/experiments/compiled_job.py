@@ -18,7 +18,7 @@ from wqljax.engines.tracing import Compiled, Traced, raw_shape, trace
 from wqljax.engines.vmap import Vmapped
 from wqljax.experiments.archives import Arrays, flatten, layout_of, part, prefixed, unflatten
 from wqljax.experiments.batching import Skeleton
-from wqljax.experiments.experiment import Batch, Job, Snapshot
+from wqljax.experiments.experiment import Batch, BatchPlan, Job, Snapshot
 from wqljax.experiments.resources import bytes_of, even_width
 
 # Control returns to Python about this often, for the progress bar and for Ctrl-C.
@@ -116,29 +116,21 @@ class CompiledJob(Job):
             width = max(width, 2)
         return width * min(workers, math.ceil(runs / width))
 
-    def start(
-        self, runs: np.ndarray, size: int, epochs: int, saved: Snapshot | None, device: Any
-    ) -> Batch:
-        # XLA compiles for one batch size, so under vmap a short batch repeats its last run.
-        size = size if "vmap" in self.engines_in_use() else len(runs)
-        return CompiledBatch(self, runs, np.minimum(np.arange(size), len(runs) - 1), epochs, saved)
+    def start(self, plan: BatchPlan) -> Batch:
+        return CompiledBatch(self, plan)
 
 
 class CompiledBatch(Batch):
-    def __init__(
-        self,
-        job: CompiledJob,
-        runs: np.ndarray,
-        rows: np.ndarray,
-        epochs: int,
-        saved: Snapshot | None,
-    ) -> None:
-        self._job, self._count, self._epochs, self._epochs_per_call = job, len(runs), epochs, 1
-        self._numbers, seeds = job.inputs(runs[rows])
-        if saved is None:
+    def __init__(self, job: CompiledJob, plan: BatchPlan) -> None:
+        self._job, self._count, self._epochs = job, len(plan.runs), plan.epochs
+        self._epochs_per_call = 1
+        # XLA compiles for one batch size, so under vmap a short batch is padded.
+        rows = plan.padded_rows if "vmap" in job.engines_in_use() else np.arange(self._count)
+        self._numbers, seeds = job.inputs(plan.runs[rows])
+        if plan.saved is None:
             self._states = job.compiled.start(job.start_context, (self._numbers, seeds), ())
         else:
-            stored = {name: x[rows] for name, x in part("state", saved.arrays).items()}
+            stored = {name: x[rows] for name, x in part("state", plan.saved.arrays).items()}
             like = jax.tree.map(raw_shape, job.traced.start.results)
             self._states = unflatten(stored, like, rows.shape)
 

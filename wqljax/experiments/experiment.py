@@ -58,6 +58,23 @@ class Snapshot(NamedTuple):
     chunks: tuple[Path, ...] = ()
 
 
+class BatchPlan(NamedTuple):
+    """The runs of a batch, and the point from which they start."""
+
+    runs: np.ndarray
+    # At least the number of runs. A job that needs batches of one size pads to this.
+    size: int
+    # The epochs that the runs have finished, and their last save, if they are being resumed.
+    epochs: int
+    saved: Snapshot | None
+    device: Any
+
+    @property
+    def padded_rows(self) -> np.ndarray:
+        """Indices into `runs` that repeat the last run until there are `size`."""
+        return np.minimum(np.arange(self.size), len(self.runs) - 1)
+
+
 class Batch(abc.ABC):
     # Set it to ask for a save before `checkpoint_seconds` have passed.
     needs_save = False
@@ -115,10 +132,7 @@ class Job(abc.ABC):
         return width
 
     @abc.abstractmethod
-    def start(
-        self, runs: np.ndarray, size: int, epochs: int, saved: Snapshot | None, device: Any
-    ) -> Batch:
-        """A batch of at most `size` runs: new, or as they were saved after `epochs`."""
+    def start(self, plan: BatchPlan) -> Batch: ...
 
     def state_layout(self) -> dict[str, str] | None:
         """If given, unfinished runs that were saved with another layout start again."""

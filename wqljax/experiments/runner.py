@@ -22,7 +22,7 @@ from wqljax.experiments import checkpoint
 from wqljax.experiments.archives import Arrays, part, prefixed
 from wqljax.experiments.checkpoint import SavedRuns, Shard, Store
 from wqljax.experiments.distributed import MESSAGE_BYTES, ProcessGroup, process_group
-from wqljax.experiments.experiment import Batch, Experiment, Job, RunOptions
+from wqljax.experiments.experiment import BatchPlan, Experiment, Job, RunOptions
 from wqljax.experiments.reporting import progress_bar
 from wqljax.experiments.resources import check_disk, widest_batch
 from wqljax.experiments.signals import Stopped, deferred_signals
@@ -101,7 +101,7 @@ def run(experiment: Experiment, options: RunOptions, on_epochs: Callback | None 
         if store:
             if has_work:
                 store.write_manifest(width)
-            needed = [shard for each in saved for shard in (*each.shards_of(), *each.outdated)]
+            needed = {shard for each in saved for shard in (*each.shards_of(), *each.outdated)}
             _delete_covered(store, saved, lambda shard: shard not in needed)
 
         buffers = list(map(MetricsBuffer, jobs))
@@ -195,39 +195,43 @@ def _run_batch(
     buffer, saved, runs, size = pending
     job, previous = buffer.job, saved.superseded_by(runs)
     check_stop()
-    batch = job.start(runs, size, int(buffer.epochs[runs[0]]), saved.snapshot(runs), device)
-    saved_at, is_saved, is_finished, saved_early = time.monotonic(), True, False, False
-    try:
-        while not is_finished:
+    plan = BatchPlan(runs, size, int(buffer.epochs[runs[0]]), saved.snapshot(runs), device)
+    batch, saved_at, is_saved, was_stopped = job.start(plan), time.monotonic(), True, False
+    # The batch has its own copy of the saved state, which may be large.
+    del plan
+
+    def save() -> None:
+        nonlocal previous, saved_at, is_saved
+        if store is None or is_saved:
+            return
+        with checkpoint.reporting_full_disk(f"save a checkpoint in {store.folder}"):
+            snapshot = batch.snapshot(store.write_chunk)
+            snapshot = snapshot._replace(arrays=buffer.rows(runs) | snapshot.arrays)
+            shard = store.write_shard(job, runs, int(buffer.epochs[runs[0]]), snapshot)
+        checkpoint.delete_shards(previous, remaining=[shard])
+        previous, saved_at, is_saved = [shard], time.monotonic(), True
+
+    def save_if_stopped() -> None:
+        nonlocal was_stopped
+        try:
             check_stop()
+        except (Stopped, ConnectionError):
+            save()
+            was_stopped = True
+            raise
+
+    try:
+        while buffer.epochs[runs[0]] < job.epochs:
+            save_if_stopped()
             is_saved = False
-            epochs = buffer.append(runs, batch.advance(seconds, check_stop))
+            epochs = buffer.append(runs, batch.advance(seconds, save_if_stopped))
             if is_finished := epochs.stop == job.epochs:
                 buffer.finish(runs, batch.final_values())
-            is_due = is_finished or batch.needs_save or time.monotonic() - saved_at >= seconds
-            if store and is_due:
-                previous = [_save(store, buffer, runs, batch, previous)]
-                saved_at, is_saved = time.monotonic(), True
+            if is_finished or batch.needs_save or time.monotonic() - saved_at >= seconds:
+                save()
             report(buffer, runs, epochs)
-    except (Stopped, ConnectionError):
-        # Only `check_stop` raises these, and the batch's state is valid wherever that is called.
-        if store and not is_saved:
-            _save(store, buffer, runs, batch, previous)
-        saved_early = store is not None
-        raise
     finally:
-        batch.close(saved_early)
-
-
-def _save(
-    store: Store, buffer: MetricsBuffer, runs: np.ndarray, batch: Batch, previous: list[Shard]
-) -> Shard:
-    with checkpoint.reporting_full_disk(f"save a checkpoint in {store.folder}"):
-        snapshot = batch.snapshot(store.write_chunk)
-        snapshot = snapshot._replace(arrays=buffer.rows(runs) | snapshot.arrays)
-        shard = store.write_shard(buffer.job, runs, int(buffer.epochs[runs[0]]), snapshot)
-    checkpoint.delete_shards(previous, remaining=[shard])
-    return shard
+        batch.close(saved_early=was_stopped and store is not None)
 
 
 def _run_on_devices(pending: list[Any], devices: list[Any], check_stop: Callable[[], None]) -> None:

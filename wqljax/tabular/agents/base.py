@@ -49,7 +49,7 @@ class BuiltInAgent:
             raise ValueError(f"{name} does not belong to {type(self).__name__} with {variant}")
 
 
-def paper_settings(agent: Agent, task: str) -> dict[str, Any]:
+def paper_hyperparameters(agent: Agent, task: str) -> dict[str, Any]:
     """The hyperparameters that `agent` takes from the WQL paper on one of the paper's tasks."""
     return agent._paper_hyperparameters(task) if isinstance(agent, BuiltInAgent) else {}
 

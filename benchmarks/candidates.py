@@ -6,7 +6,7 @@ import wqljax as wq
 from wqljax.experiments.grid import settings_of, with_settings
 from wqljax.mdps.tasks.paper import PAPER_TASKS
 from wqljax.registry import TABULAR_AGENTS
-from wqljax.tabular.agents.base import paper_settings
+from wqljax.tabular.agents.base import paper_hyperparameters
 
 Hyperparameters = dict[str, Any]
 
@@ -35,7 +35,7 @@ def paper_agent(name: str, task: str, **changes: Any) -> wq.Agent:
     """The agent of that command-line name, with the paper's hyperparameters for `task`."""
     agent, paper = TABULAR_AGENTS[name](), PAPER_TASKS[task]
     prior = {"q_min": paper.q_min, "q_max": paper.q_max} if "q_min" in settings_of(agent) else {}
-    return with_settings(agent, prior | paper_settings(agent, task) | changes)
+    return with_settings(agent, prior | paper_hyperparameters(agent, task) | changes)
 
 
 def candidates_by_agent(task: str) -> dict[str, Candidates]:
@@ -61,7 +61,7 @@ def candidates_by_agent(task: str) -> dict[str, Candidates]:
     def baseline(
         name: str, authors: Hyperparameters, candidates: list[Hyperparameters]
     ) -> Candidates:
-        label = _label(authors | paper_settings(paper_agent(name, task, **authors), task))
+        label = _label(authors | paper_hyperparameters(paper_agent(name, task, **authors), task))
         return Candidates({label: paper_agent(name, task, **authors)}, labelled(name, candidates))
 
     dithering: list[Hyperparameters] = [{"exploration_power": power} for power in (0.1, 0.2, 0.4)]
