@@ -82,8 +82,8 @@ def stopped_in_this_process(kind, way, moments, random, root):
             "could not .* If the disk is full.* resumes from the last save",
         ),
     }[way]
-    # The first moment is the manifest's, before any work. After the last few, nothing is written.
-    for moment in random.choice(range(2, moments - 4), TRIALS, replace=False):
+    # The first two moments come before any work. After the last few, nothing is written.
+    for moment in random.choice(range(3, moments - 4), TRIALS, replace=False):
         try:
             with at_moment(moment, action), pytest.raises(error, match=message):
                 run(kind, root / str(moment))

@@ -14,18 +14,25 @@ _DRAFT_TOKEN_BYTES = 4
 Content = bytes | Callable[[BinaryIO], object]
 
 
-def write_whole(file: Path, content: Content, *, sync: bool = True) -> None:
+def write_atomically(file: Path, content: Content, *, sync: bool = True) -> None:
     """After a kill at any moment, `file` is either unchanged or has all of `content`.
 
     With `sync` that holds after a power cut too, at the cost of a wait for the disk.
     """
     with drafted(file, content, sync=sync) as draft:
         draft.replace(file)
+    if sync:
+        # The new name must be on disk before the caller deletes an older copy.
+        folder = os.open(file.parent, os.O_RDONLY)
+        # Some network file systems cannot sync a folder.
+        with contextlib.suppress(OSError):
+            os.fsync(folder)
+        os.close(folder)
 
 
 @contextlib.contextmanager
 def drafted(file: Path, content: Content, *, sync: bool = True) -> Iterator[Path]:
-    """Yield a hidden temporary file beside `file` that has `content`."""
+    """Yield a draft: a hidden temporary file beside `file`, which has `content`."""
     draft = draft_name(file)
     try:
         with draft.open("xb") as stream:

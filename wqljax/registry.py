@@ -23,7 +23,6 @@ class Entry:
         return self.agent_class(**self.hyperparameters | hyperparameters)
 
 
-# Add a new agent at the end.
 TABULAR_AGENTS = {
     "wql": Entry("tabular.agents.wql:WQL"),
     "pwql": Entry("tabular.agents.wql:WQL", family="particles"),

@@ -16,7 +16,8 @@ from wqljax.registry import TABULAR_AGENTS
 
 def test_every_other_agent_has_candidates_and_planning_wql_has_none():
     # An agent that is newly registered runs with its defaults until it is given candidates.
-    assert set(one_setting.CANDIDATES) == set(list(TABULAR_AGENTS)[:15]) - {"planning_wql"}
+    assert set(one_setting.CANDIDATES) <= set(TABULAR_AGENTS) - {"planning_wql"}
+    assert len(one_setting.CANDIDATES) >= 14
     for name, candidates in one_setting.CANDIDATES.items():
         agents = [with_settings(TABULAR_AGENTS[name](), settings) for settings in candidates]
         assert len(set(agents)) == len(candidates) > 2

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import llvmlite.binding as llvm
 import numpy as np
 
-from tests.support import QUICK_XLA_OPTIONS
+from tests.support import UNOPTIMISED
 from wqljax.engines.kernel import cpu
 from wqljax.engines.tracing import trace
 
@@ -16,8 +16,6 @@ RUNS = 19
 HOST = cpu.host()
 # 16 lanes use gathers and scatters, and 8 do not. LLVM compiles either for any processor.
 OTHER_WIDTH = dataclasses.replace(HOST, width=8 if HOST.width == 16 else 16)
-# XLA only supplies the expected values here, and each of its programs runs once.
-UNOPTIMISED = QUICK_XLA_OPTIONS | {"xla_backend_optimization_level": 0}
 
 
 class QuicklyCompiled(cpu.Cpu):

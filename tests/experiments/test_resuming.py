@@ -149,7 +149,9 @@ def test_states_of_another_layout_start_again_and_finished_runs_stay(tmp_path):
 def test_runs_of_another_jax_are_kept_with_a_warning(tmp_path, monkeypatch):
     kill_after(32, tmp_path)
     monkeypatch.setattr(jax, "__version__", "9.9")
-    with pytest.warns(UserWarning, match=r"made elsewhere \(jax_version was .* and is now 9.9\)"):
+    with pytest.warns(
+        UserWarning, match=r"other versions or hardware \(jax_version was .* and is now 9.9\)"
+    ):
         assert count_in(tmp_path, SEEDS) == 60 - 32
 
 
@@ -214,3 +216,15 @@ def test_only_what_is_safe_elsewhere_is_discarded(tmp_path):
     assert count_in(tmp_path, [1, 2, 3, 4]) == 24
     checkpoint.discard(tmp_path, counting([1]), np.arange(5))
     assert os.listdir(tmp_path) == []
+
+
+def test_a_failing_disk_is_not_taken_for_damage(tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.EIO, "Input/output error")
+
+    count_in(tmp_path, SEEDS)
+    with monkeypatch.context() as patch:
+        patch.setattr(np.lib.format, "read_array", fail)
+        with pytest.raises(OSError, match="Input/output error"):
+            count_in(tmp_path, SEEDS)
+    assert count_in(tmp_path, SEEDS) == 0

@@ -54,7 +54,7 @@ def test_a_sweep_that_is_stopped_at_every_epoch_ends_as_an_uninterrupted_one(tmp
     xr.testing.assert_identical(sweep(checkpoint=tmp_path), uninterrupted)
 
 
-@pytest.mark.filterwarnings("ignore:the runs in .* were made elsewhere")
+@pytest.mark.filterwarnings("ignore:the runs in .* were made with other")
 def test_checkpoint_version_1_resumes(tmp_path, saves):
     folder = shutil.copytree(STORED, tmp_path / "run")
     resumed = stored_sweep(folder, 2)
@@ -65,7 +65,7 @@ def test_checkpoint_version_1_resumes(tmp_path, saves):
     xr.testing.assert_identical(stored_sweep(folder, 2), resumed)
 
 
-@pytest.mark.filterwarnings("ignore:the runs in .* were made elsewhere")
+@pytest.mark.filterwarnings("ignore:the runs in .* were made with other")
 def test_a_checkpoint_from_before_a_hyperparameter_existed_resumes_with_its_default(tmp_path):
     folder = shutil.copytree(STORED, tmp_path / "run")
     manifest = json.loads((folder / "sweep.json").read_text())

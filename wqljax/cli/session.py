@@ -75,7 +75,7 @@ def complete_results(
             print(f"Reusing {reused:,} stored seed(s), and adding {len(rest.seeds):,}.", flush=True)
         if is_resumed:
             print(f"Resuming from the checkpoint in {options.folder}.", flush=True)
-        elif experiment.kind != "sweep":
+        elif experiment.has_costly_runs:
             print(f"The same command resumes from the checkpoint in {options.folder}.", flush=True)
         _check_writable(file.parent)
         began = time.perf_counter()

@@ -25,10 +25,16 @@ from wqljax.deep.replay import Replay
 from wqljax.deep.spec import ENCODING_REQUIREMENTS, Batch, encode
 from wqljax.deep.trainer import Keys, Stream, stream_keys
 from wqljax.engines.processors import on_cpu
-from wqljax.experiments import experiment
 from wqljax.experiments.archives import Arrays, flatten, part, prefixed, unflatten
 from wqljax.experiments.batching import Skeleton
-from wqljax.experiments.experiment import BatchPlan, Job, RunOptions, Snapshot, check_whole_epochs
+from wqljax.experiments.experiment import (
+    BatchPlan,
+    Job,
+    RunBatch,
+    RunOptions,
+    Snapshot,
+    check_whole_epochs,
+)
 from wqljax.experiments.identity import describe_for_resuming
 from wqljax.experiments.resources import Requirements, bytes_of, even_width, size_text
 from wqljax.experiments.runner import fixed_numerics
@@ -42,7 +48,7 @@ _STATE_SHARE = 0.6
 _WRAPPER_RULE = "a wrapper that changes observations must change info['final_observation'] too"
 
 
-class Actor(NamedTuple):
+class RunningEnv(NamedTuple):
     """One of a run's environments."""
 
     env_state: Any
@@ -67,7 +73,7 @@ class Run(NamedTuple):
     seed: Array
     agent: AgentState
     replay: Replay
-    actors: Actor
+    actors: RunningEnv
     # The step after which the loss was first not finite, or 0.
     nan_step: Array
     faults: Faults
@@ -94,10 +100,10 @@ class Loop:
         keys = stream_keys(seed)
         env = self.task.instance(keys[Stream.ENVIRONMENT])
 
-        def reset(key: Array) -> tuple[Actor, Array]:
+        def reset(key: Array) -> tuple[RunningEnv, Array]:
             observation, state = env.reset(key)
             encoded, fits = encode(observation, self.task.spec, agent.encoding)
-            return Actor(state, encoded, jnp.int32(0), jnp.float32(0)), fits
+            return RunningEnv(state, encoded, jnp.int32(0), jnp.float32(0)), fits
 
         actors, fits = jax.vmap(reset)(step_keys(keys[Stream.RESET], jnp.arange(self.num_envs)))
         seen, nothing = actors.observation, jnp.zeros(self.num_envs)
@@ -160,7 +166,9 @@ class Loop:
         step = before + number * self.num_envs
         encoded = functools.partial(encode, spec=self.task.spec, encoding=agent.encoding)
 
-        def one_env(index: Array, actor: Actor) -> tuple[Actor, Batch, Array, Array, Faults]:
+        def one_env(
+            index: Array, actor: RunningEnv
+        ) -> tuple[RunningEnv, Batch, Array, Array, Faults]:
             episode = actor.episodes * self.num_envs + index
             action = trainer.act(agent, run.agent, keys, step, index, actor.observation, episode)
             key = step_keys(keys[Stream.STEP], step + index)
@@ -170,7 +178,9 @@ class Loop:
             observation, fits = encoded(outcome.observation)
             final, final_fits = encoded(outcome.final_observation)
             faults = Faults(~(fits & final_fits), ~(ended | _are_equal(observation, final)))
-            moved = Actor(state, observation, actor.episodes + ended, jnp.where(ended, 0, total))
+            moved = RunningEnv(
+                state, observation, actor.episodes + ended, jnp.where(ended, 0, total)
+            )
             transition = Batch(actor.observation, action, outcome.reward, final, outcome.terminated)
             return moved, transition, jnp.where(ended, total, 0), ended, faults
 
@@ -246,7 +256,7 @@ class DeviceJob(TrainingJob):
         return DeviceBatch(self, plan)
 
 
-class DeviceBatch(experiment.Batch):
+class DeviceBatch(RunBatch):
     def __init__(self, job: DeviceJob, plan: BatchPlan) -> None:
         (runs, size, epochs, saved, device), self._code = plan, (job.loop, job.group.skeleton)
         self._job, self._runs, self._epochs = job, runs, epochs
@@ -277,6 +287,7 @@ class DeviceBatch(experiment.Batch):
         return {name: np.asarray(x)[: len(self._runs), None] for name, x in metrics.items()}
 
     def snapshot(self, write_chunk: Any) -> Snapshot:
+        """A finished run keeps its replay too, without which it could never be trained further."""
         rest = prefixed("state", self._on_host(self._states._replace(agent=None)))
         arrays = rest | prefixed("agent", self.final_values())
         return Snapshot(arrays, self._epochs * self._job.epoch_steps)

@@ -70,7 +70,7 @@ class TrainingJob(Job, abc.ABC):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Training(Experiment):
-    kind = "training"
+    kind, has_costly_runs = "training", True
     job_class: ClassVar[type[TrainingJob]]
     most_runs: ClassVar[int]
     # Whether to keep so_far.nc up to date. That suits a few long runs, and not many short ones.

@@ -30,9 +30,8 @@ from wqljax.deep.replay import FrameReplay, Transitions, ring_length, slot_dtype
 from wqljax.deep.spec import Batch, Spec
 from wqljax.deep.status import StatusLine
 from wqljax.deep.trainer import Stream, stream_keys
-from wqljax.experiments import experiment
 from wqljax.experiments.archives import Arrays, flatten, part, prefixed, read_archive, unflatten
-from wqljax.experiments.experiment import BatchPlan, Job, RunOptions, Snapshot
+from wqljax.experiments.experiment import BatchPlan, Job, RunBatch, RunOptions, Snapshot
 from wqljax.experiments.resources import Requirements, bytes_of, size_text
 
 MOST_ENVS, MOST_EPOCHS, MOST_STEPS = 1_024, 10_000, 2_000_000_000
@@ -61,7 +60,8 @@ def generator(seed: int, stream: HostStream, counter: int) -> np.random.Generato
 class Counts:
     steps: int = 0
     updates: int = 0
-    # Episodes begun, each life being one. It numbers them for an agent that follows one head.
+    # Episodes as the agent sees them, so on Atari a new one begins with each life. Bootstrapped DQN
+    # draws a head for each. `Sums.games` and the metrics count whole games instead.
     episodes: int = 0
     # Epochs that have been evaluated.
     epochs: int = 0
@@ -116,7 +116,7 @@ class Stepper:
         self._loss: Any = None
 
     def step(self) -> np.ndarray:
-        """Step every environment. Returns the scores of the episodes that ended."""
+        """Step every environment. Returns the scores of the games that ended."""
         run, step = self._run, np.int32(self._run.counts.steps)
         actions = _act(self._agent, run.state, self._seed, step, self._stacks, self._episodes)
         self._envs.send(actions := np.asarray(actions))
@@ -142,6 +142,8 @@ class Stepper:
 
     def _start_updates(self) -> bool:
         run, agent = self._run, self._run.agent
+        # The first update follows `learning_starts` by `steps_per_update` steps. In the device
+        # loop it comes at `learning_starts`. Each rule is released, and decides what a seed gives.
         due = max(0, run.counts.steps - agent.learning_starts) // agent.steps_per_update
         if not (count := due - run.counts.updates):
             return False
@@ -183,7 +185,7 @@ class HostJob(TrainingJob):
         return HostBatch(self, int(plan.runs[0]), plan.saved)
 
 
-class HostBatch(experiment.Batch):
+class HostBatch(RunBatch):
     """A batch of one run. Each `advance` is one step, or the evaluation that ends an epoch."""
 
     def __init__(self, job: HostJob, number: int, saved: Snapshot | None) -> None:
@@ -309,7 +311,7 @@ class HostTraining(Training):
 
     def describe_tasks(self) -> dict[str, Any]:
         records = super().describe_tasks()
-        # Stored experiments on Atari have no such entry.
+        # Leave out a None, so that Atari checkpoints from before this entry still match.
         for record in (record for record in records.values() if record["best_return"] is None):
             del record["best_return"]
         return records
@@ -331,7 +333,7 @@ class HostTraining(Training):
         # Slots that are never written take no memory. The extra tenth allows for resets.
         ever_written = math.ceil(1.1 * self.steps)
         held = min(slots, ever_written)
-        # The oldest chunk stays while any of it is held, and the newest is written before it goes.
+        # At the peak, the disk has two extra chunks: one partly overwritten, and one being written.
         on_disk = min(held + 2 * min(held, most_unsaved_steps(slots)), ever_written)
         state = max(bytes_of(job.agent_shapes) for job in self.training_jobs)
         needs = self.final_state_needs()
@@ -339,7 +341,7 @@ class HostTraining(Training):
             **needs,
             per_run=held * slot + _STATE_COPIES * state + _WORKING_BYTES,
             run_text=f"a replay of {held:,} frames takes {size_text(held * slot)}",
-            run_advice="Lower replay_capacity, or free some",
+            run_advice="Lower replay_capacity, or free that much",
             job_runs=[self.runs],
             is_on_host=True,
             disk=on_disk * slot + needs["results"] // 2 + state,
@@ -375,7 +377,7 @@ class HostTraining(Training):
 
 
 def most_unsaved_steps(capacity: int) -> int:
-    """A save is also due after this many steps, which bounds the disk space of the replay."""
+    """A save is also due after this many steps, which bounds the size of a chunk."""
     return max(capacity // 10, 50_000)
 
 

@@ -70,7 +70,7 @@ def train(
         checkpoint: a folder for the whole state. The same call resumes from it, a call with other
             seeds reuses those that it has, and `load_policy` reads it. Ctrl-C and SIGTERM save
             before they stop the program.
-        checkpoint_seconds: save at the first epoch's end after this long, and at the last.
+        checkpoint_seconds: the time between saves. On gymnax, a save waits for the epoch's end.
         tensorboard: a folder for TensorBoard logs.
         batch_width: how many runs are vmapped together on a device. By default, chosen to fit.
         progress: whether to show a bar. By default, only on a terminal.

@@ -1,6 +1,7 @@
 """Pytrees as named arrays, and named arrays as .npz archives. Nothing is pickled."""
 
 import contextlib
+import errno
 import io
 import zipfile
 from collections.abc import Iterator
@@ -53,9 +54,12 @@ def read_archive(source: Path | BinaryIO, *starts: str) -> Iterator[tuple[str, n
 def reporting_damage(file: object) -> Iterator[None]:
     try:
         yield
-    except (DamagedFileError, PermissionError, MemoryError):
+    except (DamagedFileError, MemoryError):
         raise
     except Exception as error:
+        # A failing disk or network says nothing about the file. A bad offset in it gives EINVAL.
+        if getattr(error, "errno", None) not in (None, errno.EINVAL, errno.ENOENT):
+            raise
         # zipfile, zlib, NumPy and Orbax raise many types for a broken file, even bare Exception.
         cause = " ".join(str(error).split()) or type(error).__name__
         raise DamagedFileError(f"the checkpoint file {file} is damaged ({cause:.120})") from error

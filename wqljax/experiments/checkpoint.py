@@ -5,10 +5,17 @@
     replay/NAME.npz     a chunk: what was added to a host replay buffer between two saves
     checkpoint.lock     held by the process that is using the folder
 
-A shard holds a header that says which runs it has, their metrics so far (`curve.*`), and their
-states or final values. No file changes once it is written. A save writes a new shard, and only
-then deletes the shards that it replaces, so a kill at any moment leaves a complete checkpoint.
-Resuming takes each run from the shard that has the most of it.
+The folder may also have results.nc and so_far.nc, which results.py describes. A shard's arrays are
+
+    about               its header, as JSON: the fields of `Shard`
+    positions, seeds    which runs it has
+    curve.*             their metrics so far
+    state.*             the state from which they resume
+    final.*, agent.*    a sweep's final values, or a training's networks and optimiser
+
+Shards and chunks are immutable. A save writes a new shard, and only then deletes the shards that
+it replaces, so a kill at any moment leaves a complete checkpoint. Each run resumes from its latest
+shard.
 
 Each process of a cluster writes its own shards and reads all that it can see, so the processes
 may share one folder or have one each.
@@ -50,7 +57,7 @@ from wqljax.experiments.identity import (
     origin,
     warn_of_other_origins,
 )
-from wqljax.files import draft_name, drafts_of, write_whole
+from wqljax.files import draft_name, drafts_of, write_atomically
 
 FORMAT_VERSION = 3
 MANIFEST, LOCK, SHARDS, CHUNKS = "checkpoint.json", "checkpoint.lock", "pieces", "replay"
@@ -68,8 +75,8 @@ class Shard:
     seeds: np.ndarray
     epochs: int
     steps: int = 0
-    # `Job.state_layout`, if the runs are unfinished.
-    state: dict[str, str] | None = None
+    # For the unfinished runs of a sweep, `Job.state_layout`. The header calls it "state".
+    state_layout: dict[str, str] | None = None
     # The versions and the hardware that computed it.
     origin: dict[str, str] = dataclasses.field(default_factory=dict)
     chunks: tuple[Path, ...] = ()
@@ -78,25 +85,26 @@ class Shard:
 
 
 class SavedRuns:
-    """For each run of a job, the one of `shards` that has the most of it."""
+    """For each run of a job, its latest shard among `shards`."""
 
     def __init__(self, job: Job, shards: list[Shard]) -> None:
         self.job, self._shards = job, shards
         # For each run: its shard's place in `shards`, or -1, and its row there.
         self._shard, self._row = np.full((2, job.runs), -1, np.int32)
         self.epochs = np.zeros(job.runs, np.int32)
-        # The shards that hold no runs but this job's, and those that it cannot resume from.
-        self.covered: list[Shard] = []
-        self.outdated: list[Shard] = []
+        # The shards that have only runs of this job, which it may therefore delete.
+        self.owned: list[Shard] = []
+        # The shards whose states have another layout, which it cannot resume from.
+        self.incompatible: list[Shard] = []
         seed_order = np.argsort(job.seeds)
         for number, shard in sorted(enumerate(shards), key=lambda x: (x[1].epochs, x[1].steps)):
             variant = _places(job.group.positions, shard.positions)
             seed = _places(job.seeds, shard.seeds, seed_order)
             rows = np.flatnonzero((variant >= 0) & (seed >= 0))
             if len(rows) == len(shard.seeds):
-                self.covered.append(shard)
-            if len(rows) and shard.state is not None and shard.state != job.state_layout():
-                self.outdated.append(shard)
+                self.owned.append(shard)
+            if len(rows) and shard.state_layout and shard.state_layout != job.state_layout():
+                self.incompatible.append(shard)
                 continue
             runs = variant[rows] * len(job.seeds) + seed[rows]
             self._shard[runs], self._row[runs], self.epochs[runs] = number, rows, shard.epochs
@@ -164,7 +172,7 @@ class Store:
                 today = origin() | engine_attribute(job.engines_in_use())
                 origins.append((shard.origin, today))
         warn_of_other_origins(self.folder, origins)
-        if any(saved.outdated for saved in matches):
+        if any(saved.incompatible for saved in matches):
             warnings.warn(
                 f"{self.folder} has unfinished runs whose state was laid out differently, as by "
                 "another release. They start again; finished runs are kept",
@@ -188,7 +196,7 @@ class Store:
         }
         content = json.dumps(manifest | {"sha256": _digest(manifest)}).encode()
         with reporting_full_disk(f"save a checkpoint in {self.folder}"):
-            write_whole(self.folder / MANIFEST, content)
+            write_atomically(self.folder / MANIFEST, content)
         _delete(_legacy_sweep_manifest(self.folder))
 
     def write_shard(self, job: Job, runs: np.ndarray, epochs: int, snapshot: Snapshot) -> Shard:
@@ -213,7 +221,7 @@ class Store:
     def _write(self, subfolder: str, arrays: Arrays) -> Path:
         file = self.folder / subfolder / f"{secrets.token_hex(_NAME_BYTES)}.npz"
         file.parent.mkdir(exist_ok=True)
-        write_whole(file, partial(write_archive, arrays))
+        write_atomically(file, partial(write_archive, arrays))
         return file
 
 
@@ -226,8 +234,8 @@ def open_store(folder: Path, experiment: Experiment, batch_width: int | None) ->
         processes.gather()
         folder.mkdir(parents=True, exist_ok=True)
         manifest = own_manifest(folder, experiment, batch_width)
-        shards, damaged = find_shards(folder, manifest, verify=experiment.kind == "sweep")
-        if damaged and experiment.kind != "sweep":
+        shards, damaged = find_shards(folder, manifest, verify=not experiment.has_costly_runs)
+        if damaged and experiment.has_costly_runs:
             raise next(iter(damaged.values()))
         leftovers = [*damaged, *_leftovers(folder, manifest, shards)]
         # No process may delete or write while another still looks.
@@ -259,7 +267,7 @@ def own_manifest(folder: Path, experiment: Experiment, batch_width: int | None) 
             f"{folder} holds a {manifest['kind']}'s checkpoint; choose another folder"
         )
     stored, given = dict(manifest["experiment"]), experiment.description()
-    if batch_width and experiment.kind != "sweep":
+    if batch_width and experiment.has_costly_runs:
         stored["batch_width"], given["batch_width"] = manifest["batch_width"], batch_width
     if changes := changes_beyond_seeds(stored, given):
         raise FileExistsError(
@@ -280,11 +288,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads(file.read_bytes())
         version = manifest["format_version"]
-        if version == latest == legacy_formats.SWEEP_VERSION:
+        if file.name != MANIFEST and version == latest:
             return legacy_formats.sweep_manifest(manifest)
         if version in range(1, latest):
             return legacy_formats.training_manifest(manifest)
-        if version == latest and manifest.pop("sha256") == _digest(manifest):
+        checksum = manifest.pop("sha256", None)
+        if version == latest and checksum == _digest(manifest):
             return manifest
         is_newer = version > latest
     except (ValueError, LookupError, TypeError):
@@ -372,6 +381,7 @@ def _read_shard(file: Path, verify: bool = False) -> Shard:
             path=file,
             chunks=tuple(file.parent.parent / name for name in names),
             read=lambda prefix: part(prefix, dict(read_archive(file, f"{prefix}."))),
+            state_layout=header.pop("state"),
             **fields,
             **header,
         )

@@ -18,7 +18,7 @@ from wqljax.engines.tracing import Compiled, Traced, raw_shape, trace
 from wqljax.engines.vmap import Vmapped
 from wqljax.experiments.archives import Arrays, flatten, layout_of, part, prefixed, unflatten
 from wqljax.experiments.batching import Skeleton
-from wqljax.experiments.experiment import Batch, BatchPlan, Job, Snapshot
+from wqljax.experiments.experiment import BatchPlan, Job, RunBatch, Snapshot
 from wqljax.experiments.resources import bytes_of, even_width
 
 # Control returns to Python about this often, for the progress bar and for Ctrl-C.
@@ -116,11 +116,11 @@ class CompiledJob(Job):
             width = max(width, 2)
         return width * min(workers, math.ceil(runs / width))
 
-    def start(self, plan: BatchPlan) -> Batch:
+    def start(self, plan: BatchPlan) -> RunBatch:
         return CompiledBatch(self, plan)
 
 
-class CompiledBatch(Batch):
+class CompiledBatch(RunBatch):
     def __init__(self, job: CompiledJob, plan: BatchPlan) -> None:
         self._job, self._count, self._epochs = job, len(plan.runs), plan.epochs
         self._epochs_per_call = 1

@@ -102,7 +102,7 @@ class ProcessGroup:
                 )
 
     def divide(self, progress: list[np.ndarray]) -> list[np.ndarray]:
-        """This process's runs of each job, given how much of each run its own checkpoint has."""
+        """This process's runs of each job, given how far each is in its own checkpoint."""
         if self.size == 1:
             return [np.arange(len(runs)) for runs in progress]
         messages = self.gather_bytes(to_bytes({"progress": np.concatenate(progress)}))
@@ -113,8 +113,8 @@ class ProcessGroup:
 def assign_runs(progress: np.ndarray) -> np.ndarray:
     """The process for each run, from the progress [process, run] that each has on its disk.
 
-    A run stays with a process that has the most of it. Runs that several processes have are dealt
-    out in turn, the furthest first, so that all get about as much work.
+    A run goes to the process that has its latest save. Runs that several processes could take are
+    dealt out in turn, the furthest first, so that all get about as much work.
     """
     most = progress.max(axis=0)
     has_most = progress == most

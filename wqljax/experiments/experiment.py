@@ -1,10 +1,12 @@
 """What the runner needs to know of an experiment: agents × tasks × grid × seeds.
 
-    run         one variant (an agent at one point of the grid), on one task, with one seed
+    variant     an agent at one point of the grid; its `position` is its index among all variants
+    run         one variant, on one task, with one seed
     job         all the runs of one task that share compiled code
     batch       some runs of a job, which go through their epochs together
+    width       the runs of a batch that share one thread or device; its `size` counts them all
 
-Sweeps and trainings subclass `Experiment`, `Job` and `Batch`.
+Sweeps and trainings subclass `Experiment`, `Job` and `RunBatch`.
 """
 
 import abc
@@ -75,7 +77,7 @@ class BatchPlan(NamedTuple):
         return np.minimum(np.arange(self.size), len(self.runs) - 1)
 
 
-class Batch(abc.ABC):
+class RunBatch(abc.ABC):
     # Set it to ask for a save before `checkpoint_seconds` have passed.
     needs_save = False
 
@@ -102,7 +104,7 @@ class Batch(abc.ABC):
 class Job(abc.ABC):
     """Its runs are numbered through the group's variants × the seeds."""
 
-    # The prefix of `Batch.final_values` in a checkpoint.
+    # The prefix of `RunBatch.final_values` in a checkpoint.
     final_prefix: ClassVar[str] = "final"
 
     task_number: int
@@ -132,7 +134,7 @@ class Job(abc.ABC):
         return width
 
     @abc.abstractmethod
-    def start(self, plan: BatchPlan) -> Batch: ...
+    def start(self, plan: BatchPlan) -> RunBatch: ...
 
     def state_layout(self) -> dict[str, str] | None:
         """If given, unfinished runs that were saved with another layout start again."""
@@ -144,9 +146,11 @@ class Job(abc.ABC):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Experiment(abc.ABC):
-    # A sweep's runs are cheap, so one that a checkpoint has lost is simply run again. A training's
-    # are not, and they round differently at another batch width, so it keeps its first width.
+    # "sweep" or "training", as checkpoints and messages name it.
     kind: ClassVar[str]
+    # If so, a damaged shard is an error, and is not simply deleted and run again. The batch width,
+    # which affects rounding, also stays as it was at the start.
+    has_costly_runs: ClassVar[bool] = False
     # False if each batch shows its own progress.
     has_progress_bar: ClassVar[bool] = True
 
@@ -192,8 +196,9 @@ class Experiment(abc.ABC):
         """JSON data of everything that decides the results.
 
         For resuming, a user's agent counts as unchanged after an edit elsewhere in its module.
+        Otherwise, unless the runs are costly, the whole module is part of its identity.
         """
-        as_data = describe_for_resuming if for_resuming or self.kind != "sweep" else describe
+        as_data = describe_for_resuming if for_resuming or self.has_costly_runs else describe
         return {
             "agents": as_data(self.agents),
             "tasks": self.describe_tasks(),

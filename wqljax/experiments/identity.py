@@ -3,9 +3,12 @@
 Results record the description, and a checkpoint resumes only if its description matches.
 
 A class may gain hyperparameters. A stored description that lacks one counts as having its default.
-If the default changes behaviour, give the field `metadata={"before": value}`, with the value that
-keeps the old behaviour. A field that has that value is left out of descriptions, so they stay the
-same as before it existed, and so do the default folders that are named after them.
+If another value gives the old behaviour, record it as `before`:
+
+    n_step: int = dataclasses.field(default=3, metadata={"before": 1})
+
+A field at its `before` value is left out of descriptions. They then stay as they were, and so do
+the default folders that are named after them.
 """
 
 import dataclasses
@@ -144,8 +147,8 @@ def warn_of_other_origins(
     )
     if changes:
         warnings.warn(
-            f"the runs in {where} were made elsewhere ({in_brief(changes)}). They are kept, and "
-            "are as valid, but single runs may differ from what would be computed here",
+            f"the runs in {where} were made with other versions or hardware ({in_brief(changes)}). "
+            "They are kept, and are as valid, but single runs may differ from today's",
             stacklevel=2,
         )
 
@@ -215,10 +218,11 @@ def _users_source(code: Any) -> str:
 
 
 def _own_code(code: Any) -> str:
-    """The text of its methods, and of the functions, classes and constants that they name.
+    """The text of its methods, and of what they name in their own module.
 
-    A long training must resume after an edit elsewhere in its script, and must not resume after an
-    edit to its network, even in a notebook. The source of the whole module would do neither.
+    A long training should resume after an edit elsewhere in its script, but not after an edit to
+    its network, even in a notebook. Functions, classes, numbers and strings are followed. Arrays,
+    containers and code in other modules are not, so an edit to those goes unnoticed.
     """
     return "\n".join(_texts(code, set()))
 

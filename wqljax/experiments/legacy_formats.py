@@ -6,7 +6,9 @@
                                 an Orbax checkpoint or, in version 2, as an .npz file
     Atari                       the same, with a run in each batch, and replay/BATCH/NUMBER.npz
 
-Each reader presents what it finds as today's format would have it.
+Each reader presents what it finds as today's format would have it, and writes nothing. Resuming
+such a folder upgrades it in place: the store replaces the manifest, and deletes each old save once
+a new shard supersedes it. The earlier release can then no longer read the folder.
 """
 
 import functools

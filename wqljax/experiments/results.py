@@ -29,7 +29,7 @@ from wqljax.experiments.identity import (
     origin,
     warn_of_other_origins,
 )
-from wqljax.files import Content, drafted, write_whole
+from wqljax.files import Content, drafted, write_atomically
 
 FORMAT_VERSION = 1
 FILE_NAME = "results.nc"
@@ -69,7 +69,7 @@ def save_results(results: xr.Dataset, path: str | os.PathLike[str]) -> Path:
 
 def replace_results(results: xr.Dataset, file: Path) -> None:
     """A reader sees the old file or the new one, never half of one."""
-    write_whole(file, _file_content(results))
+    write_atomically(file, _file_content(results))
 
 
 def latest_results_file(path: str | os.PathLike[str]) -> Path:

@@ -43,7 +43,7 @@ class MetricsBuffer:
         self.finals: Arrays = {}
 
     def append(self, runs: np.ndarray, curves: Arrays) -> range:
-        """Add the next epochs of runs that are equally far. Returns the epochs' numbers."""
+        """Add the next epochs of runs that are at the same epoch. Returns the epochs' numbers."""
         first = int(self.epochs[runs[0]])
         end = first + max((values.shape[1] for values in curves.values()), default=0)
         for name, values in curves.items():
@@ -58,7 +58,7 @@ class MetricsBuffer:
             self.finals.setdefault(name, blank)[runs] = values
 
     def rows(self, runs: np.ndarray) -> Arrays:
-        """All that is known of runs that are equally far, named as in a shard."""
+        """All that is known of runs that are at the same epoch, named as in a shard."""
         epochs = self.epochs[runs[0]]
         curves = {name: x[runs, :epochs] for name, x in list(self.curves.items())}
         finals = {
@@ -101,8 +101,9 @@ def run(experiment: Experiment, options: RunOptions, on_epochs: Callback | None 
         if store:
             if has_work:
                 store.write_manifest(width)
-            needed = {shard for each in saved for shard in (*each.shards_of(), *each.outdated)}
-            _delete_covered(store, saved, lambda shard: shard not in needed)
+            # A kill between writing a shard and deleting the older one has left both.
+            needed = {shard for each in saved for shard in (*each.shards_of(), *each.incompatible)}
+            _delete_owned(store, saved, lambda shard: shard not in needed)
 
         buffers = list(map(MetricsBuffer, jobs))
         title = f"{experiment.runs:,} runs of {experiment.steps:,} steps"
@@ -131,7 +132,8 @@ def run(experiment: Experiment, options: RunOptions, on_epochs: Callback | None 
 
         _exchange_results(processes, buffers, own_runs)
         if store:
-            _delete_covered(store, saved, lambda shard: shard.epochs < experiment.epochs)
+            # Every run is finished now, so no unfinished shard is needed any more.
+            _delete_owned(store, saved, lambda shard: shard.epochs < experiment.epochs)
         engines = processes.gather([name for job in jobs for name in job.engines_so_far])
     return Outcome(buffers, width, set().union(*engines))
 
@@ -165,21 +167,21 @@ class _PendingBatch(NamedTuple):
 def _restore_and_plan(
     buffer: MetricsBuffer, saved: SavedRuns, runs: np.ndarray, width: int, report: Any
 ) -> Iterator[_PendingBatch]:
-    """Read the saved metrics of `runs`, and batch those that are unfinished and equally far."""
+    """Read the saved metrics of `runs`, and batch unfinished runs that are at the same epoch."""
     job, progress = buffer.job, saved.progress[runs]
-    for level in np.unique(progress)[::-1]:
-        alike = runs[progress == level]
-        epochs = int(saved.epochs[alike[0]])
+    for value in np.unique(progress)[::-1]:
+        same_epoch = runs[progress == value]
+        epochs = int(saved.epochs[same_epoch[0]])
         if epochs:
-            for found, curves in saved.read(alike, "curve"):
+            for found, curves in saved.read(same_epoch, "curve"):
                 buffer.append(found, curves)
-            report(buffer, alike, range(epochs))
+            report(buffer, same_epoch, range(epochs))
         if epochs == job.epochs:
-            for found, finals in saved.read(alike, job.final_prefix):
+            for found, finals in saved.read(same_epoch, job.final_prefix):
                 buffer.finish(found, finals)
             continue
-        size = job.batch_size(len(alike), width)
-        for members in np.split(alike, range(size, len(alike), size)):
+        size = job.batch_size(len(same_epoch), width)
+        for members in np.split(same_epoch, range(size, len(same_epoch), size)):
             yield _PendingBatch(buffer, saved, members, size)
 
 
@@ -283,7 +285,7 @@ def _choose_width(
 ) -> int:
     """One width for all jobs and processes, so that the one in the results repeats the runs."""
     is_resumed = bool(store and store.manifest)
-    keeps_width = store and is_resumed and experiment.kind != "sweep"
+    keeps_width = store and is_resumed and experiment.has_costly_runs
     widths = processes.gather(store.manifest["batch_width"] if store and keeps_width else None)
     width = options.batch_width or next(filter(None, widths), None)
     # Finished runs can be read back on a machine that could not run them.
@@ -295,20 +297,22 @@ def _check_resources(
     experiment: Experiment, options: RunOptions, width: int | None, is_resumed: bool
 ) -> int:
     needs = experiment.requirements
-    if is_resumed and experiment.kind != "sweep":
-        needs = needs._replace(run_advice="Free some to resume, as other settings would start anew")
+    if is_resumed and experiment.has_costly_runs:
+        needs = needs._replace(
+            run_advice="Free that much to resume. Smaller settings need a new folder"
+        )
     most = widest_batch(needs, width)
     if options.folder is not None and needs.disk:
         check_disk(needs, options.folder, checkpoint.stored_bytes(options.folder))
     return most
 
 
-def _delete_covered(
-    store: Store, saved: list[SavedRuns], is_spare: Callable[[Shard], bool]
+def _delete_owned(
+    store: Store, saved: list[SavedRuns], can_delete: Callable[[Shard], bool]
 ) -> None:
-    """A shard that also has runs of other seeds is never deleted."""
-    spare = {shard for each in saved for shard in each.covered if is_spare(shard)}
-    checkpoint.delete_shards(spare, remaining=set(store.shards) - spare)
+    """A shard that also has seeds from outside this call is not owned, and so always stays."""
+    unneeded = {shard for each in saved for shard in each.owned if can_delete(shard)}
+    checkpoint.delete_shards(unneeded, remaining=set(store.shards) - unneeded)
 
 
 def _exchange_results(

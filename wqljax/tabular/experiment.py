@@ -101,9 +101,11 @@ class Sweep(Experiment):
 
     def jobs(self, options: RunOptions) -> list[Job]:
         selector = Selector(self.engine)
-        jobs = [self.job(selector=selector, **fields) for fields in self.job_fields()]
+        jobs: list[Any] = [self.job(selector=selector, **fields) for fields in self.job_fields()]
         # Compile now, so that an agent that the engine cannot run is refused before any work.
-        return [job for job in jobs if job.compiled]
+        for job in jobs:
+            _ = job.compiled
+        return jobs
 
     def job(self, task_number: int, **fields: Any) -> CompiledJob:
         mdp, solution = list(self.tasks.values())[task_number], self.solutions[task_number]

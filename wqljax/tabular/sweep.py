@@ -131,7 +131,7 @@ def _only_in_results(folder: Path, experiment: Sweep) -> xr.Dataset | None:
         warnings.warn(f"{error}, so its runs are run again", stacklevel=3)
         return None
     except (FileExistsError, ValueError):
-        # A sweep never writes that file, so it may hold anything else.
+        # The file belongs to another experiment. A sweep never writes it, so it does no harm.
         return None
     dims = tuple(x for x in (*experiment.dims, "seed", "epoch") if x not in experiment.unlabelled)
     if results is None or "regret" not in results or results["regret"].dims != dims:

@@ -169,7 +169,7 @@ def test_an_unfinished_training_is_plotted_as_far_as_it_got(toy, tmp_path, monke
     assert f"{last[0, 1]:.3f}" in printed
     assert "n/a" not in printed
     monkeypatch.setattr(resources, "free_host_memory", lambda: 0)
-    with pytest.raises(MemoryError, match="Free some to resume"):
+    with pytest.raises(MemoryError, match="Free that much to resume"):
         train(toy, tmp_path)
 
 

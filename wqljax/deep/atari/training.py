@@ -49,7 +49,8 @@ def train(
         eval_steps: go on to more games until an evaluation has lasted this many steps.
         eval_epsilon: the chance of a random action in them.
         checkpoint: a folder for the whole state. The same call resumes from it, and `load_policy`
-            reads it. Ctrl-C and SIGTERM save before they stop the program.
+            reads it. Ctrl-C and SIGTERM save before they stop the program. Emulators cannot be
+            saved, so a resumed run starts new games, and differs from an uninterrupted one.
         checkpoint_seconds: save this often, and after every evaluation.
         tensorboard: a folder for TensorBoard logs.
         progress: whether to report on stderr. By default, only on a terminal.

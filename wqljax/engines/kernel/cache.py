@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from wqljax.files import cache_folder, drafts_of, write_whole
+from wqljax.files import cache_folder, drafts_of, write_atomically
 
 MOST_BYTES = 2**28
 _SUFFIX, _DIGEST_BYTES = ".kernel", 32
@@ -38,7 +38,9 @@ def cached(digest: str, make: Callable[[], bytes]) -> bytes:
     try:
         # What is there gets executed, so it is the user's alone.
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_whole(folder() / f"{digest}{_SUFFIX}", _seal(digest, content) + content, sync=False)
+        write_atomically(
+            folder() / f"{digest}{_SUFFIX}", _seal(digest, content) + content, sync=False
+        )
         _trim()
     except (OSError, RuntimeError) as error:
         _warn_once(getattr(error, "strerror", None) or str(error))
