@@ -27,7 +27,7 @@ TABULAR_AGENTS = {
     "wql": Entry("tabular.agents.wql:WQL"),
     "pwql": Entry("tabular.agents.wql:WQL", family="particles"),
     "mwql": Entry("tabular.agents.mwql:MWQL"),
-    "planning_wql": Entry("tabular.agents.planning_wql.agent:PlanningWQL"),
+    "planning_wql": Entry("tabular.agents.planning_wql:PlanningWQL"),
     "sarsa": Entry("tabular.agents.sarsa:WassersteinSARSA"),
     "expected_sarsa": Entry("tabular.agents.sarsa:WassersteinExpectedSARSA"),
     "ql": Entry("tabular.agents.q_learning:QLearning"),

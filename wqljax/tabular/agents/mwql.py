@@ -23,6 +23,7 @@ from wqljax.core.wtd import barycenter, mwtd_update
 from wqljax.mdps.spec import TaskSpec
 from wqljax.pytrees import entry, frozen, with_entry
 from wqljax.tabular.agents.base import BuiltInAgent, checked_act, checked_update, count_visit
+from wqljax.tabular.agents.posterior_table import unpack_gaussian
 from wqljax.tabular.agents.priors import check_r_max, reward_max_and_span
 from wqljax.tabular.protocol import Transition
 
@@ -80,7 +81,7 @@ class MWQL(BuiltInAgent):
     @checked_act
     def act(self, key: Array, state: MWQLState, observation: Any, mask: Any = None) -> Array:
         """Pick the legal action with the highest upper bound."""
-        q = _with_bonus(entry(state.table, observation))
+        q = unpack_gaussian(entry(state.table, observation))
         return random_argmax(key, q.upper_bound(self.delta), mask)
 
     @checked_update
@@ -90,7 +91,7 @@ class MWQL(BuiltInAgent):
         visits, count = count_visit(state.visits, *pair)
         a, shifted_count = step_size_terms(count, state.discount)
 
-        q_next = _with_bonus(entry(state.table, transition.next_observation))
+        q_next = unpack_gaussian(entry(state.table, transition.next_observation))
         policy = greedy_policy(q_next.upper_bound(self.delta), transition.next_mask)
         # Cap the next state's upper bounds at the highest possible value.
         max_std = jnp.maximum(state.q_max - q_next.mean, 0) / self._z
@@ -115,7 +116,7 @@ class MWQL(BuiltInAgent):
 
     def posteriors(self, state: MWQLState) -> Gaussian:
         """The [S, A] Q-posteriors, with the bonus."""
-        return _with_bonus(state.table)
+        return unpack_gaussian(state.table)
 
     def for_run_length(self, steps: int) -> "MWQL":
         """This agent with `run_length` set to `steps`, unless it is set already."""
@@ -140,7 +141,3 @@ def step_size_terms(count: Array, discount: Any) -> tuple[Any, Array]:
     """The numerator and the denominator of the step size a / (b + count), which starts at 1."""
     a = (2 + discount) / (2 * (1 - discount))
     return a, a + (count - 1)
-
-
-def _with_bonus(rows: Array) -> Gaussian:
-    return Gaussian(rows[..., 0], rows[..., 1])

@@ -37,7 +37,7 @@ class PosteriorTable:
     @classmethod
     def filled(cls, prior: Posterior, shape: tuple[int, int]) -> "PosteriorTable":
         """A table of this shape that holds `prior` for every pair."""
-        numbers, weights = _pack(prior).astype(float), None
+        numbers, weights = pack(prior).astype(float), None
         if isinstance(prior, Particles) and prior._weights is not None:
             weights = prior._weights.reshape(-1, prior.num_particles)[0].astype(float)
         return cls(
@@ -57,13 +57,13 @@ class PosteriorTable:
         """Like `get`, but evenly spaced particles are represented by the lowest and the highest."""
         numbers = entry(self.numbers, *index)
         if self.is_gaussian:
-            return assemble(Gaussian, mean=numbers[..., 0], std=numbers[..., 1])
+            return unpack_gaussian(numbers)
         weights = None if self.weights is None else jnp.broadcast_to(self.weights, numbers.shape)
         return assemble(Particles, values=numbers, _weights=weights)
 
     def set(self, state: Any, action: Any, q: Posterior) -> "PosteriorTable":
         """The table with one pair's posterior replaced by `q`, in the form of `get_stored`."""
-        return dataclasses.replace(self, numbers=with_entry(self.numbers, _pack(q), state, action))
+        return dataclasses.replace(self, numbers=with_entry(self.numbers, pack(q), state, action))
 
     def barycenter(self, state: Any, weights: Callable[[], Array], only_action: Array) -> Posterior:
         """`v_posterior(self.get_stored(state), weights())`.
@@ -82,7 +82,12 @@ class PosteriorTable:
         return q.to_particles() if isinstance(q, EvenParticles) else q
 
 
-def _pack(q: Posterior) -> Array:
+def pack(q: Posterior) -> Array:
+    """The numbers that describe each posterior, along a new last axis."""
     if isinstance(q, Gaussian):
         return jnp.stack([q.mean, q.std], axis=-1)
     return q.ends if isinstance(q, EvenParticles) else q.values
+
+
+def unpack_gaussian(numbers: Array) -> Gaussian:
+    return assemble(Gaussian, mean=numbers[..., 0], std=numbers[..., 1])
