@@ -61,6 +61,12 @@ def check_count(name: str, value: Any, minimum: int = 1, maximum: int = 2**31 - 
     return count
 
 
+def store_count(owner: Any, name: str, minimum: int = 1, maximum: int = 2**31 - 1) -> None:
+    """Check the field `name` of a frozen dataclass with `check_count`, and store it as an int."""
+    if not is_traced(value := getattr(owner, name)):
+        owner.__dict__[name] = check_count(name, value, minimum, maximum)
+
+
 def check_number(
     name: str, value: Any, low: float = -math.inf, high: float = math.inf, ends: str = "[]"
 ) -> None:
@@ -76,7 +82,8 @@ def check_number(
     above = number >= low if ends[0] == "[" else number > low
     below = number <= high if ends[1] == "]" else number < high
     if not (above and below):
-        raise ValueError(f"{name} must lie in {ends[0]}{low:g}, {high:g}{ends[1]}, got {value}")
+        closing = ")" if high == math.inf else ends[1]
+        raise ValueError(f"{name} must lie in {ends[0]}{low:g}, {high:g}{closing}, got {value}")
 
 
 def check_fractions(name: str, values: Any) -> None:

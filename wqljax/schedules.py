@@ -5,8 +5,6 @@ The count is a number of steps, or the visits to a state-action pair starting fr
 not be stored with the results or compared with another schedule.
 """
 
-import math
-
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -30,9 +28,9 @@ class Polynomial:
     offset: float = 0.0
 
     def __post_init__(self) -> None:
-        check_number("power", self.power, 0, math.inf, "[)")
-        check_number("scale", self.scale, 0, math.inf, "()")
-        check_number("offset", self.offset, 0, math.inf, "[)")
+        check_number("power", self.power, low=0)
+        check_number("scale", self.scale, low=0, ends="()")
+        check_number("offset", self.offset, low=0)
 
     def __call__(self, visits: ArrayLike) -> Array:
         return jnp.minimum(self.scale * jnp.power(self.offset + visits, -self.power), 1)
@@ -53,7 +51,7 @@ class Linear:
     def __post_init__(self) -> None:
         check_number("start", self.start)
         check_number("end", self.end)
-        check_number("steps", self.steps, 0, math.inf, "()")
+        check_number("steps", self.steps, low=0, ends="()")
 
     def __call__(self, step: ArrayLike) -> Array:
         left = jnp.maximum(1 - jnp.divide(step, self.steps), 0)

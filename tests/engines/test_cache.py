@@ -19,7 +19,7 @@ from tests.tabular.test_user_agents import BANDIT
 from wqljax.engines import tracing
 from wqljax.engines.kernel import cache
 from wqljax.pytrees import entry, with_entry
-from wqljax.tabular.agents import wql as wtd_agent
+from wqljax.tabular.agents import base as wtd_agent
 
 X = np.arange(19, dtype=np.float32)
 

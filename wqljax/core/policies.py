@@ -90,14 +90,9 @@ def softmax_draw(key: Array, logits: Array, mask: Any) -> Array:
     return random_argmax(tie_key, logits + noise, mask)
 
 
-def unique_argmax(scores: Array, mask: Any) -> Array:
-    """The legal action with the highest score, or -1 if several are tied."""
-    return argmax_and_second(scores, mask)[0]
-
-
 @jax.jit
 def argmax_and_second(scores: Array, mask: Any) -> tuple[Array, Array]:
-    """The result of `unique_argmax`, and the second highest score of the legal actions."""
+    """The best legal action, or -1 if several are tied, and the second highest legal score."""
     if mask is not None or len(scores) > _FEW_ACTIONS:
         is_best = _is_best(scores, mask)
         first = is_best.argmax().astype(jnp.int32)
@@ -137,10 +132,8 @@ def take_at_argmax(values: Array, scores: Array, tie_breakers: Array, mask: Any)
     tie_breakers = jnp.broadcast_to(tie_breakers.reshape(column), scores.shape)
     if mask is not None:
         legal = legal_mask(mask, scores.shape[:1]).reshape(column)
-        scores, tie_breakers = (
-            jnp.where(legal, scores, -jnp.inf),
-            jnp.where(legal, tie_breakers, -1),
-        )
+        scores = jnp.where(legal, scores, -jnp.inf)
+        tie_breakers = jnp.where(legal, tie_breakers, -1)
     candidates: tuple[Array, ...] = (values, scores, tie_breakers)
     return ordered_reduce(keep_better, candidates)[0]
 
@@ -156,7 +149,7 @@ def legal_mask(mask: Any, shape: tuple[int, ...]) -> Array:
 # Every sweep traces its agent again. With jit, this function is traced only the first time.
 @jax.jit
 def _random_argmax(key: Array, scores: Array, mask: Array | None) -> Array:
-    winner = unique_argmax(scores, mask)
+    winner, _ = argmax_and_second(scores, mask)
 
     def break_tie() -> Array:
         is_best = _is_best(scores, mask).astype(jnp.int32)

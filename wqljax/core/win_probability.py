@@ -53,7 +53,7 @@ def winning_range(q: Posterior) -> tuple[Array, Array]:
     An action whose lowest value exceeds all the other actions' highest wins with probability 1.
     """
     if isinstance(q, Gaussian):
-        cutoff = CUTOFF if len(q) <= _FEW_ACTIONS else _quadrature_size(len(q))[0]
+        cutoff = CUTOFF if q.shape[0] <= _FEW_ACTIONS else _quadrature_size(q.shape[0])[0]
         radius = cutoff * q.std
         return q.mean - radius, q.mean + radius
     points = q.ends if isinstance(q, EvenParticles) else q.values

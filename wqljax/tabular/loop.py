@@ -63,16 +63,6 @@ class _Sums(NamedTuple):
     loss: Array | None
 
 
-class _StepInputs(NamedTuple):
-    act_key: Array
-    update_key: Array
-    next_action_key: Array
-    outcome_bits: Array
-    start_bits: Array
-    forces_reset: Array
-    noise_key: Array | None
-
-
 @dataclasses.dataclass(frozen=True)
 class Loop:
     """The options of a run, and its three phases: `start`, `advance` for each epoch, `finish`."""
@@ -100,16 +90,12 @@ class Loop:
         """Run one epoch of `steps` steps. Returns the new state and the epoch's metrics."""
         streams, run = state
         task_key, *agent_keys = (jax.random.fold_in(key, epoch) for key in streams)
-        noise_key = _noise_key(task, task_key)
+        keys = (task_key, _noise_key(task, task_key), *agent_keys)
 
         def add_step(step: Array, carry: tuple[Run, _Sums, _Sums]) -> tuple[Run, _Sums, _Sums]:
             run, sums, errors = carry
-            act_key, update_key, next_key = (step_keys(key, step) for key in agent_keys)
             forces_reset = (step == steps - 1) & self.reset_each_epoch
-            noise = None if noise_key is None else step_keys(noise_key, step)
-            outcome, start = step_bits(task_key, step)
-            inputs = _StepInputs(act_key, update_key, next_key, outcome, start, forces_reset, noise)
-            run, terms = _step(task, agent, inputs, run)
+            run, terms = _step(task, agent, keys, step, forces_reset, run)
             sums, errors = _kahan_add(sums, errors, terms)
             return run, sums, errors
 
@@ -140,12 +126,19 @@ class Loop:
         return final
 
 
-def _step(task: Task, agent: Agent, inputs: _StepInputs, run: Run) -> tuple[Run, _Sums]:
+def _step(
+    task: Task, agent: Agent, keys: tuple[Any, ...], step: Array, forces_reset: Array, run: Run
+) -> tuple[Run, _Sums]:
     """Learn from the pending transition, and then take the next action.
 
     In this order, every read of the agent's old table comes before the one write to it, so the
     table is updated in place and not copied.
     """
+    task_key, noise_key, *agent_keys = keys
+    act_key, update_key, next_action_key = (step_keys(key, step) for key in agent_keys)
+    noise_key = None if noise_key is None else step_keys(noise_key, step)
+    outcome_bits, start_bits = step_bits(task_key, step)
+
     taken = run.pending
     ended = taken.terminated | taken.truncated
     earned = run.episode_return + taken.reward
@@ -165,23 +158,23 @@ def _step(task: Task, agent: Agent, inputs: _StepInputs, run: Run) -> tuple[Run,
     )
 
     # If the epoch's end cuts an episode short, it is not counted, but the agent sees a truncation.
-    taken = taken._replace(truncated=taken.truncated | (inputs.forces_reset & ~taken.terminated))
-    ended |= inputs.forces_reset
+    taken = taken._replace(truncated=taken.truncated | (forces_reset & ~taken.terminated))
+    ended |= forces_reset
     taken = taken._replace(next_mask=task.simulator.mask(taken.next_observation))
     if getattr(agent, "on_policy", False):
-        chosen = _act(inputs.next_action_key, task, agent, run.agent_state, taken.next_observation)
+        chosen = _act(next_action_key, task, agent, run.agent_state, taken.next_observation)
         taken = taken._replace(next_action=chosen)
-    state = agent.update(inputs.update_key, run.agent_state, taken)
+    state = agent.update(update_key, run.agent_state, taken)
 
     # Start a new episode if the last one has ended, and act.
-    restart = functools.partial(task.simulator.reset, inputs.start_bits)
+    restart = functools.partial(task.simulator.reset, start_bits)
     observation = lax.cond(ended, restart, lambda: taken.next_observation)
     state = _observe_mask(task, agent, state, observation)
-    action = _act(inputs.act_key, task, agent, state, observation)
+    action = _act(act_key, task, agent, state, observation)
     if taken.next_action is not None:
         action = jnp.where(ended, action, taken.next_action)
     length = jnp.where(ended, 0, run.episode_length) + 1
-    pending = _step_env(inputs.outcome_bits, inputs.noise_key, task, observation, action, length)
+    pending = _step_env(outcome_bits, noise_key, task, observation, action, length)
     return Run(state, pending, length, jnp.where(ended, 0, earned), weight), terms
 
 

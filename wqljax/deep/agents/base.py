@@ -9,7 +9,6 @@ To add a built-in agent, subclass `DeepAgent` in a new file of this folder, and 
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,14 +19,7 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from wqljax.checks import (
-    check_choice,
-    check_count,
-    check_flag,
-    check_index,
-    check_number,
-    is_traced,
-)
+from wqljax.checks import check_choice, check_flag, check_index, check_number, store_count
 from wqljax.core.numerics import as_floats, computed_once
 from wqljax.core.policies import take_at_argmax
 from wqljax.core.posterior import Posterior
@@ -129,17 +121,19 @@ class DeepAgent:
         check_flag("rescale", self.rescale)
         check_choice("encoding", self.encoding, ENCODING_REQUIREMENTS)
         check_number("discount", self.discount, 0, 1)
-        check_number("learning_rate", self.learning_rate, 0, math.inf, "[)")
+        check_number("learning_rate", self.learning_rate, low=0)
         for name in ("max_grad_norm", "huber"):
             if getattr(self, name) is not None:
-                check_number(name, getattr(self, name), 0, math.inf, "()")
+                check_number(name, getattr(self, name), low=0, ends="()")
         epsilon = self.epsilon
         for value in (epsilon.start, epsilon.end) if isinstance(epsilon, Linear) else [epsilon]:
             check_number("epsilon", value, 0, 1)
-        self._check_counts(head_features=0, learning_starts=0, target_period=1)
-        self._check_counts(batch_size=1, steps_per_update=1)
+        for name in ("head_features", "learning_starts"):
+            store_count(self, name, minimum=0)
+        for name in ("target_period", "batch_size", "steps_per_update"):
+            store_count(self, name)
         # The limit is loose, because training checks the buffer's size against the free memory.
-        self._check_counts(2**50, replay_capacity=1)
+        store_count(self, "replay_capacity", maximum=2**50)
 
     def network(self, spec: Spec) -> MultiHead:
         """The Q-network: a module from observations to outputs [batch, actions, heads]."""
@@ -258,12 +252,6 @@ class DeepAgent:
         if self.max_grad_norm is None:
             return make(self.learning_rate)
         return optax.chain(optax.clip_by_global_norm(self.max_grad_norm), make(self.learning_rate))
-
-    def _check_counts(self, most: int = 2**31 - 1, **minimums: int) -> None:
-        """Check the named hyperparameters against their minimums, and store them as ints."""
-        for name, minimum in minimums.items():
-            if not is_traced(getattr(self, name)):
-                self.__dict__[name] = check_count(name, getattr(self, name), minimum, most)
 
 
 def epsilon_greedy(key: Array, scores: Array, epsilon: ArrayLike) -> Array:

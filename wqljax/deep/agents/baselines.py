@@ -9,14 +9,13 @@ Double DQN has one head. Bootstrapped DQN has several, and each head forms its o
 """
 
 import functools
-import math
 from typing import Any
 
 import jax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from wqljax.checks import check_flag, check_number
+from wqljax.checks import check_flag, check_number, store_count
 from wqljax.core.gaussian import Gaussian
 from wqljax.core.particles import Particles
 from wqljax.core.policies import greedy_policy, mean_policy
@@ -79,10 +78,10 @@ class BootstrappedDQN(_DoubleTargets):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_counts(num_heads=1)
+        store_count(self, "num_heads")
         check_flag("shared_torso", self.shared_torso)
         if self.prior_scale is not None:
-            check_number("prior_scale", self.prior_scale, 0, math.inf, "[)")
+            check_number("prior_scale", self.prior_scale, low=0)
 
     def network(self, spec: Spec) -> MultiHead:
         heads, shared = self.num_heads, self.shared_torso

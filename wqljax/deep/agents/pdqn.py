@@ -35,7 +35,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from wqljax.checks import check_choice, check_delta, check_number, check_value_range
+from wqljax.checks import check_choice, check_delta, check_number, check_value_range, store_count
 from wqljax.core.gaussian import Gaussian
 from wqljax.core.particles import Particles
 from wqljax.core.policies import mean_policy, optimistic_policy, posterior_policy
@@ -139,7 +139,7 @@ class PDQN(WassersteinDQN):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check_counts(num_particles=1)
+        store_count(self, "num_particles")
 
     def posteriors_of(self, outputs: Array) -> Particles:
         return sort_heads(outputs)

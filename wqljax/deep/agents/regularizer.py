@@ -43,7 +43,7 @@ class PriorPull:
     count: int | None = static(default=None)
 
     def __post_init__(self) -> None:
-        check_number("weight", self.weight, 0, math.inf, "[)")
+        check_number("weight", self.weight, low=0)
         if not callable(self.observations):
             check_choice("sampler of observations", self.observations, _SAMPLERS)
         if self.count is not None:

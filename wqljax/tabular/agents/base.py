@@ -1,7 +1,6 @@
 """What the built-in agents share: checks of their inputs, visit counts and step sizes."""
 
 import functools
-import math
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
@@ -49,6 +48,35 @@ class BuiltInAgent:
             raise ValueError(f"{name} does not belong to {type(self).__name__} with {variant}")
 
 
+class TDAgent(BuiltInAgent):
+    """An agent with a step size, given by at most one of `step_size` and `step_size_power`."""
+
+    # Each subclass declares these as its own fields, because results record their order.
+    step_size: StepSize
+    step_size_power: Any
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        step_size, has_power = self.step_size, self._is_set("step_size_power")
+        if has_power:
+            checks.check_number("step_size_power", self.step_size_power, low=0)
+        if step_size is None:
+            return
+        if has_power:
+            raise ValueError("give either step_size or step_size_power, not both")
+        if not callable(step_size):
+            checks.check_number("step_size", step_size, 0, 1, "(]")
+        elif jax.tree_util.all_leaves([step_size]):
+            raise ValueError(
+                "step_size is a bare function, which results cannot record; use "
+                "wq.schedules.Polynomial, or a @wq.frozen class with a __call__(self, visits)"
+            )
+
+    def _step_size(self, count: Array, discount: Array) -> Any:
+        """The α of a pair's `count`-th update. Only `WassersteinTD` makes use of the discount."""
+        return step_size_at(count, self.step_size, self.step_size_power)
+
+
 def paper_settings(agent: Agent, task: str) -> dict[str, Any]:
     """The hyperparameters that `agent` takes from the WQL paper on one of the paper's tasks."""
     return agent._paper_hyperparameters(task) if isinstance(agent, BuiltInAgent) else {}
@@ -93,31 +121,12 @@ def count_visit(visits: Array, *index: Any, by: Any = 1) -> tuple[Array, Array]:
 
 
 def step_size_at(count: Array, step_size: StepSize, power: Any) -> Any:
-    """The step size of a pair's `count`-th update."""
     if step_size is None:
         return count_power(count, -power)
     if callable(step_size):
         # A step size outside [0, 1] could unsort particles or make a std negative.
         return jnp.clip(step_size(count), 0, 1)
     return step_size
-
-
-def check_step_size(agent: Any) -> None:
-    """Check the agent's `step_size` and `step_size_power`, of which at most one may be set."""
-    step_size, has_power = agent.step_size, agent._is_set("step_size_power")
-    if has_power:
-        checks.check_number("step_size_power", agent.step_size_power, 0, math.inf, "[)")
-    if step_size is None:
-        return
-    if has_power:
-        raise ValueError("give either step_size or step_size_power, not both")
-    if not callable(step_size):
-        checks.check_number("step_size", step_size, 0, 1, "(]")
-    elif jax.tree_util.all_leaves([step_size]):
-        raise ValueError(
-            "step_size is a bare function, which results cannot record; use "
-            "wq.schedules.Polynomial, or a @wq.frozen class with a __call__(self, visits)"
-        )
 
 
 def _jit_unless_traced(function: Callable[..., Any]) -> Callable[..., Any]:

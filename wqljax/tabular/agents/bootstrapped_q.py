@@ -10,16 +10,10 @@ from wqljax import checks
 from wqljax.core.gaussian import Gaussian
 from wqljax.core.numerics import ordered_sum, safe_sqrt
 from wqljax.core.policies import greedy_policy, random_argmax
+from wqljax.core.rng import random_indices
 from wqljax.mdps.spec import TaskSpec
 from wqljax.pytrees import frozen, static
-from wqljax.tabular.agents.base import (
-    BuiltInAgent,
-    StepSize,
-    check_step_size,
-    checked_act,
-    checked_update,
-    step_size_at,
-)
+from wqljax.tabular.agents.base import StepSize, TDAgent, checked_act, checked_update
 from wqljax.tabular.agents.priors import check_prior_range, prior_range
 from wqljax.tabular.agents.q_learning import QTables
 from wqljax.tabular.protocol import Transition
@@ -32,7 +26,7 @@ class BootstrappedQState(NamedTuple):
 
 
 @frozen
-class BootstrappedQ(BuiltInAgent):
+class BootstrappedQ(TDAgent):
     """An ensemble of randomly initialised Q-learners, or heads. Each episode follows one head.
 
     Attributes:
@@ -82,13 +76,8 @@ class BootstrappedQ(BuiltInAgent):
         learners: Any = True
         if not self.double:
             learners = jax.random.uniform(learn_key, (self.num_heads,)) < self.learning_probability
-        tables = state.tables.learn(
-            learn_key,
-            transition,
-            lambda count: step_size_at(count, self.step_size, self.step_size_power),
-            learners,
-        )
-        drawn = (jax.random.bits(head_key, dtype=jnp.uint32) % self.num_heads).astype(jnp.int32)
+        tables = state.tables.learn(learn_key, transition, self._step_size, learners)
+        drawn = random_indices(head_key, (), self.num_heads)
         ended = jnp.logical_or(transition.terminated, transition.truncated)
         return BootstrappedQState(tables, jnp.where(ended, drawn, state.head))
 
@@ -115,7 +104,6 @@ class BootstrappedQ(BuiltInAgent):
         checks.check_number("learning_probability", self.learning_probability, 0, 1, "(]")
         if self.double:
             self._refuse(["learning_probability"], "double=True")
-        check_step_size(self)
 
     def validate(self, spec: TaskSpec) -> None:
         """Raise ValueError if q_min is above q_max, once a missing one is derived from the task."""

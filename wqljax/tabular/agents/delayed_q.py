@@ -8,7 +8,6 @@ attempts an update:
 If the attempt fails and no value changed while it ran, the pair stops learning until one does.
 """
 
-import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -74,9 +73,8 @@ class DelayedQ(BuiltInAgent):
         """Collect one target, and attempt an update if it is the pair's m-th."""
         pair = (transition.observation, transition.action)
         (q, errors), (count, began) = entry(state.table, *pair), entry(state.attempts, *pair)
-        v_next = masked_max(
-            entry(state.table, transition.next_observation)[:, 0], transition.next_mask
-        )
+        q_next = entry(state.table, transition.next_observation)[:, 0]
+        v_next = masked_max(q_next, transition.next_mask)
         target = transition.reward + jnp.where(transition.terminated, 0, state.discount) * v_next
 
         learns = (count != _STOPPED) | (began != state.changes)
@@ -103,10 +101,9 @@ class DelayedQ(BuiltInAgent):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not checks.is_traced(self.m):
-            self.__dict__.update(m=checks.check_count("m", self.m))
+        checks.store_count(self, "m")
         if self.epsilon1 is not None:
-            checks.check_number("epsilon1", self.epsilon1, 0, math.inf, "()")
+            checks.check_number("epsilon1", self.epsilon1, low=0, ends="()")
         check_r_max(self.r_max)
 
     def _paper_hyperparameters(self, task: str) -> dict[str, Any]:

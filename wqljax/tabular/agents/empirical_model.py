@@ -11,16 +11,40 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from wqljax import checks
 from wqljax.core.numerics import larger, ordered_reduce
 from wqljax.core.policies import legal_mask
 from wqljax.mdps.spec import TaskSpec
 from wqljax.pytrees import entry, with_entry
-from wqljax.tabular.agents.base import count_visit
+from wqljax.tabular.agents.base import BuiltInAgent, count_visit
+from wqljax.tabular.agents.priors import check_r_max
 from wqljax.tabular.protocol import Transition
 
 # The model allocates 8 bytes for every possible outcome of every pair.
 _MAX_OUTCOMES = 2**25
 _MAX_ITERATIONS = 100_000
+
+
+class ModelBasedAgent(BuiltInAgent):
+    """Checks the hyperparameters of value iteration, and that an `EmpiricalModel` fits the task."""
+
+    tolerance: float
+    r_max: float | None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.store_count(self, "interval")
+        checks.check_number("tolerance", self.tolerance, low=0)
+        check_r_max(self.r_max)
+
+    def validate(self, spec: TaskSpec) -> None:
+        """Raise ValueError if the model of this task would be too large."""
+        size = (spec.num_states + 1) * spec.num_states * spec.num_actions
+        if size > _MAX_OUTCOMES:
+            raise ValueError(
+                f"{type(self).__name__} allocates a model of (states + 1) x states x actions "
+                f"entries; this task needs {size:,}, and the limit is {_MAX_OUTCOMES:,}"
+            )
 
 
 class EmpiricalModel(NamedTuple):
@@ -48,10 +72,8 @@ class EmpiricalModel(NamedTuple):
         """The model with one more transition counted."""
         num_states, num_actions = self.offered.shape
         pair = jnp.int32(transition.observation) * num_actions + jnp.int32(transition.action)
-        outcome = jnp.where(
-            transition.terminated, num_states, jnp.int32(transition.next_observation)
-        )
-        outcome = outcome.astype(jnp.uint32)
+        next_state = jnp.int32(transition.next_observation)
+        outcome = jnp.where(transition.terminated, num_states, next_state).astype(jnp.uint32)
 
         def holds_another_outcome(row: Array) -> Array:
             is_used = entry(self.counts, row, pair) > 0
@@ -67,15 +89,6 @@ class EmpiricalModel(NamedTuple):
             with_entry(self.outcomes, outcome, row, pair),
             count_visit(self.counts, row, pair)[0],
             jnp.maximum(self.width, row + 1),
-        )
-
-
-def check_model_size(agent: str, spec: TaskSpec) -> None:
-    size = (spec.num_states + 1) * spec.num_states * spec.num_actions
-    if size > _MAX_OUTCOMES:
-        raise ValueError(
-            f"{agent} allocates a model of (states + 1) x states x actions entries; this task "
-            f"needs {size:,}, and the limit is {_MAX_OUTCOMES:,}"
         )
 
 

@@ -5,7 +5,6 @@ The agent is greedy for the solution of its empirical model, in which n(s, a) co
     Q(s, a) = mean reward(s, a) + bonus·r_max / √n(s, a) + γ·Σ_s′ P(s′ | s, a)·max_b Q(s′, b)
 """
 
-import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -15,14 +14,14 @@ from wqljax import checks
 from wqljax.core.policies import random_argmax
 from wqljax.mdps.spec import TaskSpec
 from wqljax.pytrees import entry, frozen
-from wqljax.tabular.agents.base import BuiltInAgent, checked_act, checked_update
+from wqljax.tabular.agents.base import checked_act, checked_update
 from wqljax.tabular.agents.empirical_model import (
     EmpiricalModel,
-    check_model_size,
+    ModelBasedAgent,
     value_iteration,
     weighted_values,
 )
-from wqljax.tabular.agents.priors import check_r_max, reward_max_and_span
+from wqljax.tabular.agents.priors import reward_max_and_span
 from wqljax.tabular.protocol import Transition
 
 # The WQL paper's values, except on taxi, where the paper did not run MBIE-EB.
@@ -40,7 +39,7 @@ class MBIEEBState(NamedTuple):
 
 
 @frozen
-class MBIEEB(BuiltInAgent):
+class MBIEEB(ModelBasedAgent):
     """Act greedily on the empirical model, with bonus·r_max / √n(s, a) added to each reward.
 
     Attributes:
@@ -96,15 +95,7 @@ class MBIEEB(BuiltInAgent):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.check_number("bonus", self.bonus, 0, math.inf, "[)")
-        if not checks.is_traced(self.interval):
-            self.__dict__.update(interval=checks.check_count("interval", self.interval))
-        checks.check_number("tolerance", self.tolerance, 0, math.inf, "[)")
-        check_r_max(self.r_max)
-
-    def validate(self, spec: TaskSpec) -> None:
-        """Raise ValueError if the model of this task would be too large."""
-        check_model_size("MBIEEB", spec)
+        checks.check_number("bonus", self.bonus, low=0)
 
     def _paper_hyperparameters(self, task: str) -> dict[str, Any]:
         return {"bonus": _PAPER_BONUS[task]}

@@ -126,10 +126,10 @@ class MWQL(BuiltInAgent):
         super().__post_init__()
         # With a delta of 0.5 or more, the quantile would not lie above the mean.
         checks.check_number("delta", self.delta, 0, 0.5, "()")
-        checks.check_number("bonus_scale", self.bonus_scale, 0, math.inf, "[)")
+        checks.check_number("bonus_scale", self.bonus_scale, low=0)
         check_r_max(self.r_max)
         if self.run_length is not None:
-            checks.check_number("run_length", self.run_length, 1, math.inf, "[)")
+            checks.check_number("run_length", self.run_length, low=1)
 
     @property
     def _z(self) -> Array:

@@ -222,8 +222,7 @@ class PlanningWQL(BuiltInAgent):
         # With a delta of 0.5 or more, the quantile would not lie above the mean.
         checks.check_number("delta", self.delta, 0, 0.5, "()")
         checks.check_number("optimism", self.optimism, 0, 1e9)
-        if not checks.is_traced(self.backups):
-            self.__dict__.update(backups=checks.check_count("backups", self.backups, 1, 10**6))
+        checks.store_count(self, "backups", 1, 10**6)
         self.__dict__.update(successors=checks.check_count("successors", self.successors))
 
 

@@ -12,13 +12,13 @@ from wqljax.core.gaussian import Gaussian
 from wqljax.core.particles import EvenParticles, Particles
 from wqljax.core.posterior import Posterior
 from wqljax.mdps.spec import TaskSpec
-from wqljax.tabular.agents.base import BuiltInAgent
+from wqljax.tabular.agents.base import TDAgent
 
 DEFAULT_DELTA = 0.1
 _FAMILIES = {"gaussian": Gaussian, "particles": Particles}
 
 
-class AgentWithPrior(BuiltInAgent):
+class AgentWithPrior(TDAgent):
     """Checks the hyperparameters that describe a prior, and builds that prior. See `WQL`."""
 
     # Each subclass declares these as its own fields, because results record their order.

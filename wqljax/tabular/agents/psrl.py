@@ -16,15 +16,15 @@ from wqljax import checks
 from wqljax.core.policies import random_argmax
 from wqljax.mdps.spec import TaskSpec
 from wqljax.pytrees import entry, frozen, with_entry
-from wqljax.tabular.agents.base import BuiltInAgent, checked_act, checked_update
+from wqljax.tabular.agents.base import checked_act, checked_update
 from wqljax.tabular.agents.empirical_model import (
     EmpiricalModel,
-    check_model_size,
+    ModelBasedAgent,
     record_mask,
     value_iteration,
     weighted_values,
 )
-from wqljax.tabular.agents.priors import check_r_max, reward_max_and_span
+from wqljax.tabular.agents.priors import reward_max_and_span
 from wqljax.tabular.protocol import Transition
 
 # The Dirichlet prior is sampled by stick-breaking, which costs the same for any number of states.
@@ -61,7 +61,7 @@ class SampledModel(NamedTuple):
 
 
 @frozen
-class PSRL(BuiltInAgent):
+class PSRL(ModelBasedAgent):
     """In each episode, sample a model from the posterior, solve it, and follow the solution.
 
     A pair's outcome, a next state or termination, has a symmetric Dirichlet prior. Its mean reward
@@ -195,14 +195,6 @@ class PSRL(BuiltInAgent):
         super().__post_init__()
         checks.check_number("concentration", self.concentration, 1e-9, _MAX_CONCENTRATION)
         checks.check_number("reward_noise", self.reward_noise, 1e-9, 1e9)
-        if not checks.is_traced(self.interval):
-            self.__dict__.update(interval=checks.check_count("interval", self.interval))
-        checks.check_number("tolerance", self.tolerance, 0, math.inf, "[)")
-        check_r_max(self.r_max)
-
-    def validate(self, spec: TaskSpec) -> None:
-        """Raise ValueError if the model of this task would be too large."""
-        check_model_size("PSRL", spec)
 
     def _continuing_task_warning(self) -> str:
         if self._is_set("interval"):

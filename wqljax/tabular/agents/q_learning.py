@@ -6,7 +6,6 @@ Double Q-learning keeps two tables and updates a random one. That table picks th
 b, and the other table supplies its value.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -20,15 +19,7 @@ from wqljax.core.policies import masked_max, softmax_draw, take_at_argmax
 from wqljax.mdps.spec import TaskSpec
 from wqljax.mdps.tasks.paper import PAPER_TASKS
 from wqljax.pytrees import entry, frozen, static, with_entry
-from wqljax.tabular.agents.base import (
-    BuiltInAgent,
-    StepSize,
-    check_step_size,
-    checked_act,
-    checked_update,
-    count_visit,
-    step_size_at,
-)
+from wqljax.tabular.agents.base import StepSize, TDAgent, checked_act, checked_update, count_visit
 from wqljax.tabular.agents.priors import reward_max_and_span
 from wqljax.tabular.protocol import Transition
 
@@ -45,7 +36,7 @@ class QLearningState(NamedTuple):
 
 
 @frozen
-class QLearning(BuiltInAgent):
+class QLearning(TDAgent):
     """Q-learning with ε-greedy or softmax exploration. Below, n counts a state's visits from 1.
 
     Attributes:
@@ -106,9 +97,7 @@ class QLearning(BuiltInAgent):
     @checked_update
     def update(self, key: Array, state: QLearningState, transition: Transition) -> QLearningState:
         """Apply the Q-learning update, and count the visit to the state."""
-        tables = state.tables.learn(
-            key, transition, lambda count: step_size_at(count, self.step_size, self.step_size_power)
-        )
+        tables = state.tables.learn(key, transition, self._step_size)
         state_visits, _ = count_visit(state.state_visits, transition.observation)
         return QLearningState(tables, state_visits, state.temperature)
 
@@ -126,11 +115,10 @@ class QLearning(BuiltInAgent):
             checks.check_number("epsilon", self.epsilon, 0, 1)
             self._refuse(["exploration_power"], "a constant epsilon")
         if self.exploration_power is not None:
-            checks.check_number("exploration_power", self.exploration_power, 0, math.inf, "[)")
+            checks.check_number("exploration_power", self.exploration_power, low=0)
         for name in filter(self._is_set, ("q_max", "temperature")):
             checks.check_number(name, getattr(self, name), 0, 1e36, "(]")
         checks.check_number("initial_value", self.initial_value, -1e36, 1e36)
-        check_step_size(self)
 
     def validate(self, spec: TaskSpec) -> None:
         """Raise ValueError if the Boltzmann temperature cannot be derived from this task."""
@@ -179,7 +167,7 @@ class QTables(NamedTuple):
         self,
         key: Array,
         transition: Transition,
-        step_size: Callable[[Array], Any],
+        step_size: Callable[[Array, Array], Any],
         learners: Any = True,
     ) -> "QTables":
         """Update the heads that `learners` marks. One coin flip picks the table for all heads."""
@@ -196,7 +184,7 @@ class QTables(NamedTuple):
 
         index = (transition.observation, transition.action, table)
         visits, count = count_visit(self.visits, *index, by=learners)
-        old, step = entry(self.values, *index), step_size(count)
+        old, step = entry(self.values, *index), step_size(count, self.discount)
         target = transition.reward + jnp.where(transition.terminated, 0, self.discount) * v_next
         learned = jnp.where(learners, (1 - step) * old + step * target, old)
         return QTables(with_entry(self.values, learned, *index), visits, self.discount)

@@ -21,7 +21,7 @@ from wqljax.core.wtd import v_posterior
 from wqljax.mdps.spec import TaskSpec
 from wqljax.mdps.validation import policy_probabilities
 from wqljax.pytrees import entry, frozen, static
-from wqljax.tabular.agents.base import StepSize, check_step_size, checked_act
+from wqljax.tabular.agents.base import StepSize, checked_act
 from wqljax.tabular.agents.mwql import step_size_terms
 from wqljax.tabular.agents.posterior_table import PosteriorTable
 from wqljax.tabular.agents.priors import DEFAULT_DELTA, AgentWithPrior
@@ -37,11 +37,9 @@ class _WQLVariant(AgentWithPrior):
     update: ClassVar[Callable[..., WQLState]] = WQL.update
     q_values: ClassVar[Callable[..., Array]] = WQL.q_values
     posteriors: ClassVar[Callable[..., Posterior]] = WQL.posteriors
-    _step_size: ClassVar[Callable[..., Any]] = WQL._step_size
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_step_size(self)
         if self.family == "gaussian":
             self._refuse(["num_particles"], "family='gaussian'")
 

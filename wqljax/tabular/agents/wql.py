@@ -32,26 +32,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from wqljax import checks
-from wqljax.core.policies import (
-    argmax_and_second,
-    greedy_policy,
-    posterior_policy,
-    random_argmax,
-    unique_argmax,
-)
+from wqljax.core.policies import argmax_and_second, greedy_policy, posterior_policy, random_argmax
 from wqljax.core.posterior import Posterior
 from wqljax.core.win_probability import winning_range
 from wqljax.core.wtd import wtd_update
 from wqljax.mdps.spec import TaskSpec
 from wqljax.pytrees import entry, frozen, static
-from wqljax.tabular.agents.base import (
-    StepSize,
-    check_step_size,
-    checked_act,
-    checked_update,
-    count_visit,
-    step_size_at,
-)
+from wqljax.tabular.agents.base import StepSize, checked_act, checked_update, count_visit
 from wqljax.tabular.agents.posterior_table import PosteriorTable
 from wqljax.tabular.agents.priors import DEFAULT_DELTA, AgentWithPrior
 from wqljax.tabular.protocol import Transition
@@ -143,15 +130,8 @@ class WQL(AgentWithPrior):
                 only_action=_certain_best(q, mask),
             )
         scores = q.mean if self.estimator == "mean" else q.upper_bound(self.delta)
-        return table.barycenter(
-            next_state,
-            weights=lambda: greedy_policy(scores, mask),
-            only_action=unique_argmax(scores, mask),
-        )
-
-    def _step_size(self, count: Array, discount: Array) -> Any:
-        """The α of a pair's `count`-th update. Only `WassersteinTD` makes use of the discount."""
-        return step_size_at(count, self.step_size, self.step_size_power)
+        best, _ = argmax_and_second(scores, mask)
+        return table.barycenter(next_state, lambda: greedy_policy(scores, mask), only_action=best)
 
     def q_values(self, state: WQLState) -> Array:
         """The [S, A] posterior means."""
@@ -163,7 +143,6 @@ class WQL(AgentWithPrior):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_step_size(self)
         checks.check_choice("exploration", self.exploration, EXPLORATIONS)
         checks.check_choice("estimator", self.estimator, ESTIMATORS)
         checks.check_delta(self.delta)
