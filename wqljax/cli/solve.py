@@ -2,17 +2,23 @@
 
 import argparse
 import math
-from collections.abc import Sequence
+import re
 
 from wqljax.cli.tables import print_table
 from wqljax.cli.tasks import find_task, notable_states, sizes
 from wqljax.cli.terminal import escape, printing_warnings
-from wqljax.mdps.io.gymnasium import action_labels
 from wqljax.mdps.io.policy_export import check_policy_file, export_policy
 from wqljax.mdps.model import FiniteMDP
-from wqljax.mdps.solver import Solution, solve, uniform_return
+from wqljax.mdps.solver import solve, uniform_return
 
 _STATES_SHOWN = 20
+# From Gymnasium's documentation.
+_ACTION_NAMES = {
+    "FrozenLake": ("left", "down", "right", "up"),
+    "CliffWalking": ("up", "right", "down", "left"),
+    "Taxi": ("south", "north", "east", "west", "pick up", "drop off"),
+}
+_TOY_TEXT_ORIGIN = re.compile(rf"from_gymnasium\('({'|'.join(_ACTION_NAMES)})(8x8|Slippery)?-v\d+'")
 
 
 def execute(options: argparse.Namespace) -> None:
@@ -32,8 +38,12 @@ def execute(options: argparse.Namespace) -> None:
         sep="\n",
     )
     states = range(mdp.num_states)[: None if options.all_states else _STATES_SHOWN]
-    actions = mdp.action_names or action_labels(mdp)
-    rows = [_row(mdp, solution, state, actions) for state in states]
+    names = mdp.state_names or list(map(str, states))
+    actions = mdp.action_names or _action_labels(mdp)
+    rows = []
+    for state in states:
+        best = "terminal" if mdp.terminal[state] else actions[solution.policy[state]]
+        rows.append([names[state], f"{solution.v[state]:,.6f}", best])
     print_table(["state", "v*", "best action"], rows)
     if len(states) < mdp.num_states:
         print(f"\n{mdp.num_states - len(states)} more states: add --all-states to list them.")
@@ -45,9 +55,9 @@ def _format_return(value: float) -> str:
     return "n/a: an episode may never end" if math.isnan(value) else f"{value:,.6f}"
 
 
-def _row(mdp: FiniteMDP, solution: Solution, state: int, actions: Sequence[str]) -> list[str]:
-    return [
-        str(state) if mdp.state_names is None else mdp.state_names[state],
-        f"{solution.v[state]:,.6f}",
-        "terminal" if mdp.terminal[state] else actions[solution.policy[state]],
-    ]
+def _action_labels(mdp: FiniteMDP) -> list[str]:
+    """A label for each action: its number, and its meaning in a toy-text task."""
+    known = _TOY_TEXT_ORIGIN.match(mdp._origin)
+    if known is None or len(_ACTION_NAMES[known[1]]) != mdp.num_actions:
+        return list(map(str, range(mdp.num_actions)))
+    return [f"{meaning} ({number})" for number, meaning in enumerate(_ACTION_NAMES[known[1]])]

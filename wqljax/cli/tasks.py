@@ -21,8 +21,7 @@ from wqljax.mdps.solver import solve, uniform_return
 from wqljax.mdps.tasks.paper import PAPER_TASKS, PaperTask
 from wqljax.mdps.validation import start_probabilities
 
-_BUILT_IN = (*PAPER_TASKS, "deep_sea", "garnet", "grid_world")
-_SUGGESTED = (*_BUILT_IN, "FrozenLake-v1", "CliffWalking-v1", "Taxi-v4")
+_SUGGESTED = (*mdps.__all__, "FrozenLake-v1", "CliffWalking-v1", "Taxi-v4")
 _EXTENSIONS = (".csv", ".tsv", ".npz", ".txt", ".map")
 _SPREADSHEET_HINT = "From a spreadsheet, save it as CSV UTF-8"
 _FILES = "a .csv or .tsv table, an .npz file, or a .txt or .map text map"
@@ -41,7 +40,7 @@ def find_task(options: argparse.Namespace) -> tuple[FiniteMDP, PaperTask | None]
     if options.layout is not None and Path(word).suffix.lower() != ".npz":
         raise ValueError("--layout is for .npz files")
     key = word.lower().replace("-", "_")
-    if key in _BUILT_IN:
+    if key in mdps.__all__:
         mdp = _built_in_task(key, parameters)
     elif Path(word).suffix.lower() in _EXTENSIONS:
         mdp = _read_task(Path(word).expanduser(), parameters, options)
@@ -125,9 +124,8 @@ def _built_in_task(name: str, parameters: dict[str, Any]) -> FiniteMDP:
 
 def _check_parameters(build: Callable[..., Any], parameters: dict[str, Any], taken: str) -> None:
     """Refuse a parameter that `build` lacks, or the one named `taken`, which the caller gives."""
-    known = [
-        x for x in inspect.signature(build).parameters if x not in ("discount", "horizon", taken)
-    ]
+    reserved = ("discount", "horizon", taken)
+    known = [name for name in inspect.signature(build).parameters if name not in reserved]
     for name in parameters:
         check_choice(f"parameter of {build.__name__}", name, known)
     check_flags(build, parameters)

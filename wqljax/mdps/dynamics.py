@@ -20,6 +20,7 @@ from wqljax.mdps.validation import (
     check_outcome_values,
     probability_sums,
     start_probabilities,
+    terminal_states,
 )
 
 # The limit for built-in tasks, which take a few seconds to build at this size.
@@ -65,10 +66,10 @@ class Dynamics(NamedTuple):
 
 def build_dynamics(
     outcomes: Outcomes,
+    shape: tuple[int, int],
     *,
-    num_actions: int,
-    initial: Any,
-    terminal: np.ndarray,
+    initial: Any = 0,
+    terminal: Any = None,
     available: Any = None,
     reward_std: Any = None,
     state_names: Any = None,
@@ -76,11 +77,13 @@ def build_dynamics(
 ) -> Dynamics:
     """Check the outcomes, sort them, and normalise each pair's probabilities.
 
-    The outcomes of illegal actions are dropped without being checked. `reward_std` is one number,
-    or one for each outcome. The other arguments are those of `FiniteMDP.from_arrays`.
+    `shape` holds the numbers of states and of actions. The outcomes of illegal actions are dropped
+    without being checked. `reward_std` is one number, or one for each outcome. The other arguments
+    are those of `FiniteMDP.from_arrays`.
     """
-    num_states = len(terminal)
-    names = Names.checked(state_names, action_names, (num_states, num_actions))
+    num_states, num_actions = shape
+    names = Names.checked(state_names, action_names, shape)
+    terminal = terminal_states(terminal, num_states)
     legal = action_mask(available, terminal, num_actions, names)
     required = legal & ~terminal[:, None]
     pairs = outcomes.state * num_actions + outcomes.action
@@ -117,12 +120,11 @@ def tabulate(
     num_states: int,
     num_actions: int,
     *,
-    initial: Any = 0,
     terminal: np.ndarray | None = None,
-    **names: list[str],
+    **options: Any,
 ) -> Dynamics:
     """Build the dynamics that `outcomes_of(state, action)` lists. Equal outcomes are merged."""
-    terminal = np.zeros(num_states, bool) if terminal is None else terminal
+    terminal = terminal_states(terminal, num_states)
     merged: dict[tuple[int, int, int, float], float] = defaultdict(float)
     for state, action in np.ndindex(num_states, num_actions):
         for next_state, probability, reward in outcomes_of(state, action):
@@ -131,12 +133,9 @@ def tabulate(
     states, actions, next_states = columns[:3].astype(np.int64)
     probabilities, rewards = np.array(list(merged.values())), columns[3]
     outcomes = Outcomes(states, actions, next_states, probabilities, rewards, terminal[next_states])
-    return build_dynamics(
-        outcomes, num_actions=num_actions, initial=initial, terminal=terminal, **names
-    )
+    return build_dynamics(outcomes, (num_states, num_actions), terminal=terminal, **options)
 
 
-def reachable(graph: scipy.sparse.sparray, sources: np.ndarray) -> np.ndarray:
-    """[S] booleans for the states that a path in the [S, S] `graph` reaches from `sources`."""
-    steps = scipy.sparse.csgraph.dijkstra(graph, indices=sources, unweighted=True, min_only=True)
-    return np.isfinite(steps)
+def distances(graph: scipy.sparse.sparray, sources: np.ndarray) -> np.ndarray:
+    """The fewest steps in the [S, S] `graph` from any of `sources` to each state, or inf."""
+    return scipy.sparse.csgraph.dijkstra(graph, indices=sources, unweighted=True, min_only=True)

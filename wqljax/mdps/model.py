@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse
 
 from wqljax.checks import check_choice, check_count, check_discount
-from wqljax.mdps.dynamics import Dynamics, Outcomes, reachable
+from wqljax.mdps.dynamics import Dynamics, Outcomes, distances
 from wqljax.mdps.io.arrays import read_arrays
 from wqljax.mdps.io.csv import read_csv
 from wqljax.mdps.io.gymnasium import read_gymnasium
@@ -272,13 +272,9 @@ class FiniteMDP:
     def _continuation(self) -> scipy.sparse.csr_array:
         """[S·A, S]: the probability of moving to each state without terminating."""
         outcomes, continues = self._outcomes, ~self._outcomes.terminates
-        return scipy.sparse.csr_array(
-            (
-                outcomes.probability[continues],
-                (self._pairs[continues], outcomes.next_state[continues]),
-            ),
-            shape=(self.num_states * self.num_actions, self.num_states),
-        )
+        where = self._pairs[continues], outcomes.next_state[continues]
+        shape = self.num_states * self.num_actions, self.num_states
+        return scipy.sparse.csr_array((outcomes.probability[continues], where), shape=shape)
 
 
 def build_mdp(
@@ -331,7 +327,7 @@ def _reachable_states(mdp: FiniteMDP) -> np.ndarray:
     outcomes, continues = mdp._outcomes, ~mdp._outcomes.terminates
     edges = outcomes.state[continues], outcomes.next_state[continues]
     graph = scipy.sparse.csr_matrix((np.ones(continues.sum()), edges), shape=(mdp.num_states,) * 2)
-    reached = reachable(graph, np.flatnonzero(mdp.initial))
+    reached = np.isfinite(distances(graph, np.flatnonzero(mdp.initial)))
     # The graph lacks the transitions that terminate, but they reach a state too.
     reached[outcomes.next_state[reached[outcomes.state]]] = True
     return reached

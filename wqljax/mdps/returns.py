@@ -5,7 +5,7 @@ import scipy.sparse
 import scipy.sparse.csgraph
 import scipy.sparse.linalg
 
-from wqljax.mdps.dynamics import reachable
+from wqljax.mdps.dynamics import distances
 from wqljax.mdps.model import FiniteMDP
 
 # Past this many states the LU factors of a well-connected task are dense and slow.
@@ -90,8 +90,8 @@ def _return_until_termination(mdp: FiniteMDP, policy: np.ndarray) -> float:
     chain, rewards = policy_chain(mdp, policy[None])
     outcomes = mdp._outcomes
     terminating = outcomes.terminates & (policy[outcomes.state, outcomes.action] > 0)
-    visited = reachable(chain, np.flatnonzero(mdp.initial))
-    if not reachable(chain.T, np.unique(outcomes.state[terminating]))[visited].all():
+    visited = np.isfinite(distances(chain, np.flatnonzero(mdp.initial)))
+    if np.isinf(distances(chain.T, np.unique(outcomes.state[terminating]))[visited]).any():
         return np.nan
     chain, rewards = chain[visited][:, visited], rewards[visited]
     try:

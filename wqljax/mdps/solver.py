@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-import scipy.sparse.csgraph
 
+from wqljax.mdps.dynamics import distances
 from wqljax.mdps.model import FiniteMDP, check_task
 from wqljax.mdps.returns import DIRECT_SOLVE_LIMIT, chain_values, episode_returns, policy_chain
 from wqljax.mdps.validation import check_policy_is_legal, policy_probabilities
@@ -119,10 +119,8 @@ class _ValueIteration:
     def __init__(self, mdp: FiniteMDP) -> None:
         by_action = np.arange(mdp.num_states * mdp.num_actions).reshape(mdp.num_states, -1).T
         self._continuation = mdp._continuation[by_action.ravel()]
-        self._rewards, self._discount = (
-            mask_illegal(mdp, mdp._expected_rewards).T.copy(),
-            mdp.discount,
-        )
+        self._rewards = mask_illegal(mdp, mdp._expected_rewards).T.copy()
+        self._discount = mdp.discount
 
     def __call__(self, q: np.ndarray, sweeps: int) -> np.ndarray:
         """The [S, A] action values after this many sweeps."""
@@ -159,9 +157,7 @@ def _actions_toward(mdp: FiniteMDP, targets: np.ndarray) -> np.ndarray:
     backwards = scipy.sparse.csr_array(
         (outcomes.probability, (outcomes.next_state, outcomes.state)), shape=(size, size)
     )
-    steps = scipy.sparse.csgraph.dijkstra(
-        backwards, indices=np.flatnonzero(targets), unweighted=True, min_only=True
-    )
+    steps = distances(backwards, np.flatnonzero(targets))
     expected_steps = mdp._expected(np.minimum(steps, size)[outcomes.next_state])
     return mask_illegal(mdp, -expected_steps).argmax(axis=1)
 

@@ -166,11 +166,8 @@ def warn_of_terminal_rewards(rewards: np.ndarray, terminal: np.ndarray, names: N
     """
     if not terminal.any():
         return
-    nonterminal = ~terminal[:, None, None]
-    lowest, highest = (
-        rewards.min(where=nonterminal, initial=0),
-        rewards.max(where=nonterminal, initial=0),
-    )
+    lowest = rewards.min(where=~terminal[:, None, None], initial=0)
+    highest = rewards.max(where=~terminal[:, None, None], initial=0)
     # A step cost that all states share is not a mistake, so only an extreme reward is reported.
     for state in np.flatnonzero(terminal).tolist():
         outside = rewards[state][(rewards[state] < lowest) | (rewards[state] > highest)]

@@ -8,14 +8,7 @@ import scipy.sparse
 
 from wqljax.checks import unknown_name
 from wqljax.mdps.dynamics import Dynamics, Outcomes, build_dynamics
-from wqljax.mdps.validation import (
-    Names,
-    action_mask,
-    check_rewards,
-    floats,
-    terminal_states,
-    warn_of_terminal_rewards,
-)
+from wqljax.mdps.validation import check_rewards, floats, terminal_states, warn_of_terminal_rewards
 
 # The order of the axes: state, action, next state; or action, state, next state.
 _LAYOUTS = {"SAS": "[S, A, S]", "ASS": "[A, S, S]"}
@@ -96,23 +89,19 @@ def _build(
     entries: _Entries, rewards: Any, stds: Any, *, terminal: Any, **options: Any
 ) -> tuple[Dynamics, np.ndarray]:
     """The dynamics under one layout, and [S, A, k] rewards as `_read_values` returns them."""
-    num_states, num_actions = entries.shape
     entry_rewards, all_rewards = _read_values("rewards", rewards, entries)
     if _is_sparse_list(stds) or stds.ndim:
         stds, _ = _read_values("reward_std", stds, entries)
 
-    names = Names.checked(options["state_names"], options["action_names"], entries.shape)
-    terminal = terminal_states(terminal, num_states)
-    if (available := options["available"]) is not None:
-        legal = action_mask(available, terminal, num_actions, names)
-        # People fill the rewards of illegal actions with NaN or -inf.
-        all_rewards = np.where(legal[:, :, None], all_rewards, 0)
-    check_rewards(all_rewards, names)
-
+    terminal = terminal_states(terminal, entries.shape[0])
     outcomes = Outcomes(*entries[:4], entry_rewards, terminal[entries.next_state])
     dynamics = build_dynamics(
-        outcomes, num_actions=num_actions, terminal=terminal, reward_std=stds, **options
+        outcomes, entries.shape, terminal=terminal, reward_std=stds, **options
     )
+    if (available := options["available"]) is not None:
+        # People fill the rewards of illegal actions with NaN or -inf.
+        all_rewards = np.where(floats("available", available)[:, :, None], all_rewards, 0)
+    check_rewards(all_rewards, dynamics.names)
     return dynamics, all_rewards
 
 

@@ -70,7 +70,7 @@ def read_csv(file: Path, initial: Any) -> Dynamics:
     terminated |= terminal[next_state]
     return build_dynamics(
         Outcomes(state, action, next_state, values["probability"], values["reward"], terminated),
-        num_actions=len(actions.names),
+        available.shape,
         initial=_start_distribution(initial, states.names),
         terminal=terminal,
         available=available,
@@ -183,9 +183,8 @@ def _terminated(sheet: Sheet) -> np.ndarray:
     cells, indices = sheet.columns["terminated"]
     for index, cell in enumerate(cells):
         if cell.lower() not in _FLAGS:
-            raise _cell_error(
-                sheet, "terminated", index, "must be true, false, yes, no, 1, 0 or empty"
-            )
+            problem = "must be true, false, yes, no, 1, 0 or empty"
+            raise _cell_error(sheet, "terminated", index, problem)
     return np.array([_FLAGS[cell.lower()] for cell in cells])[indices]
 
 

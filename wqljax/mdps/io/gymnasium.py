@@ -3,7 +3,6 @@
 import contextlib
 import difflib
 import operator
-import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -13,13 +12,6 @@ import numpy as np
 from wqljax.checks import check_flags
 from wqljax.mdps.dynamics import Dynamics, Outcomes, build_dynamics
 
-# From Gymnasium's documentation.
-_ACTION_NAMES = {
-    "FrozenLake": ("left", "down", "right", "up"),
-    "CliffWalking": ("up", "right", "down", "left"),
-    "Taxi": ("south", "north", "east", "west", "pick up", "drop off"),
-}
-_TOY_TEXT_ORIGIN = re.compile(rf"from_gymnasium\('({'|'.join(_ACTION_NAMES)})(8x8|Slippery)?-v\d+'")
 # These wrappers change neither the transitions nor the rewards.
 _TRANSPARENT_WRAPPERS = (
     "HumanRendering",
@@ -37,7 +29,10 @@ def read_gymnasium(env: Any, options: dict[str, Any]) -> tuple[Dynamics, str, in
 
     `options` go to `gymnasium.make`.
     """
-    gymnasium = _import_gymnasium()
+    try:
+        import gymnasium
+    except ImportError as error:
+        raise ImportError("this task needs Gymnasium: pip install gymnasium") from error
     with contextlib.ExitStack() as stack:
         if isinstance(env, str):
             env = stack.enter_context(_make(gymnasium, env, options))
@@ -61,30 +56,11 @@ def read_gymnasium(env: Any, options: dict[str, Any]) -> tuple[Dynamics, str, in
 
     available = np.zeros(shape, bool)
     available[outcomes.state, outcomes.action] = True
+    terminal = _terminal_states(outcomes, shape[0])
     dynamics = build_dynamics(
-        outcomes,
-        num_actions=shape[1],
-        initial=initial,
-        terminal=_terminal_states(outcomes, shape[0]),
-        available=available,
+        outcomes, shape, initial=initial, terminal=terminal, available=available
     )
     return dynamics, label, time_limit
-
-
-def action_labels(mdp: Any) -> list[str]:
-    """A label for each action of a `FiniteMDP`: its number, and its meaning in a toy-text task."""
-    known = _TOY_TEXT_ORIGIN.match(mdp._origin)
-    if known is None or len(_ACTION_NAMES[known[1]]) != mdp.num_actions:
-        return list(map(str, range(mdp.num_actions)))
-    return [f"{meaning} ({number})" for number, meaning in enumerate(_ACTION_NAMES[known[1]])]
-
-
-def _import_gymnasium() -> Any:
-    try:
-        import gymnasium
-    except ImportError as error:
-        raise ImportError("this task needs Gymnasium: pip install gymnasium") from error
-    return gymnasium
 
 
 def _make(gymnasium: Any, env_id: str, options: dict[str, Any]) -> Any:
@@ -180,18 +156,15 @@ def _outcomes(table: Any, shape: tuple[int, int], label: str) -> Outcomes:
     """The outcomes in `P`. Two with the same next state stay separate, as rewards may differ."""
     rows = []
     for state, action in np.ndindex(shape):
-        where = f"P[{state}][{action}] of {label}"
         try:
-            for probability, next_state, reward, terminates in _lookup(
-                _lookup(table, state), action
-            ):
-                next_state = operator.index(next_state)
-                rows.append(
-                    (state, action, next_state, float(probability), float(reward), bool(terminates))
-                )
+            listed = _lookup(_lookup(table, state), action)
+            for probability, next_state, reward, terminates in listed:
+                numbers = operator.index(next_state), float(probability), float(reward)
+                rows.append((state, action, *numbers, bool(terminates)))
         except (TypeError, ValueError, IndexError) as error:
             raise ValueError(
-                f"{where} must list (probability, next state, reward, terminated): {error}"
+                f"P[{state}][{action}] of {label} must list (probability, next state, reward, "
+                f"terminated): {error}"
             ) from None
     if not rows:
         raise ValueError(f"the table P of {label} lists no outcome for any state and action")

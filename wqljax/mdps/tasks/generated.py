@@ -35,12 +35,8 @@ def deep_sea(
     # bsuite pays 1 in every cell of the last column. Only the bottom one is reachable, and paying
     # in the others would widen the value bounds.
     reward = np.where(goes_right, (state == size * size - 1) - 0.01 / size, 0.0)
-    dynamics = build_dynamics(
-        Outcomes(state, action, next_state, np.ones(len(state)), reward, row == last),
-        num_actions=2,
-        initial=0,
-        terminal=np.zeros(size * size, bool),
-    )
+    outcomes = Outcomes(state, action, next_state, np.ones(len(state)), reward, row == last)
+    dynamics = build_dynamics(outcomes, (size * size, 2))
     horizon = size if horizon is None else horizon
     return build_mdp(dynamics, f"deep_sea({size}, seed={seed})", discount, horizon)
 
@@ -86,12 +82,9 @@ def garnet(
 
     pair = np.repeat(np.arange(pairs), successors)
     state, action = np.divmod(pair, num_actions)
-    dynamics = build_dynamics(
-        Outcomes(state, action, next_state, probability, rewards[pair], np.zeros(len(pair), bool)),
-        num_actions=num_actions,
-        initial=0,
-        terminal=np.zeros(num_states, bool),
-    )
+    terminates = np.zeros(len(pair), bool)
+    outcomes = Outcomes(state, action, next_state, probability, rewards[pair], terminates)
+    dynamics = build_dynamics(outcomes, (num_states, num_actions))
     origin = (
         f"garnet({num_states}, {num_actions}, {successors}, seed={seed}, "
         f"reward_share={float(reward_share)})"
