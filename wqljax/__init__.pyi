@@ -6,9 +6,9 @@ from . import testing as testing
 from .analysis.bootstrap import aggregate as aggregate
 from .analysis.bootstrap import bootstrap as bootstrap
 from .analysis.bootstrap import probability_of_improvement as probability_of_improvement
-from .analysis.plots import plot_curves as plot_curves
-from .analysis.plots import plot_heatmap as plot_heatmap
-from .analysis.plots import plot_posteriors as plot_posteriors
+from .analysis.plots.curves import plot_curves as plot_curves
+from .analysis.plots.heatmap import plot_heatmap as plot_heatmap
+from .analysis.plots.posteriors import plot_posteriors as plot_posteriors
 from .analysis.statistics import score as score
 from .analysis.statistics import select_best as select_best
 from .analysis.statistics import summarize as summarize

@@ -105,11 +105,8 @@ def _check_purity(agent: Agent, mdp: FiniteMDP) -> tuple[Any, Any]:
     fresh = state = agent.init(keys[0], mdp.spec)
     _expect(_snapshot(fresh) == _snapshot(agent.init(keys[0], mdp.spec)), "init is not pure")
     # A built-in agent compiles its own update.
-    fast_update = (
-        agent.update
-        if isinstance(agent, BuiltInAgent)
-        else jax.jit(lambda *arguments: agent.update(*arguments))
-    )
+    compiled = jax.jit(lambda *arguments: agent.update(*arguments))
+    fast_update = agent.update if isinstance(agent, BuiltInAgent) else compiled
 
     for count, (key, pick) in enumerate(zip(keys, picks, strict=True)):
         start, action, next_state, _, reward, ends = (column[pick] for column in outcomes)

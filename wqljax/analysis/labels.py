@@ -83,7 +83,8 @@ def run_label(coordinates: Mapping[str, Any]) -> str:
 
 def _label_at(array: xr.DataArray, point: xr.DataArray, dim: Hashable) -> str:
     labels = []
-    for level in _levels(array, dim):
+    # A stacked dim has a level for each of the dims that it was made from.
+    for level in array.indexes[dim].names if dim in array.indexes else [dim]:
         labels.append(_label(level, point[level].item()))
         if level == "setting":
             # The index alone tells a reader nothing, so add the hyperparameters that it sets.
@@ -97,8 +98,3 @@ def _label(dim: Hashable, value: Any) -> str:
     if dim in ("agent", "task"):
         return str(value)
     return f"{dim}={value_label(value)}"
-
-
-def _levels(array: xr.DataArray, dim: Hashable) -> list[Hashable]:
-    """The dims that were stacked to make `dim`, or `dim` alone if it is not stacked."""
-    return list(array.indexes[dim].names) if dim in array.indexes else [dim]

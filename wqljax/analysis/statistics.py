@@ -92,10 +92,10 @@ def run_totals(results: xr.Dataset) -> dict[str, xr.DataArray]:
     """The metrics that summarise each run, under the names that `summarize` gives them."""
     totals = {"score": score(results), "mean_return": _mean_return(results)}
     if not is_training(results):
-        regret = _as_dim(results["regret"], "epoch").astype(float)
+        regret = as_dim(results["regret"], "epoch").astype(float)
         return totals | {"regret": regret.sum("epoch", skipna=False)}
     if "greedy_return" in results:
-        greedy = _as_dim(results["greedy_return"], "epoch").astype(float)
+        greedy = as_dim(results["greedy_return"], "epoch").astype(float)
         totals["final_return"] = greedy.isel(epoch=-1, drop=True)
         totals["peak_return"] = greedy.max("epoch", skipna=False)
     return totals
@@ -123,7 +123,7 @@ def mean_and_interval(
 ) -> tuple[xr.DataArray, xr.DataArray, xr.DataArray]:
     """The mean over seeds, and the ends of its t interval. With one seed, the ends are NaN."""
     check_number("confidence", confidence, 0, 1, "()")
-    values = _as_dim(values, "seed").astype(float)
+    values = as_dim(values, "seed").astype(float)
     seeds = values.sizes["seed"]
     mean = values.mean("seed", skipna=False)
     if seeds == 1:
@@ -135,10 +135,10 @@ def mean_and_interval(
 
 def _mean_return(results: xr.Dataset) -> xr.DataArray:
     # Skipping the epochs in which no episode ended would flatter an agent that gets stuck.
-    return _as_dim(results["online_return"], "epoch").astype(float).mean("epoch", skipna=False)
+    return as_dim(results["online_return"], "epoch").astype(float).mean("epoch", skipna=False)
 
 
-def _as_dim(values: xr.DataArray, dim: str) -> xr.DataArray:
+def as_dim(values: xr.DataArray, dim: str) -> xr.DataArray:
     """Restore a dim that `.sel` reduced to one value."""
     if dim in values.dims:
         return values

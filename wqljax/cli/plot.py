@@ -9,8 +9,12 @@ import numpy as np
 import xarray as xr
 
 from wqljax.analysis.labels import grid_dims, is_training
-from wqljax.analysis.plots import MOST_CURVES, plot_curves, plot_heatmap, plot_posteriors
+from wqljax.analysis.plots.curves import plot_curves
+from wqljax.analysis.plots.figures import MOST_CURVES
+from wqljax.analysis.plots.heatmap import plot_heatmap
+from wqljax.analysis.plots.posteriors import plot_posteriors
 from wqljax.checks import check_choice
+from wqljax.cli.parsing import given_flags, refuse_flags
 from wqljax.cli.tables import print_scores
 from wqljax.cli.terminal import parse_state, printing_warnings
 from wqljax.experiments.results import FILE_NAME, latest_results_file, load_results, results_file
@@ -52,9 +56,8 @@ def execute(options: argparse.Namespace) -> None:
     else:
         (only,) = loaded.values()
         if options.kind == "heatmap" and only["best_return"].isnull().all():
-            arguments.setdefault(
-                "variable", "final_return" if "greedy_return" in only else "mean_return"
-            )
+            default = "final_return" if "greedy_return" in only else "mean_return"
+            arguments.setdefault("variable", default)
         if "state" in arguments:
             arguments["state"] = parse_state(options.state, _tracked_names(only))
         plot: Any = plot_heatmap if options.kind == "heatmap" else plot_posteriors
@@ -105,11 +108,10 @@ def _plot_arguments(options: argparse.Namespace) -> dict[str, Any]:
     check_choice("plot kind", options.kind, _FLAGS_BY_KIND)
     if options.kind != "curves" and len(set(options.folders)) > 1:
         raise ValueError(f"--kind {options.kind} draws one folder at a time")
-    given = {flag: vars(options)[flag] for flag in ("variable", "statistic", "state")}
-    given = {flag: value for flag, value in given.items() if value is not None}
-    for flag in given.keys() - set(_FLAGS_BY_KIND[options.kind]):
-        raise ValueError(f"--{flag} does not belong to --kind {options.kind}")
-    return given
+    own = _FLAGS_BY_KIND[options.kind]
+    others = {"variable", "statistic", "state"} - set(own)
+    refuse_flags(options, others, f"does not belong to --kind {options.kind}")
+    return given_flags(options, own)
 
 
 def _check_recorded(folder: str, results: xr.Dataset, options: argparse.Namespace) -> None:
@@ -138,14 +140,10 @@ def _default_variable(all_results: Collection[xr.Dataset]) -> str:
 
 def _total_regrets(results: xr.Dataset) -> xr.DataArray:
     """The total regret of each agent and configuration. For a deep training, minus the return."""
-    regret = (
-        results["regret"]
-        if "regret" in results
-        else -results.get("greedy_return", results["online_return"])
-    )
-    return regret.sum(
-        [dim for dim in ("task", "seed", "epoch") if dim in regret.dims], skipna=False
-    )
+    returns = results.get("greedy_return", results["online_return"])
+    regret = results.get("regret", -returns)
+    summed = [dim for dim in ("task", "seed", "epoch") if dim in regret.dims]
+    return regret.sum(summed, skipna=False)
 
 
 def _lowest_regret(results: xr.Dataset, count: int) -> xr.Dataset:

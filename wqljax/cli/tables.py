@@ -53,9 +53,8 @@ def _print_training(results: xr.Dataset) -> None:
         rows.append([label or recorded_name(results, "agent"), *cells])
     print_table(["agent", *titles.values()], rows)
 
-    intervals = _interval_note(int(summary["seeds"].iloc[0]))
     scale = " Score: 0 is the uniform policy, 1 the best return." * ("score" in titles)
-    print(f"\n{intervals}. Mean return is over all of training.{scale}")
+    print(f"\n{_interval_note(results)}. Mean return is over all of training.{scale}")
     if unfinished:
         print(unfinished)
     if results["nan_step"].any():
@@ -85,8 +84,7 @@ def _print_sweep(results: xr.Dataset) -> None:
             cells.append(with_margin(mean, high - mean))
     print_table(headers, rows)
 
-    intervals = _interval_note(int(summary["seeds"].iloc[0]))
-    print(f"\n{intervals}. Score: 0 is the uniform policy, 1 the exact optimum.")
+    print(f"\n{_interval_note(results)}. Score: 0 is the uniform policy, 1 the exact optimum.")
     if summary["regret"].isna().any():
         print("n/a regret: a run's values became NaN.")
     summary = summary[summary["regret"].notna()]
@@ -109,5 +107,6 @@ def _finished_epochs(results: xr.Dataset) -> tuple[xr.Dataset, str]:
     return results.isel(epoch=slice(epochs)), line + " n/a: a run is not that far yet." * behind
 
 
-def _interval_note(seeds: int) -> str:
+def _interval_note(results: xr.Dataset) -> str:
+    seeds = results.sizes.get("seed", 1)
     return f"± is the 95% interval over {seeds:,} seeds" if seeds > 1 else "One seed: no interval"

@@ -26,6 +26,11 @@ def as_floats(*values: Any) -> list[Array]:
     return [array.astype(dtype) for array in arrays]
 
 
+def dtype_of(tree: Any) -> Any:
+    """The type of the numbers in a pytree such as a posterior, whose arrays all share one."""
+    return jax.tree.leaves(tree)[0].dtype
+
+
 @jax.jit
 def computed_once(x: Array) -> Array:
     """Return `x`, and make every later use of it see the same bits.
@@ -111,11 +116,6 @@ def unit_legendre(count: int, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     """Gauss-Legendre nodes and weights on [0, 1]."""
     nodes, weights = np.polynomial.legendre.leggauss(count)
     return ((nodes + 1) / 2).astype(dtype), (weights / 2).astype(dtype)
-
-
-def index_leading_axes(x: Array, index: Any) -> Array:
-    """`x[index]`, where `index` applies to every axis but the last."""
-    return jax.vmap(lambda column: column[index], in_axes=-1, out_axes=-1)(x)
 
 
 @jax.jit

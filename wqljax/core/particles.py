@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from wqljax.checks import check_count, check_fractions, check_value_range, check_weights, is_traced
 from wqljax.core.numerics import (
     as_floats,
-    index_leading_axes,
+    dtype_of,
     ordered_cumsum,
     ordered_sum,
     safe_sqrt,
@@ -87,7 +87,8 @@ class Particles:
         return safe_sqrt(weighted_square_sum(self.weights, self.values - self.mean[..., None]))
 
     def __getitem__(self, index: Any) -> "Particles":
-        return jax.tree.map(lambda leaf: index_leading_axes(leaf, index), self)
+        # The index applies to every axis but the last.
+        return jax.tree.map(jax.vmap(lambda column: column[index], -1, -1), self)
 
     def __len__(self) -> int:
         return len(self.values[..., 0])
@@ -102,7 +103,7 @@ class Particles:
     def quantile(self, p: ArrayLike) -> Array:
         """The first particle whose cumulative weight reaches `p`."""
         check_fractions("p", p)
-        dtype = self._dtype
+        dtype = dtype_of(self)
         # Without this margin, the 0.9-quantile of 20 particles could round from rank 18 to 19.
         level = jnp.asarray(p, dtype) * (1 - 8 * float(jnp.finfo(dtype).eps))
         if self._weights is None:
@@ -113,21 +114,17 @@ class Particles:
     def upper_bound(self, delta: ArrayLike) -> Array:
         """The (1 - delta)-quantile."""
         check_fractions("delta", delta)
-        dtype = self._dtype
+        dtype = dtype_of(self)
         level = 1 - jnp.asarray(delta, dtype) - float(jnp.finfo(dtype).eps)
         return self.quantile(jnp.maximum(level, 0))
 
     def sample(self, key: Array) -> Array:
         """One independent draw from each posterior."""
-        uniform = jax.random.uniform(key, self.shape, self._dtype)
+        uniform = jax.random.uniform(key, self.shape, dtype_of(self))
         if self._weights is None:
             return self._at_rank((uniform * self.num_particles).astype(jnp.int32))
         cumulative = ordered_cumsum(self._weights)
         return self._at_rank(jnp.sum(cumulative <= uniform[..., None] * cumulative[..., -1:], -1))
-
-    @property
-    def _dtype(self) -> Any:
-        return self.values.dtype
 
     def _at_rank(self, rank: Array) -> Array:
         rank = jnp.clip(rank, 0, self.num_particles - 1)
@@ -158,10 +155,6 @@ class EvenParticles(Particles):
     def between(cls, ends: Array, count: int) -> "EvenParticles":
         return assemble(cls, ends=ends, count=count)
 
-    def to_particles(self) -> Particles:
-        """The same posteriors with every particle stored."""
-        return assemble(Particles, values=self.values, _weights=None)
-
     @property
     def values(self) -> Array:
         return evenly_spaced(self.ends[..., 0], self.ends[..., 1], self.count)
@@ -178,12 +171,8 @@ class EvenParticles(Particles):
     def mean(self) -> Array:
         return self.at(0.5)
 
-    @property
-    def _dtype(self) -> Any:
-        return self.ends.dtype
-
     def _at_rank(self, rank: Array) -> Array:
-        return self.at(jnp.clip(rank, 0, self.count - 1).astype(self._dtype) / (self.count - 1))
+        return self.at(jnp.clip(rank, 0, self.count - 1).astype(dtype_of(self)) / (self.count - 1))
 
     def at(self, fraction: Any) -> Array:
         """The point at this fraction of the way from the lowest particle to the highest."""
@@ -192,6 +181,12 @@ class EvenParticles(Particles):
 
 
 register_fields(EvenParticles, ["ends"], ["count"])
+
+
+def unchecked_particles(values: Array, weights: Array | None) -> Any:
+    """`Particles` from values that are known to be sorted, and weights that broadcast to them."""
+    weights = None if weights is None else jnp.broadcast_to(weights, values.shape)
+    return assemble(Particles, values=values, _weights=weights)
 
 
 def evenly_spaced(low: Array, high: Array, n: int) -> Array:

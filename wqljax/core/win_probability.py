@@ -34,9 +34,9 @@ from wqljax.core.posterior import Posterior
 
 # Up to this many particles, comparing all pairs is faster than a binary search.
 _COMPARE_ALL_LIMIT = 64
+# The remaining constants belong to the faster versions, which handle up to this many actions.
 _FEW_ACTIONS = 8
-# With few actions, each Gaussian is cut off this many stds from its mean. u = z / CUTOFF runs from
-# -1 to 1.
+# Each Gaussian is cut off this many stds from its mean. Below, u = z / CUTOFF runs from -1 to 1.
 CUTOFF = 3.5
 # The coefficients of u, u³, ... in a minimax fit to Φ(CUTOFF·u) - ½. The fit is within 2.5e-4, and
 # reaches ½ with slope 0 at u = 1.

@@ -25,8 +25,14 @@ from jax.typing import ArrayLike
 
 from wqljax.checks import SUM_TOLERANCE, check_fractions, check_weights, is_traced
 from wqljax.core.gaussian import Gaussian
-from wqljax.core.numerics import ordered_cumsum, ordered_sum, safe_sqrt, weighted_square_sum
-from wqljax.core.particles import Particles
+from wqljax.core.numerics import (
+    dtype_of,
+    ordered_cumsum,
+    ordered_sum,
+    safe_sqrt,
+    weighted_square_sum,
+)
+from wqljax.core.particles import Particles, unchecked_particles
 from wqljax.core.posterior import AnyPosterior, check_one_state, check_posterior, check_same_family
 from wqljax.pytrees import assemble
 
@@ -45,7 +51,7 @@ def barycenter(q: AnyPosterior, weights: Any) -> AnyPosterior:
     (1.0, 1.5)
     """
     check_posterior(q)
-    coefficients = jnp.asarray(weights, _dtype(q))
+    coefficients = jnp.asarray(weights, dtype_of(q))
     if not q.shape or coefficients.shape != q.shape[:1]:
         raise ValueError(
             f"expected one weight per posterior along the leading axis of {list(q.shape)}, "
@@ -80,10 +86,10 @@ def wtd_target(v_next: AnyPosterior, reward: ArrayLike, discount: ArrayLike) -> 
     Pass a discount of 0 when s′ is terminal. Gradients flow through the target.
     """
     check_fractions("discount", discount)
-    reward, discount = (jnp.asarray(x, _dtype(v_next)) for x in (reward, discount))
+    reward, discount = (jnp.asarray(x, dtype_of(v_next)) for x in (reward, discount))
     if isinstance(v_next, Particles):
         values = reward[..., None] + discount[..., None] * v_next.values
-        return _with_weights(values, v_next._weights)
+        return unchecked_particles(values, v_next._weights)
     return _gaussian(reward + discount * v_next.mean, discount * v_next.std)
 
 
@@ -177,7 +183,7 @@ def _combine(
 
     `name` is what an error calls `other`.
     """
-    weight = jnp.asarray(weight, _dtype(q))
+    weight = jnp.asarray(weight, dtype_of(q))
     if isinstance(q, Gaussian):
         return _gaussian(rule(q.mean, other.mean, weight), rule(q.std, other.std, weight))
     if q.num_particles != other.num_particles:
@@ -193,29 +199,20 @@ def _mix(old: Array, target: Array, step: Array) -> Array:
     return (1 - step) * old + step * target
 
 
-def _dtype(q: Any) -> Any:
-    return jax.tree.leaves(q)[0].dtype
-
-
 def _gaussian(mean: Array, std: Array) -> Any:
     mean, std = jnp.broadcast_arrays(mean, std)
     return assemble(Gaussian, mean=mean, std=std)
 
 
-def _with_weights(values: Array, weights: Array | None) -> Any:
-    weights = None if weights is None else jnp.broadcast_to(weights, values.shape)
-    return assemble(Particles, values=values, _weights=weights)
-
-
 def _with_shared_weights(values: Array, weights: Array | None, others: Particles) -> Any:
     """Particles with these weights, or NaN under `jit` if `others` have different weights."""
     if weights is None and others._weights is None:
-        return _with_weights(values, None)
+        return unchecked_particles(values, None)
     own = 1 / others.num_particles if weights is None else weights
     is_shared = jnp.all(jnp.abs(others.weights - own) <= SUM_TOLERANCE)
     if not is_traced(is_shared) and not is_shared:
         raise ValueError("the particles of a barycenter must share their weights")
-    return _with_weights(jnp.where(is_shared, values, jnp.nan), weights)
+    return unchecked_particles(jnp.where(is_shared, values, jnp.nan), weights)
 
 
 def _quantile_integral(x: Array, x_weights: Array, y: Array, y_weights: Array) -> Array:

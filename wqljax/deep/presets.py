@@ -1,6 +1,6 @@
 """Presets: an environment, every registered agent tuned for it, and the training's options.
 
-This module has the base class, and the presets for gymnax. Those for Atari are in atari/presets.py.
+This module has the presets for gymnax. Those for Atari are in atari/presets.py.
 """
 
 import dataclasses
@@ -40,31 +40,7 @@ _AgentsAndOptions = tuple[dict[str, DeepAgent], dict[str, Any]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BasePreset:
-    """The part of a preset that is the same for gymnax and for Atari."""
-
-    agents: dict[str, DeepAgent]
-    options: dict[str, Any]
-
-    def train(self, agent: Any = "pdqn", **options: Any) -> tuple[Any, xr.Dataset]:
-        """Train on the preset's environment, and return the agents' states and the results.
-
-        Args:
-            agent: a name in `agents`, a list of such names, or agents of your own.
-            options: arguments of the `train` function, which replace the preset's own.
-        """
-        return self._train(_pick_agents(self.agents, agent), **self.with_options(options))
-
-    def with_options(self, changes: dict[str, Any]) -> dict[str, Any]:
-        """The preset's options, updated with `changes`."""
-        raise NotImplementedError
-
-    def _train(self, agent: Any, **options: Any) -> tuple[Any, xr.Dataset]:
-        raise NotImplementedError
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Preset(BasePreset):
+class Preset:
     """A gymnax environment, the built-in agents tuned for it, and how long to train them.
 
     Attributes:
@@ -74,9 +50,21 @@ class Preset(BasePreset):
             or changes in it.
     """
 
+    agents: dict[str, DeepAgent]
+    options: dict[str, Any]
     env: Any
     env_params: Any
     note: str = ""
+
+    def train(self, agent: Any = "pdqn", **options: Any) -> tuple[Any, xr.Dataset]:
+        """Train on the preset's environment, and return the agents' states and the results.
+
+        Args:
+            agent: a name in `agents`, a list of such names, or agents of your own.
+            options: arguments of the `train` function, which replace the preset's own.
+        """
+        agents = pick_agents(self.agents, agent)
+        return train(agents, self.env, self.env_params, **self.with_options(options))
 
     def with_options(self, changes: dict[str, Any]) -> dict[str, Any]:
         """The updated options. The preset's `epoch_steps` is dropped unless it divides `steps`."""
@@ -85,9 +73,6 @@ class Preset(BasePreset):
         if "epoch_steps" not in changes and epoch_steps and steps % epoch_steps:
             del options["epoch_steps"]
         return options
-
-    def _train(self, agent: Any, **options: Any) -> tuple[Any, xr.Dataset]:
-        return train(agent, self.env, self.env_params, **options)
 
 
 def preset(name: str, *, size: int | None = None, sticky: float | None = None) -> Preset:
@@ -210,10 +195,10 @@ def _minatar() -> _AgentsAndOptions:
     return agents, {"steps": 500_000, "epoch_steps": 20_000, "num_envs": 8, "eval_episodes": 20}
 
 
-def _pick_agents(agents: dict[str, DeepAgent], wanted: Any) -> Any:
+def pick_agents(agents: dict[str, DeepAgent], wanted: Any) -> Any:
     """Look up a name, or a list of names as {name: agent}. Return anything else unchanged."""
     if isinstance(wanted, list | tuple):
-        return {name: _pick_agents(agents, str(name)) for name in wanted}
+        return {name: pick_agents(agents, str(name)) for name in wanted}
     if isinstance(wanted, str):
         check_choice("agent", wanted, agents)
         return agents[wanted]

@@ -128,15 +128,12 @@ def decode(observations: Any) -> Array:
 
 def as_array(observation: Any) -> Array:
     """One observation as one array. The parts of a dict or a tuple are concatenated."""
-    if not isinstance(observation, dict | tuple):
+    if isinstance(observation, dict):
+        # JAX sorts a dict by key but not an OrderedDict. Both must give the same array.
+        observation = tuple(observation[key] for key in sorted(observation))
+    if not isinstance(observation, tuple):
         return jnp.asarray(observation)
-    # JAX sorts a dict by key but not an OrderedDict. Both must give the same array.
-    parts = (
-        [x for _, x in sorted(observation.items())]
-        if isinstance(observation, dict)
-        else observation
-    )
-    return jnp.concatenate([as_array(part).ravel().astype(jnp.float32) for part in parts])
+    return jnp.concatenate([as_array(part).ravel().astype(jnp.float32) for part in observation])
 
 
 def _flat_bounds(bound: Any, shape: tuple[int, ...]) -> tuple[float, ...]:

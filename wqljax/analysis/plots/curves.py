@@ -16,7 +16,7 @@ from wqljax.analysis.bootstrap import STATISTICS, bootstrap
 from wqljax.analysis.labels import each_point, recorded, recorded_name, task_constant
 from wqljax.analysis.plots import figures
 from wqljax.analysis.plots.figures import MOST_CURVES, MOST_PANELS
-from wqljax.analysis.statistics import mean_and_interval
+from wqljax.analysis.statistics import as_dim, mean_and_interval
 from wqljax.checks import check_choice
 
 _AXIS_TITLES = {
@@ -142,8 +142,7 @@ def _band(values: xr.DataArray, statistic: str, confidence: float) -> np.ndarray
     """The line, and the band's low and high edges, as [3, epoch]."""
     if statistic == "mean":
         return np.array(mean_and_interval(values, confidence))
-    runs = values if "seed" in values.dims else values.expand_dims("seed")
-    return bootstrap(runs, statistic, confidence=confidence).to_dataarray().values
+    return bootstrap(as_dim(values, "seed"), statistic, confidence=confidence).to_dataarray().values
 
 
 def _subtitle(curves: list[_Curve], statistic: str, confidence: float) -> str:

@@ -6,8 +6,6 @@ import os
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.cm import ScalarMappable
-from matplotlib.colors import Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -70,7 +68,6 @@ def plot_deep_sea(
     snapshots = [select_label(run, "epoch", epoch) for epoch in epochs]
 
     max_std = np.nanmax([snapshot["tracked_std"].values for snapshot in snapshots], initial=0) or 1
-    colours = ScalarMappable(Normalize(0, max_std), "viridis")
     with figures.plain_text():
         figure = Figure(figsize=(max(6, 2.8 * len(snapshots) + 1), 6), layout="constrained")
         grids, diagonals = figure.subplots(2, len(snapshots), sharey="row", squeeze=False)
@@ -79,7 +76,7 @@ def plot_deep_sea(
             _draw_diagonal(diagonal, snapshot, size)
         grids[0].set_ylabel("row")
         diagonals[0].set_ylabel("Q-value")
-        figure.colorbar(colours, ax=list(grids), label="std of the less certain action")
+        figure.colorbar(grids[0].images[0], ax=list(grids), label="std of the less certain action")
         figure.legend(
             *diagonals[0].get_legend_handles_labels(),
             loc="outside lower center",

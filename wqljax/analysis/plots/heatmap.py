@@ -16,7 +16,7 @@ from matplotlib.ticker import EngFormatter, FuncFormatter
 from wqljax.analysis.bootstrap import bootstrap
 from wqljax.analysis.labels import check_results, grid_dims, is_training, value_label
 from wqljax.analysis.plots import figures
-from wqljax.analysis.statistics import run_totals
+from wqljax.analysis.statistics import as_dim, run_totals
 from wqljax.checks import check_choice
 
 _SCALE_TITLES = {
@@ -60,8 +60,7 @@ def plot_heatmap(
         raise ValueError("a score needs the best return; draw mean_return or final_return instead")
     x, y = _choose_dims(results, x, y)
     results = results.squeeze([dim for dim in grid_dims(results) if dim not in (x, y)])
-    runs = run_totals(results)[variable]
-    runs = runs if "seed" in runs.dims else runs.expand_dims("seed")
+    runs = as_dim(run_totals(results)[variable], "seed")
     cells = bootstrap(runs, statistic, resamples=1)["estimate"].transpose(..., y, x)
     panels = figures.titled_panels(results, cells, list(cells.dims[:-2]), ax)
     seeds = runs.sizes["seed"]

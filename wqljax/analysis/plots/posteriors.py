@@ -108,9 +108,8 @@ def _select_state(results: xr.Dataset, state: int | str | None) -> xr.Dataset:
         wanted = state if isinstance(state, str) else check_count("tracked state", state, 0)
         other_kind = results.coords.get(f"{dim}_{'name' if isinstance(state, str) else 'number'}")
         rows = [np.atleast_1d(results[dim]).tolist()]
-        rows += (
-            [] if other_kind is None else np.reshape(other_kind.values, (-1, len(rows[0]))).tolist()
-        )
+        if other_kind is not None:
+            rows += np.reshape(other_kind.values, (-1, len(rows[0]))).tolist()
         places = [row.index(wanted) for row in rows if wanted in row]
         if not places:
             listed = _listed(list(map(repr, rows[0])))

@@ -99,9 +99,8 @@ def _scrambled_indices(key: Array, replayed: OneHot) -> OneHot:
     """The same observations as `scrambled` gives, computed on the indices without decoding."""
     index, size = replayed.index, math.prod(replayed.shape)
     offsets, _ = _offsets(key, len(index), size)
-    return OneHot(
-        index=jnp.where(index < size, (index - offsets) % size, size), shape=replayed.shape
-    )
+    rotated = jnp.where(index < size, (index - offsets) % size, size)
+    return OneHot(index=rotated, shape=replayed.shape)
 
 
 def _offsets(key: Array, count: int, size: int) -> tuple[Array, Array]:

@@ -11,7 +11,7 @@ from wqljax.deep.agents.pdqn import WassersteinDQN
 from wqljax.deep.atari.training import train
 from wqljax.deep.envs.atari import FRAMES_PER_STEP, Game
 from wqljax.deep.networks import Nature
-from wqljax.deep.presets import BasePreset, make_agents
+from wqljax.deep.presets import make_agents, pick_agents
 from wqljax.schedules import Linear
 
 # The games on which the authors ran PDQN with Thompson sampling, and for how many frames.
@@ -49,7 +49,7 @@ _PRESETS = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Preset(BasePreset):
+class Preset:
     """An Atari game, the built-in agents set up for it, and how long to train them.
 
     Attributes:
@@ -57,14 +57,17 @@ class Preset(BasePreset):
         options: the arguments for `wq.deep.atari.train`, such as `steps`.
     """
 
+    agents: dict[str, DeepAgent]
+    options: dict[str, Any]
     game: Game
+
+    def train(self, agent: Any = "pdqn", **options: Any) -> tuple[Any, xr.Dataset]:
+        """Train on the game. The arguments and the result are those of `wq.deep.Preset.train`."""
+        return train(pick_agents(self.agents, agent), self.game, **self.with_options(options))
 
     def with_options(self, changes: dict[str, Any]) -> dict[str, Any]:
         """The updated options. Giving `eval_episodes` turns the preset's `eval_steps` off."""
         return self.options | ({"eval_steps": 0} if "eval_episodes" in changes else {}) | changes
-
-    def _train(self, agent: Any, **options: Any) -> tuple[Any, xr.Dataset]:
-        return train(agent, self.game, **options)
 
 
 def preset(game: str | Game, name: str = "paper", *, exploration: str | None = None) -> Preset:

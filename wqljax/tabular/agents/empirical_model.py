@@ -114,9 +114,8 @@ def weighted_values(v: Array, outcomes: Array, weights: Array, width: Any) -> Ar
     """
 
     def terms(row: Any) -> Array:
-        v_next = v.at[entry(outcomes, row)].get(
-            mode="promise_in_bounds", wrap_negative_indices=False
-        )
+        reached = entry(outcomes, row)
+        v_next = v.at[reached].get(mode="promise_in_bounds", wrap_negative_indices=False)
         return entry(weights, row).astype(v.dtype) * v_next
 
     return lax.fori_loop(1, width, lambda row, total: total + terms(row), terms(0))

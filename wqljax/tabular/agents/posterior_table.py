@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from wqljax.core.gaussian import Gaussian
-from wqljax.core.particles import EvenParticles, Particles
+from wqljax.core.particles import EvenParticles, Particles, unchecked_particles
 from wqljax.core.posterior import Posterior
 from wqljax.core.wtd import v_posterior
 from wqljax.pytrees import assemble, entry, frozen, static, with_entry
@@ -58,8 +58,7 @@ class PosteriorTable:
         numbers = entry(self.numbers, *index)
         if self.is_gaussian:
             return unpack_gaussian(numbers)
-        weights = None if self.weights is None else jnp.broadcast_to(self.weights, numbers.shape)
-        return assemble(Particles, values=numbers, _weights=weights)
+        return unchecked_particles(numbers, self.weights)
 
     def set(self, state: Any, action: Any, q: Posterior) -> "PosteriorTable":
         """The table with one pair's posterior replaced by `q`, in the form of `get_stored`."""
@@ -79,7 +78,7 @@ class PosteriorTable:
     def expanded(self) -> Posterior:
         """The whole table as a plain `Gaussian` or `Particles`."""
         q = self.get()
-        return q.to_particles() if isinstance(q, EvenParticles) else q
+        return unchecked_particles(q.values, None) if isinstance(q, EvenParticles) else q
 
 
 def pack(q: Posterior) -> Array:

@@ -1,7 +1,7 @@
 """Priors and initial values: given by the user, or derived from the task's reward range."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,8 @@ class AgentWithPrior(TDAgent):
     q_max: float | None
     num_particles: int
     prior: Posterior | None
+    # The `delta` of `derived_prior`.
+    _prior_delta: ClassVar[Any] = DEFAULT_DELTA
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,11 +55,6 @@ class AgentWithPrior(TDAgent):
         if self.prior is not None:
             return self.prior
         return derived_prior(self._prior_on, spec, self._prior_delta, self.q_min, self.q_max)
-
-    @property
-    def _prior_delta(self) -> Any:
-        """The `delta` of `derived_prior`."""
-        return DEFAULT_DELTA
 
     def _prior_on(self, q_min: Any, q_max: Any) -> Posterior:
         if self.family == "gaussian":
