@@ -11,8 +11,8 @@ import numba
 import numpy as np
 
 from benchmarks.numba_wql import as_arrays
-from wqljax.core.few_action_wins import CDF, CUTOFF, DENSITY, node_count
 from wqljax.core.numerics import unit_legendre
+from wqljax.core.win_probability import CDF, CUTOFF, DENSITY, node_count
 from wqljax.mdps.tasks.paper import PaperTask
 
 PARTICLES = 20

@@ -6,9 +6,9 @@ from . import testing as testing
 from .analysis.bootstrap import aggregate as aggregate
 from .analysis.bootstrap import bootstrap as bootstrap
 from .analysis.bootstrap import probability_of_improvement as probability_of_improvement
-from .analysis.plots import plot_curves as plot_curves
-from .analysis.plots import plot_heatmap as plot_heatmap
-from .analysis.plots import plot_posteriors as plot_posteriors
+from .analysis.plots.curves import plot_curves as plot_curves
+from .analysis.plots.heatmap import plot_heatmap as plot_heatmap
+from .analysis.plots.posteriors import plot_posteriors as plot_posteriors
 from .analysis.statistics import score as score
 from .analysis.statistics import select_best as select_best
 from .analysis.statistics import summarize as summarize
@@ -40,7 +40,7 @@ from .tabular.agents.bootstrapped_q import BootstrappedQ as BootstrappedQ
 from .tabular.agents.delayed_q import DelayedQ as DelayedQ
 from .tabular.agents.mbie_eb import MBIEEB as MBIEEB
 from .tabular.agents.mwql import MWQL as MWQL
-from .tabular.agents.planning_wql.agent import PlanningWQL as PlanningWQL
+from .tabular.agents.planning_wql import PlanningWQL as PlanningWQL
 from .tabular.agents.psrl import PSRL as PSRL
 from .tabular.agents.q_learning import QLearning as QLearning
 from .tabular.agents.sarsa import WassersteinExpectedSARSA as WassersteinExpectedSARSA

@@ -11,6 +11,7 @@ import xarray as xr
 import wqljax as wq
 from tests.support import ROOT, made_up_results
 from wqljax.cli import run, session
+from wqljax.experiments import runner
 
 SHORT = "run chain --seeds 4 --steps 2000"
 
@@ -74,7 +75,7 @@ def test_it_says_which_prior_it_takes(flags, ends, said, command):
 
 def test_the_same_command_again_shows_the_stored_results(command, monkeypatch):
     first = command(SHORT)
-    monkeypatch.delattr(run, "run_sweep")
+    monkeypatch.delattr(runner, "run")
     again = command(SHORT)
     assert "Already run" in again
     assert again.partition("\n\n")[2] == first.partition("\n\n")[2]
@@ -99,7 +100,7 @@ def test_different_experiments_get_different_folders_by_default(command):
 def test_a_different_experiment_never_overwrites(flags, difference, command, monkeypatch):
     command(f"{SHORT} --out here")
     before = {path: path.read_bytes() for path in Path("here").iterdir()}
-    monkeypatch.delattr(run, "run_sweep")
+    monkeypatch.delattr(runner, "run")
     error = command(f"{SHORT} {flags} --out here", status=2)
     assert f"a different experiment (it differs in {difference})" in error
     assert {path: path.read_bytes() for path in Path("here").iterdir()} == before
@@ -153,7 +154,7 @@ def test_ctrl_c_leaves_no_results(command, monkeypatch):
 
 def test_a_folder_that_cannot_be_made_shows_before_the_run(command, monkeypatch):
     Path("file").touch()
-    monkeypatch.delattr(run, "run_sweep")
+    monkeypatch.delattr(runner, "run")
     assert "cannot use file/here as a folder" in command(f"{SHORT} --out file/here", status=2)
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from wqljax.cli.lengths import choose_lengths
 
 import wqljax as wq
 from tests.support import ROOT
@@ -199,7 +198,7 @@ def test_any_name_gives_a_folder_inside_results(name, safe, planned):
     ],
 )
 def test_steps_and_epochs_suit_the_task(states, horizon, given, expected):
-    assert choose_lengths(wq.mdps.garnet(states, horizon=horizon), None, *given) == expected
+    assert run._choose_lengths(wq.mdps.garnet(states, horizon=horizon), None, *given) == expected
 
 
 @pytest.mark.parametrize(

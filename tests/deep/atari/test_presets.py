@@ -1,7 +1,6 @@
 import pytest
 
 import wqljax as wq
-from wqljax.deep.training import plan_training
 
 atari = wq.deep.atari
 
@@ -14,7 +13,7 @@ atari = wq.deep.atari
         ("Enduro", 10e6, "optimistic"),
     ],
 )
-def test_the_paper_preset_has_the_authors_hyperparameters(game, frames, exploration):
+def test_the_paper_preset_has_the_authors_hyperparameters(game, frames, exploration, monkeypatch):
     preset = atari.preset(atari.Game(game, emulator="ale"))
     falling, pdqn = wq.schedules.Linear(start=1, end=0.05, steps=10**6), preset.agents["pdqn"]
     for agent in preset.agents.values():
@@ -27,6 +26,7 @@ def test_the_paper_preset_has_the_authors_hyperparameters(game, frames, explorat
         assert agent.epsilon == (0 if is_optimistic else falling)
     assert (pdqn.q_min, pdqn.q_max, pdqn.num_particles, pdqn.regularizer) == (0, 100, 10, None)
     assert (pdqn.exploration, preset.agents["bdqn"].num_heads) == (exploration, 10)
-    plan = plan_training(pdqn, preset.game, **preset.options)
+    monkeypatch.setattr(atari.training, "run_training", lambda training, options: training)
+    plan = preset.train()
     assert (4 * plan.steps, 4 * plan.epoch_steps, plan.num_envs) == (frames, 1e6, 1)
     assert (plan.eval_steps, plan.eval_epsilon, preset.game.sticky) == (125_000, 0.05, 0)

@@ -43,7 +43,7 @@ class PriorPull:
     count: int | None = static(default=None)
 
     def __post_init__(self) -> None:
-        check_number("weight", self.weight, 0, math.inf, "[)")
+        check_number("weight", self.weight, low=0)
         if not callable(self.observations):
             check_choice("sampler of observations", self.observations, _SAMPLERS)
         if self.count is not None:
@@ -99,9 +99,8 @@ def _scrambled_indices(key: Array, replayed: OneHot) -> OneHot:
     """The same observations as `scrambled` gives, computed on the indices without decoding."""
     index, size = replayed.index, math.prod(replayed.shape)
     offsets, _ = _offsets(key, len(index), size)
-    return OneHot(
-        index=jnp.where(index < size, (index - offsets) % size, size), shape=replayed.shape
-    )
+    rotated = jnp.where(index < size, (index - offsets) % size, size)
+    return OneHot(index=rotated, shape=replayed.shape)
 
 
 def _offsets(key: Array, count: int, size: int) -> tuple[Array, Array]:

@@ -1,7 +1,7 @@
 """Priors and initial values: given by the user, or derived from the task's reward range."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,13 @@ from wqljax.core.gaussian import Gaussian
 from wqljax.core.particles import EvenParticles, Particles
 from wqljax.core.posterior import Posterior
 from wqljax.mdps.spec import TaskSpec
-from wqljax.tabular.agents.base import BuiltInAgent
+from wqljax.tabular.agents.base import TDAgent
 
 DEFAULT_DELTA = 0.1
 _FAMILIES = {"gaussian": Gaussian, "particles": Particles}
 
 
-class AgentWithPrior(BuiltInAgent):
+class AgentWithPrior(TDAgent):
     """Checks the hyperparameters that describe a prior, and builds that prior. See `WQL`."""
 
     # Each subclass declares these as its own fields, because results record their order.
@@ -27,6 +27,8 @@ class AgentWithPrior(BuiltInAgent):
     q_max: float | None
     num_particles: int
     prior: Posterior | None
+    # The `delta` of `derived_prior`.
+    _prior_delta: ClassVar[Any] = DEFAULT_DELTA
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,11 +55,6 @@ class AgentWithPrior(BuiltInAgent):
         if self.prior is not None:
             return self.prior
         return derived_prior(self._prior_on, spec, self._prior_delta, self.q_min, self.q_max)
-
-    @property
-    def _prior_delta(self) -> Any:
-        """The `delta` of `derived_prior`."""
-        return DEFAULT_DELTA
 
     def _prior_on(self, q_min: Any, q_max: Any) -> Posterior:
         if self.family == "gaussian":
