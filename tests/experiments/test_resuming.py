@@ -1,7 +1,9 @@
 """`count_in` checks every result. It has 2 x seeds runs of 6 epochs, in batches of 4 runs."""
 
 import errno
+import itertools
 import os
+import re
 import shutil
 import signal
 
@@ -173,7 +175,7 @@ def test_a_folder_that_is_not_this_sweeps_is_refused_and_left_alone(tmp_path):
     manifest.write_text('{"format_version": 99}')
     refused(ValueError, "upgrade wqljax")
     manifest.unlink()
-    refused(FileExistsError, "has pieces but no checkpoint.json")
+    refused(FileExistsError, "has saved runs but no checkpoint.json")
     shutil.copytree(STORED_V1.with_name("checkpoint_v2"), tmp_path, dirs_exist_ok=True)
     refused(FileExistsError, "holds a training's checkpoint")
 
@@ -201,8 +203,14 @@ def test_no_flipped_bit_in_a_shard_changes_what_is_read(tmp_path):
     (file,), manifest = files(tmp_path), checkpoint.read_manifest(tmp_path)
     whole, expected, random = file.read_bytes(), contents(), np.random.default_rng(0)
     outcomes = set()
-    for place in random.choice(len(whole), 400, replace=False):
-        flipped = whole[place] ^ 1 << random.integers(8)
+    # A wrong length in the archive's directory can hide the members that follow.
+    lengths = [x.start() + at for x in re.finditer(b"PK\x01\x02", whole) for at in (30, 32)]
+    flips = [
+        *itertools.product(lengths, range(8)),
+        *random.integers((len(whole), 8), size=(200, 2)),
+    ]
+    for place, bit in flips:
+        flipped = whole[place] ^ 1 << bit
         file.write_bytes(whole[:place] + bytes([flipped]) + whole[place + 1 :])
         outcomes.add(contents())
     # Some bytes, such as a member's date, hold no data.

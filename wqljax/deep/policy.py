@@ -136,7 +136,7 @@ class StoredTraining:
             for position, labels in enumerate(variants)
             for seed in seeds
         ]
-        self._shards, self._damaged = checkpoint.find_shards(folder, self._manifest)
+        self._list_shards()
 
     def policy(self, run: StoredRun, like: DeepAgent | None = None) -> Policy | None:
         """The run's latest policy, or None if it has not been saved yet."""
@@ -150,12 +150,21 @@ class StoredTraining:
         state = jax.tree.map(jnp.asarray, state)
         return Policy(agent=agent, state=state, seed=run.labels["seed"], step=steps)
 
+    def _list_shards(self) -> None:
+        self._shards, self._damaged = checkpoint.find_shards(self.folder, self._manifest)
+        self._latest = {
+            (shard.task, *run): (shard, row)
+            for shard in sorted(self._shards, key=lambda x: (x.epochs, x.steps))
+            for row, run in enumerate(
+                zip(shard.positions.tolist(), shard.seeds.tolist(), strict=True)
+            )
+        }
+
     def _latest_state(self, run: StoredRun) -> tuple[int, dict[str, np.ndarray]] | None:
         try:
-            for shard in sorted(self._shards, key=lambda x: (x.epochs, x.steps), reverse=True):
-                is_run = (shard.positions == run.position) & (shard.seeds == run.labels["seed"])
-                if shard.task == run.task and is_run.any():
-                    row = is_run.argmax()
+            if found := self._latest.get((run.task, run.position, run.labels["seed"])):
+                shard, row = found
+                with checkpoint.advising_deletion(shard.path):
                     return shard.steps, {name: x[row] for name, x in shard.read("agent").items()}
             # The run may be in a shard whose header cannot be read.
             for error in self._damaged.values():
@@ -164,7 +173,7 @@ class StoredTraining:
             if all(path.exists() for path in (*self._damaged, *(x.path for x in self._shards))):
                 raise
             # A running training has replaced a shard since the folder was listed.
-            self._shards, self._damaged = checkpoint.find_shards(self.folder, self._manifest)
+            self._list_shards()
             return self._latest_state(run)
         return None
 

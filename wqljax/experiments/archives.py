@@ -36,6 +36,11 @@ def write_archive(arrays: Arrays, stream: BinaryIO) -> None:
 def read_archive(source: Path | BinaryIO, *starts: str) -> Iterator[tuple[str, np.ndarray]]:
     """Each array with its name, or only those whose names begin with one of `starts`."""
     with reporting_damage(source), zipfile.ZipFile(source) as archive:
+        # After damage to the directory, zipfile may skip members. The end record counts them.
+        stream: Any = archive.fp
+        stream.seek(-12, io.SEEK_END)
+        if int.from_bytes(stream.read(2), "little") != min(len(archive.infolist()), 0xFFFF):
+            raise zipfile.BadZipFile("members are missing")
         for entry in archive.infolist():
             with archive.open(entry) as member:
                 if starts and not entry.filename.startswith(starts):
@@ -61,8 +66,7 @@ def reporting_damage(file: object) -> Iterator[None]:
         if getattr(error, "errno", None) not in (None, errno.EINVAL, errno.ENOENT):
             raise
         # zipfile, zlib, NumPy and Orbax raise many types for a broken file, even bare Exception.
-        cause = " ".join(str(error).split()) or type(error).__name__
-        raise DamagedFileError(f"the checkpoint file {file} is damaged ({cause:.120})") from error
+        raise DamagedFileError(f"the checkpoint file {file} is damaged or missing") from error
 
 
 def to_bytes(arrays: Arrays) -> bytes:

@@ -30,7 +30,7 @@ import shutil
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -92,8 +92,9 @@ class SavedRuns:
         # For each run: its shard's place in `shards`, or -1, and its row there.
         self._shard, self._row = np.full((2, job.runs), -1, np.int32)
         self.epochs = np.zeros(job.runs, np.int32)
-        # The shards that have only runs of this job, which it may therefore delete.
-        self.owned: list[Shard] = []
+        # The shards that have only runs of this job, which it may therefore delete. They are
+        # listed under their first run, each with all its runs.
+        self.owned = defaultdict[int, list[tuple[Shard, np.ndarray]]](list)
         # The shards whose states have another layout, which it cannot resume from.
         self.incompatible: list[Shard] = []
         seed_order = np.argsort(job.seeds)
@@ -101,12 +102,12 @@ class SavedRuns:
             variant = _places(job.group.positions, shard.positions)
             seed = _places(job.seeds, shard.seeds, seed_order)
             rows = np.flatnonzero((variant >= 0) & (seed >= 0))
+            runs = variant[rows] * len(job.seeds) + seed[rows]
             if len(rows) == len(shard.seeds):
-                self.owned.append(shard)
+                self.owned[int(runs[0])].append((shard, runs))
             if len(rows) and shard.state_layout and shard.state_layout != job.state_layout():
                 self.incompatible.append(shard)
                 continue
-            runs = variant[rows] * len(job.seeds) + seed[rows]
             self._shard[runs], self._row[runs], self.epochs[runs] = number, rows, shard.epochs
 
     @property
@@ -119,17 +120,16 @@ class SavedRuns:
 
     def superseded_by(self, runs: np.ndarray) -> list[Shard]:
         """The shards that a new save of `runs` replaces, because they hold no other runs."""
-        numbers, counts = np.unique(self._shard[runs], return_counts=True)
-        found = (
-            (self._shards[n], count) for n, count in zip(numbers, counts, strict=True) if n >= 0
-        )
-        return [shard for shard, count in found if count == len(shard.seeds)]
+        found = (x for first in self.owned.keys() & set(runs.tolist()) for x in self.owned[first])
+        return [shard for shard, its_runs in found if np.isin(its_runs, runs).all()]
 
     def read(self, runs: np.ndarray, prefix: str) -> Iterator[tuple[np.ndarray, Arrays]]:
         """For each shard: those of `runs` that it has, and their rows of its arrays."""
         runs = runs[np.argsort(self._shard[runs], kind="stable")]
         for found in np.split(runs, np.flatnonzero(np.diff(self._shard[runs])) + 1):
-            arrays = self._shards[self._shard[found[0]]].read(prefix)
+            shard = self._shards[self._shard[found[0]]]
+            with advising_deletion(shard.path):
+                arrays = shard.read(prefix)
             yield found, {name: values[self._row[found]] for name, values in arrays.items()}
 
     def snapshot(self, runs: np.ndarray) -> Snapshot | None:
@@ -183,7 +183,8 @@ class Store:
     def write_manifest(self, batch_width: int) -> None:
         """Claim the folder for this experiment, in today's format and with any new seeds."""
         experiment, stored = self.experiment, self.manifest
-        known = make_seeds(stored.get("experiment", {}).get("seeds") or experiment.seeds)
+        recorded = stored.get("experiment", {}).get("seeds")
+        known = make_seeds(recorded) if recorded else experiment.seeds
         seeds = np.append(known, experiment.seeds[~np.isin(experiment.seeds, known)])
         manifest = {
             "format_version": FORMAT_VERSION,
@@ -210,7 +211,6 @@ class Store:
             "chunks": [file.relative_to(self.folder).as_posix() for file in snapshot.chunks],
         }
         about = np.frombuffer(json.dumps(header).encode(), np.uint8)
-        # The header comes last, so that it cannot be found if the archive's directory is damaged.
         arrays = snapshot.arrays | {"positions": positions, "seeds": seeds, "about": about}
         return _read_shard(self._write(SHARDS, arrays))
 
@@ -254,13 +254,17 @@ def own_manifest(folder: Path, experiment: Experiment, batch_width: int | None) 
     """The folder's manifest, or {} if it holds no work. Raises if the work is another's."""
     has_shards = any(folder.glob(f"{SHARDS}/{_OWN_NAME}"))
     if not (folder / MANIFEST).exists():
-        if not has_shards:
+        if not has_shards and not legacy_formats.saved_batches(folder):
             return {}
-        if not (folder / legacy_formats.SWEEP_MANIFEST).exists():
-            raise FileExistsError(f"{folder} has {SHARDS} but no {MANIFEST}; choose another folder")
+        if not (has_shards and (folder / legacy_formats.SWEEP_MANIFEST).exists()):
+            raise FileExistsError(
+                f"{folder} has saved runs but no {MANIFEST}; choose another folder"
+            )
     # Read it in any case, since a file of that name may be the user's own.
     manifest = read_manifest(folder)
-    if not has_shards and not any(legacy_formats.training_shards(folder, manifest)):
+    if not has_shards and not (
+        manifest.get("legacy_batches") and legacy_formats.saved_batches(folder)
+    ):
         return {}
     if manifest["kind"] != experiment.kind:
         raise FileExistsError(
@@ -303,7 +307,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
             f"{file} has format version {version}, and this wqljax reads up to {latest}; "
             "upgrade wqljax"
         )
-    raise DamagedFileError(f"{file} is damaged, or was not written by wqljax")
+    raise DamagedFileError(
+        f"{file} is damaged, or was not written by wqljax. Restore it, or choose another folder"
+    )
 
 
 def find_shards(
@@ -315,13 +321,32 @@ def find_shards(
     """
     if not manifest:
         return [], {}
-    shards, damaged = [Shard(**x) for x in legacy_formats.training_shards(folder, manifest)], {}
-    for file in sorted(folder.glob(f"{SHARDS}/{_OWN_NAME}")):
+    legacy = legacy_formats.saved_batches(folder) if manifest.get("legacy_batches") else {}
+    shards, damaged = [], {}
+    for path in [*legacy, *sorted(folder.glob(f"{SHARDS}/{_OWN_NAME}"))]:
         try:
-            shards.append(_read_shard(file, verify))
+            with advising_deletion(path), reporting_damage(path):
+                if path in legacy:
+                    shards.append(Shard(**legacy_formats.training_shard(legacy[path], manifest)))
+                else:
+                    shards.append(
+                        _read_shard(path, True)
+                        if verify
+                        else _header(path, path.stat().st_mtime_ns)
+                    )
         except DamagedFileError as error:
-            damaged[file] = error
+            damaged[path] = error
     return shards, damaged
+
+
+@contextlib.contextmanager
+def advising_deletion(*shards: Path) -> Iterator[None]:
+    """Add the remedy to an error about damage in these shards or their chunks."""
+    try:
+        yield
+    except DamagedFileError as error:
+        remedy = f"Restore it, or delete {', '.join(map(str, shards))} to redo the runs in it"
+        raise DamagedFileError(f"{error}. {remedy}") from error
 
 
 def delete_shards(shards: Iterable[Shard], remaining: Iterable[Shard]) -> None:
@@ -387,13 +412,19 @@ def _read_shard(file: Path, verify: bool = False) -> Shard:
         )
 
 
+@lru_cache(maxsize=2**14)
+def _header(file: Path, modified: int) -> Shard:
+    """Cached, because each call of `load_policy` looks through all the shards."""
+    return _read_shard(file)
+
+
 def _leftovers(folder: Path, manifest: dict[str, Any], shards: list[Shard]) -> list[Path]:
     """Half-written files, and chunks that no shard lists."""
     drafts = [f"{SHARDS}/*.npz", f"{CHUNKS}/*.npz", MANIFEST]
     chunks = set(folder.glob(f"{CHUNKS}/{_OWN_NAME}"))
     if manifest.get("legacy_batches"):
         drafts.append(f"{legacy_formats.BATCH_FOLDERS}/*")
-        chunks |= set(folder.glob(legacy_formats.REPLAY_CHUNKS))
+        chunks |= legacy_formats.replay_chunks(folder, manifest)
     unlisted = chunks - {file for shard in shards for file in shard.chunks}
     return [*unlisted, *(draft for name in drafts for draft in drafts_of(folder / name))]
 

@@ -13,7 +13,6 @@ a new shard supersedes it. The earlier release can then no longer read the folde
 
 import functools
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ import numpy as np
 from wqljax.experiments.archives import Arrays, part, prefixed, read_archive, reporting_damage
 
 SWEEP_MANIFEST, SWEEP_VERSION = "sweep.json", 1
-BATCH_FOLDERS, REPLAY_CHUNKS = "checkpoints", "replay/[0-9]*/[0-9]*.npz"
+BATCH_FOLDERS = "checkpoints"
 
 # Orbax numbers its operations with a counter that the whole process shares.
 _ONE_AT_A_TIME = threading.Lock()
@@ -44,30 +43,31 @@ def training_manifest(stored: dict[str, Any]) -> dict[str, Any]:
     return stored | {"kind": "training", "index": index, "legacy_batches": batches}
 
 
-def training_shards(folder: Path, manifest: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """The fields of a `Shard` for each batch that was saved."""
-    experiment = manifest["experiment"]
-    for number, runs in enumerate(manifest.get("legacy_batches", [])):
-        home = folder / BATCH_FOLDERS / str(number)
-        # A save got its number as a name only once it was complete.
-        if not (saves := [int(path.name) for path in home.glob("*") if path.name.isdigit()]):
-            continue
-        latest = home / str(max(saves))
-        shard = {
-            "path": home,
-            "task": runs[0]["task"],
-            "positions": np.array([run["agent"] for run in runs]),
-            "seeds": np.array([run["labels"]["seed"] for run in runs]),
-        }
-        if any("atari" in task for task in experiment["tasks"].values()):
-            yield shard | _atari_shard(latest, folder / "replay" / str(number))
-        else:
-            steps, read = max(saves) * experiment["epoch_steps"], _read_gymnax
-            yield shard | {
-                "epochs": max(saves),
-                "steps": steps,
-                "read": functools.partial(read, latest),
-            }
+def saved_batches(folder: Path) -> dict[Path, Path]:
+    """For the folder of each batch that was saved, its latest save."""
+    # A save got its number as a name only once it was complete.
+    saves = [x for x in folder.glob(f"{BATCH_FOLDERS}/*/*") if (x.parent.name + x.name).isdigit()]
+    return {save.parent: save for save in sorted(saves, key=lambda save: int(save.name))}
+
+
+def replay_chunks(folder: Path, manifest: dict[str, Any]) -> set[Path]:
+    batches = range(len(manifest["legacy_batches"]))
+    return {x for n in batches for x in folder.glob(f"replay/{n}/*.npz") if x.stem.isdigit()}
+
+
+def training_shard(save: Path, manifest: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a `Shard`."""
+    experiment, runs = manifest["experiment"], manifest["legacy_batches"][int(save.parent.name)]
+    shard = {
+        "path": save.parent,
+        "task": runs[0]["task"],
+        "positions": np.array([run["agent"] for run in runs]),
+        "seeds": np.array([run["labels"]["seed"] for run in runs]),
+    }
+    if any("atari" in task for task in experiment["tasks"].values()):
+        return shard | _atari_shard(save, save.parents[2] / "replay" / save.parent.name)
+    epochs, read = int(save.name), functools.partial(_read_gymnax, save)
+    return shard | {"epochs": epochs, "steps": epochs * experiment["epoch_steps"], "read": read}
 
 
 def _read_gymnax(save: Path, prefix: str) -> Arrays:

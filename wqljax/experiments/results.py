@@ -35,6 +35,7 @@ FORMAT_VERSION = 1
 FILE_NAME = "results.nc"
 # The results of an unfinished training, with NaN for the epochs to come.
 SO_FAR = "so_far.nc"
+_REMEDY = "Restore it, or move it away and run the experiment again"
 _MARKER = b"wqljax sha256:"
 _TRAILER_BYTES = len(_MARKER) + hashlib.sha256().digest_size
 
@@ -92,7 +93,7 @@ def load_results(path: str | os.PathLike[str]) -> xr.Dataset:
         raise
     except Exception as error:
         # h5py raises many types for a broken file.
-        raise DamagedFileError(f"{file} is damaged or is not a netCDF-4 file") from error
+        raise DamagedFileError(f"{file} is damaged or is not a netCDF-4 file. {_REMEDY}") from error
     version = results.attrs.get("format_version")
     if version is None or "wqljax_version" not in results.attrs:
         raise ValueError(f"{file} was not written by wqljax: it has no format version")
@@ -204,7 +205,9 @@ def _verify_checksum(file: Path) -> None:
             with memoryview(data) as whole, whole[:end] as netcdf:
                 expected = _MARKER + hashlib.sha256(netcdf).digest()
             if data[end:] != expected:
-                raise DamagedFileError(f"{file} is damaged: it does not match its checksum")
+                raise DamagedFileError(
+                    f"{file} is damaged: it does not match its checksum. {_REMEDY}"
+                )
 
 
 def _create(results: xr.Dataset, file: Path) -> bool:

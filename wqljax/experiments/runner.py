@@ -4,11 +4,11 @@
 batches that fit in memory, and advances each batch to its last epoch, saving it on the way.
 """
 
+import collections
 import contextlib
 import functools
 import itertools
 import math
-import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ import numpy as np
 
 from wqljax.experiments import checkpoint
 from wqljax.experiments.archives import Arrays, part, prefixed
-from wqljax.experiments.checkpoint import SavedRuns, Shard, Store
+from wqljax.experiments.checkpoint import SavedRuns, Store
 from wqljax.experiments.distributed import MESSAGE_BYTES, ProcessGroup, process_group
 from wqljax.experiments.experiment import BatchPlan, Experiment, Job, RunOptions
 from wqljax.experiments.reporting import progress_bar
@@ -81,10 +81,9 @@ Callback = Callable[[list[MetricsBuffer], MetricsBuffer, np.ndarray, range], Non
 def run(experiment: Experiment, options: RunOptions, on_epochs: Callback | None = None) -> Outcome:
     """Every process of a cluster makes the same call, and gets the results of all runs."""
     with process_group() as processes, fixed_numerics(), contextlib.ExitStack() as stack:
+        has_folder = options.folder is not None
         processes.check_same_call(
-            experiment,
-            batch_width=options.batch_width,
-            checkpoint=options.folder is not None,
+            experiment, batch_width=options.batch_width, checkpoint=has_folder
         )
         check_start(experiment, options)
         jobs, store = experiment.jobs(options), None
@@ -98,12 +97,8 @@ def run(experiment: Experiment, options: RunOptions, on_epochs: Callback | None 
             (x.epochs[runs] < x.job.epochs).any() for x, runs in zip(saved, own_runs, strict=True)
         )
         width = _choose_width(experiment, options, jobs, store, has_work, processes)
-        if store:
-            if has_work:
-                store.write_manifest(width)
-            # A kill between writing a shard and deleting the older one has left both.
-            needed = {shard for each in saved for shard in (*each.shards_of(), *each.incompatible)}
-            _delete_owned(store, saved, lambda shard: shard not in needed)
+        if store and has_work:
+            store.write_manifest(width)
 
         buffers = list(map(MetricsBuffer, jobs))
         title = f"{experiment.runs:,} runs of {experiment.steps:,} steps"
@@ -132,8 +127,10 @@ def run(experiment: Experiment, options: RunOptions, on_epochs: Callback | None 
 
         _exchange_results(processes, buffers, own_runs)
         if store:
-            # Every run is finished now, so no unfinished shard is needed any more.
-            _delete_owned(store, saved, lambda shard: shard.epochs < experiment.epochs)
+            # No unfinished shard is needed now, unless it has seeds from outside this call.
+            owned = (x for each in saved for listed in each.owned.values() for x, _ in listed)
+            unneeded = {shard for shard in owned if shard.epochs < experiment.epochs}
+            checkpoint.delete_shards(unneeded, remaining=set(store.shards) - unneeded)
         engines = processes.gather([name for job in jobs for name in job.engines_so_far])
     return Outcome(buffers, width, set().union(*engines))
 
@@ -198,7 +195,9 @@ def _run_batch(
     job, previous = buffer.job, saved.superseded_by(runs)
     check_stop()
     plan = BatchPlan(runs, size, int(buffer.epochs[runs[0]]), saved.snapshot(runs), device)
-    batch, saved_at, is_saved, was_stopped = job.start(plan), time.monotonic(), True, False
+    with checkpoint.advising_deletion(*(shard.path for shard in saved.shards_of(runs))):
+        batch = job.start(plan)
+    saved_at, is_saved, was_stopped = time.monotonic(), True, False
     # The batch has its own copy of the saved state, which may be large.
     del plan
 
@@ -242,30 +241,28 @@ def _run_on_devices(pending: list[Any], devices: list[Any], check_stop: Callable
         for run_batch in pending:
             run_batch(devices[0], check_stop)
         return
-    free, must_stop = queue.SimpleQueue[Any](), threading.Event()
-    for device in devices:
-        free.put(device)
+    waiting, must_stop = collections.deque(pending), threading.Event()
 
     def check_stop_or_failure() -> None:
         check_stop()
         if must_stop.is_set():
             raise Stopped
 
-    def work(run_batch: Any) -> None:
-        device = free.get()
+    def work(device: Any) -> None:
         try:
             # JAX's settings belong to a thread.
             with fixed_numerics():
-                run_batch(device, check_stop_or_failure)
+                while run_batch := waiting.popleft():
+                    run_batch(device, check_stop_or_failure)
         except BaseException:
             must_stop.set()
             raise
-        finally:
-            free.put(device)
 
+    # Each thread ends when it takes a None.
+    waiting.extend([None] * len(devices))
     with ThreadPoolExecutor(len(devices)) as pool:
         try:
-            futures = [pool.submit(work, run_batch) for run_batch in pending]
+            futures = [pool.submit(work, device) for device in devices]
             while wait(futures, _SECONDS_BETWEEN_WAKINGS).not_done:
                 pass
         finally:
@@ -305,14 +302,6 @@ def _check_resources(
     if options.folder is not None and needs.disk:
         check_disk(needs, options.folder, checkpoint.stored_bytes(options.folder))
     return most
-
-
-def _delete_owned(
-    store: Store, saved: list[SavedRuns], can_delete: Callable[[Shard], bool]
-) -> None:
-    """A shard that also has seeds from outside this call is not owned, and so always stays."""
-    unneeded = {shard for each in saved for shard in each.owned if can_delete(shard)}
-    checkpoint.delete_shards(unneeded, remaining=set(store.shards) - unneeded)
 
 
 def _exchange_results(

@@ -145,7 +145,8 @@ def _step(
     pair = taken.observation * task.simulator.num_actions + taken.action
     loss, weight = None, run.reward_weight
     if weight is not None:
-        # A reward counts toward the discounted return of every step of its episode so far.
+        # The average loss is the mean over t of v*(s_t) - Σ_{k≥t} γ^(k-t) r_k. Summed over t, the
+        # reward r_k has the coefficient 1 + γ + γ² + ..., with a term for each step so far.
         weight = 1 + task.discount * weight
         loss = entry(task.values, taken.observation) - weight * taken.reward
         weight = jnp.where(ended, 0, weight)
@@ -192,7 +193,7 @@ def _kahan_add(sums: _Sums, errors: _Sums, terms: _Sums) -> tuple[_Sums, _Sums]:
 
 
 def _observe_mask(task: Task, agent: Any, state: Any, observation: Array) -> Any:
-    """Show the agent this state's action mask: for a start state, no `next_mask` may carry it."""
+    """Pass this state's action mask to the agent, as a start state may never be a next state."""
     if task.simulator.available is None or not hasattr(agent, "observe_mask"):
         return state
     return agent.observe_mask(state, observation, task.simulator.mask(observation))

@@ -127,8 +127,8 @@ def _only_in_results(folder: Path, experiment: Sweep) -> xr.Dataset | None:
     wanted = np.setdiff1d(experiment.seeds, np.concatenate([[], *(x.seeds for x in shards)]))
     try:
         results = stored.stored_results(file, experiment) if len(wanted) else None
-    except DamagedFileError as error:
-        warnings.warn(f"{error}, so its runs are run again", stacklevel=3)
+    except DamagedFileError:
+        warnings.warn(f"{file} is damaged, so its runs are run again", stacklevel=3)
         return None
     except (FileExistsError, ValueError):
         # The file belongs to another experiment. A sweep never writes it, so it does no harm.

@@ -55,7 +55,7 @@ class AgentState:
 
     Attributes:
         params, target_params: the parameters of the online network and of the target network.
-        prior_params: the parameters of a fixed prior network, or None if the agent has none.
+        prior_params: Bootstrapped DQN's randomised prior network. It is None for PDQN.
         updates: the number of gradient steps so far.
     """
 
@@ -81,7 +81,8 @@ class DeepAgent:
         optimizer: "adam", "rmsprop", "sgd", or a function from a learning rate to an optax
             optimiser.
         max_grad_norm: clip the gradient to this global norm.
-        huber: use the Huber loss with this threshold in place of the squared error.
+        huber: use the Huber loss with this threshold in place of the squared error. Within the
+            threshold it is half the squared error.
         epsilon: the probability of a random action: a number, or a `wq.schedules.Linear` over
             environment steps.
         target_period: the gradient steps between copies of the online to the target network.

@@ -2,7 +2,7 @@
 
 PDQN is DQN with a posterior distribution over each Q-value. The network has M heads. Sorted, their
 outputs for an action are the equally weighted particles Q₁(s, a) ≤ … ≤ Q_M(s, a) of its posterior.
-They start at the prior: evenly spaced from q_min to q_max.
+The output biases start at the prior: evenly spaced from q_min to q_max.
 
 The agent explores by optimism, or by Thompson sampling (the paper's "posterior" exploration):
 
@@ -15,13 +15,12 @@ For a replayed transition (s, a, r, s′), particle j has its own target, from t
 
 The sum is the V-posterior of s′: the Wasserstein barycenter of its Q-posteriors. The policy π is
 the "estimator", which takes the place of DQN's max. The loss is the squared 2-Wasserstein distance
-between the posterior and its target:
+between the posterior and its target. (The paper's pseudocode omits r and γ, and sums over j.)
 
     L(θ) = W2²(Q(s, a; θ), y) = (1/M) Σⱼ (Qⱼ(s, a; θ) - yⱼ)²
 
 The target carries the uncertainty of s′ back to (s, a), so a posterior stays wide while its action
-leads to states that are little known. With M = 1, PDQN is DQN. (The paper's pseudocode leaves out
-r and γ, and sums over j.)
+leads to states that are little known. With M = 1, PDQN is DQN.
 
 `DeepAgent`, in base.py, has the parts that are as in DQN: ε-greedy action selection, the gradient
 step and the target network's update. Evaluation is greedy in the posterior mean.

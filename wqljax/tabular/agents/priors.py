@@ -98,7 +98,8 @@ def derived_prior(
 
     A prior's upper bound, its (1 - delta)-quantile, lies below the top of its range: at 87% for a
     Gaussian with delta 0.1. An agent that starts pessimistic may never explore, so a derived q_max
-    is raised until the upper bound reaches the highest value that the rewards allow.
+    is raised until the upper bound reaches the highest value that the rewards allow. With delta
+    above 0.5 that raises the lower end too, even one that was given.
     """
     low, highest = prior_range(q_min, q_max, spec)
     if q_max is not None:

@@ -64,8 +64,10 @@ class WQL(AgentWithPrior):
         exploration: the policy that picks actions. "posterior" is Thompson sampling.
         estimator: the policy that weights the next state's Q-posteriors in its V-posterior.
         q_min, q_max: the range of the prior. An end left as None is derived from the task's spec.
+            A derived q_max depends on delta: it puts the prior's upper bound at the highest value.
         delta: the optimistic policy maximises the (1 - delta)-quantile.
         step_size_power: the n-th update of a state-action pair has step size n^-step_size_power.
+            The first has step size 1, and so replaces the prior with its target.
         num_particles: the particles in each posterior of the "particles" family.
         prior: your own prior, in place of q_min and q_max. It broadcasts to [S, A].
         step_size: a constant or a schedule (see `wq.schedules`), in place of step_size_power.
@@ -163,7 +165,7 @@ class WQL(AgentWithPrior):
 
 
 def _certain_best(q: Posterior, mask: Any) -> Array:
-    """The action that Thompson sampling picks with probability 1, or -1 if there is none."""
+    """The action that Thompson sampling picks but for negligible tails, or -1 if there is none."""
     lowest, highest = winning_range(q)
     best, second_highest = argmax_and_second(highest, mask)
     return jnp.where(entry(lowest, best) > second_highest, best, -1)
