@@ -43,7 +43,7 @@ def execute(options: argparse.Namespace) -> None:
         folder = (
             file.parent if file.name == FILE_NAME else file.with_name(f"{file.stem}-checkpoint")
         )
-        how = RunOptions(checkpoint=folder, checkpoint_seconds=options.checkpoint_seconds)
+        how = RunOptions(folder, options.checkpoint_seconds)
         lines = _introduction(options, sweep, mdp, paper, notes + warned)
         try:
             results, has_run = session.complete_results(

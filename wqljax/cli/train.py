@@ -34,14 +34,9 @@ def execute(options: argparse.Namespace) -> None:
         folder = Path(options.out or session.default_folder(name, training)).expanduser()
         seconds = atari_training.CHECKPOINT_SECONDS if is_atari else CHECKPOINT_SECONDS
         seconds = seconds if options.checkpoint_seconds is None else options.checkpoint_seconds
-        how = RunOptions(
-            checkpoint=folder,
-            tensorboard=folder / "tensorboard" if options.tensorboard else None,
-            # An Atari run reports to a log file too.
-            progress=True if is_atari else None,
-            checkpoint_seconds=seconds,
-            batch_width=options.batch_width,
-        )
+        logs = folder / "tensorboard" if options.tensorboard else None
+        # An Atari run reports its progress even when stderr is a log file.
+        how = RunOptions(folder, seconds, True if is_atari else None, options.batch_width, logs)
         file = folder / FILE_NAME
         results, _ = session.complete_results(
             training, how, file, lines + warned, lambda rest, how: rest.run(how)[1]

@@ -96,13 +96,7 @@ def train(
             best_return=best_return,
             track_observations=track_observations,
         )
-        options = RunOptions(
-            checkpoint=checkpoint,
-            checkpoint_seconds=checkpoint_seconds,
-            batch_width=batch_width,
-            tensorboard=tensorboard,
-            progress=progress,
-        )
+        options = RunOptions(checkpoint, checkpoint_seconds, progress, batch_width, tensorboard)
         return run_training(training, options)
 
 
@@ -150,7 +144,7 @@ def plan_training(
             raise ValueError(f"this would be {runs:,} trainings; the limit is {kind.most_runs:,}")
 
     training = kind(
-        **experiment_fields(agent, tasks, has_labels(env), seeds, grid, settings, check_runs),
+        **experiment_fields(agent, env, tasks, seeds, grid, settings, check_runs),
         steps=steps,
         epoch_steps=cast(int, epoch_steps),
         num_envs=check_count("num_envs", num_envs, 1, 2**16),

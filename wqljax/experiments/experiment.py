@@ -29,15 +29,15 @@ Folder = str | os.PathLike[str]
 CHECKPOINT_SECONDS = 60.0
 
 
-@dataclasses.dataclass(kw_only=True)
+@dataclasses.dataclass
 class RunOptions:
     """How an experiment is run, as `wq.sweep` and `wq.deep.train` document it."""
 
     checkpoint: Folder | None = None
     checkpoint_seconds: float = CHECKPOINT_SECONDS
+    progress: bool | None = None
     batch_width: int | None = None
     tensorboard: Folder | None = None
-    progress: bool | None = None
 
     def __post_init__(self) -> None:
         check_number("checkpoint_seconds", self.checkpoint_seconds, 0, np.inf, "[)")
@@ -247,8 +247,8 @@ class Experiment(abc.ABC):
 
 def experiment_fields(
     agent: Any,
+    task: Any,
     tasks: dict[str, Any],
-    has_task_labels: bool,
     seeds: int | Iterable[int],
     grid: Mapping[str, Iterable[Any]] | None,
     settings: Iterable[Mapping[str, Any]] | None,
@@ -257,6 +257,7 @@ def experiment_fields(
 ) -> dict[str, Any]:
     """The fields of `Experiment` but for its lengths, from the arguments that all kinds take.
 
+    `agent` and `task` are as the user gave them, and `tasks` has the checked tasks by label.
     `check_runs` may refuse the number of runs, before any variant is built.
     """
     agents = by_label("agent", agent, type(agent).__name__)
@@ -266,7 +267,7 @@ def experiment_fields(
     return {
         "agents": agents,
         "tasks": tasks,
-        "labelled": ("agent",) * has_labels(agent) + ("task",) * has_task_labels,
+        "labelled": ("agent",) * has_labels(agent) + ("task",) * has_labels(task),
         "grid": made,
         "variants": variants,
         "groups": group_variants(variants),

@@ -25,7 +25,6 @@ from wqljax.experiments.experiment import (
     by_label,
     check_whole_epochs,
     experiment_fields,
-    has_labels,
 )
 from wqljax.experiments.grid import MOST_RUNS
 from wqljax.experiments.resources import Requirements, bytes_of, size_text
@@ -57,10 +56,10 @@ class Sweep(Experiment):
     kind = "sweep"
 
     tasks: dict[str, FiniteMDP]
-    reset_each_epoch: bool
-    greedy_return: bool
-    posteriors: bool
-    average_loss: bool
+    reset_each_epoch: bool = True
+    greedy_return: bool = False
+    posteriors: bool = False
+    average_loss: bool = False
     # Numbers, except for a name that the tasks number differently.
     track_states: tuple[int | str, ...]
     # As the user asked. It is not in the description, so runs of any engine count as done.
@@ -138,14 +137,11 @@ def plan_sweep(
     seeds: int | Iterable[int] = 1,
     grid: Mapping[str, Iterable[Any]] | None = None,
     settings: Iterable[Mapping[str, Any]] | None = None,
-    reset_each_epoch: bool = True,
-    greedy_return: bool = False,
-    posteriors: bool = False,
-    average_loss: bool = False,
     track_states: Iterable[int | str] | None = None,
     engine: str | None = None,
+    **flags: bool,
 ) -> Sweep:
-    """Check the arguments of `wq.sweep`, before anything compiles."""
+    """Check the arguments of `wq.sweep` before anything compiles. `flags` are fields of `Sweep`."""
     if engine is not None:
         check_choice("engine", engine, ENGINES)
     tasks = by_label("task", mdp, getattr(mdp, "name", ""))
@@ -155,8 +151,6 @@ def plan_sweep(
         check_task(task)
     steps, epoch_steps = _checked_lengths(steps, epoch_steps, tasks.values())
     tracked = _checked_states(track_states, tasks)
-    if average_loss:
-        _check_continuing(reset_each_epoch, tasks)
 
     def prepare(variant: Any) -> Agent:
         variant = variant.for_run_length(steps) if hasattr(variant, "for_run_length") else variant
@@ -166,20 +160,14 @@ def plan_sweep(
 
     pairs = len(tracked) * max(task.num_actions for task in tasks.values())
     check_runs = functools.partial(_check_size, epochs=steps // epoch_steps, tracked_pairs=pairs)
+    fields = experiment_fields(agent, mdp, tasks, seeds, grid, settings, check_runs, prepare)
+    fields |= {name: bool(value) for name, value in flags.items()}
     sweep = Sweep(
-        **experiment_fields(
-            agent, tasks, has_labels(mdp), seeds, grid, settings, check_runs, prepare
-        ),
-        steps=steps,
-        epoch_steps=epoch_steps,
-        reset_each_epoch=bool(reset_each_epoch),
-        greedy_return=bool(greedy_return),
-        posteriors=bool(posteriors),
-        average_loss=bool(average_loss),
-        track_states=tracked,
-        engine=engine,
+        **fields, steps=steps, epoch_steps=epoch_steps, track_states=tracked, engine=engine
     )
-    if not reset_each_epoch:
+    if sweep.average_loss:
+        _check_continuing(sweep.reset_each_epoch, tasks)
+    if not sweep.reset_each_epoch:
         _warn_of_endless_episodes(sweep.variants, tasks.values())
     with fixed_numerics():
         for spec, masked in dict.fromkeys((x.spec, not x.available.all()) for x in tasks.values()):

@@ -95,12 +95,7 @@ def sweep(
             track_states=track_states,
             engine=engine,
         )
-        options = RunOptions(
-            checkpoint=checkpoint,
-            checkpoint_seconds=checkpoint_seconds,
-            batch_width=batch_width,
-            progress=progress,
-        )
+        options = RunOptions(checkpoint, checkpoint_seconds, progress, batch_width)
         folder = options.folder
         processes.check_same_call(experiment, engine=engine, checkpoint=folder is not None)
         if folder is None:

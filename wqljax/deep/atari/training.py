@@ -72,12 +72,7 @@ def train(
             eval_steps=eval_steps,
             eval_epsilon=eval_epsilon,
         )
-        options = RunOptions(
-            checkpoint=checkpoint,
-            checkpoint_seconds=checkpoint_seconds,
-            tensorboard=tensorboard,
-            progress=progress,
-        )
+        options = RunOptions(checkpoint, checkpoint_seconds, progress, tensorboard=tensorboard)
         return run_training(training, options)
 
 

@@ -1,5 +1,6 @@
 """Atari games, on envpool or on ale-py, with the usual preprocessing of DQN."""
 
+import abc
 import contextlib
 import dataclasses
 import functools
@@ -7,7 +8,7 @@ import importlib
 import json
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -125,7 +126,7 @@ class Step(NamedTuple):
         return self.game_over | self.timed_out
 
 
-class Emulators(Protocol):
+class Emulators(abc.ABC):
     """One emulator for each seed, stepped together in threads of their own.
 
     A finished game restarts within the step that ends it, so every step is a transition.
@@ -135,27 +136,29 @@ class Emulators(Protocol):
     # Before a game's fourth frame, a stack is filled with zeros, or else with its first frame.
     pads_with_zeros: ClassVar[bool]
     num_actions: int
-
-    def __init__(
-        self, game: str, seeds: np.ndarray, sticky: float, max_steps: int, colour: bool
-    ) -> None: ...
+    _pool: Any
 
     @staticmethod
+    @abc.abstractmethod
     def games() -> list[str]: ...
 
+    @abc.abstractmethod
     def reset(self) -> tuple[np.ndarray, np.ndarray]:
         """The first observations and lives."""
 
     def send(self, actions: np.ndarray) -> None:
         """Start a step, and return at once."""
+        self._pool.send(actions.astype(np.int32))
 
+    @abc.abstractmethod
     def receive(self) -> Step: ...
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        self._pool.close()
 
 
-class EnvPool:
-    pads_with_zeros: ClassVar[bool] = False
+class EnvPool(Emulators):
+    pads_with_zeros = False
 
     def __init__(
         self, game: str, seeds: np.ndarray, sticky: float, max_steps: int, colour: bool
@@ -191,9 +194,6 @@ class EnvPool:
         observation, info = self._pool.reset()
         return self._arranged(observation), info["lives"]
 
-    def send(self, actions: np.ndarray) -> None:
-        self._pool.send(actions.astype(np.int32))
-
     def receive(self) -> Step:
         arrival, _, game_over, timed_out, info = self._pool.recv()
         observation, lives = arrival, info["lives"]
@@ -205,15 +205,12 @@ class EnvPool:
         observation, arrival = self._arranged(observation), self._arranged(arrival)
         return Step(observation, arrival, info["reward"], lives, game_over, timed_out)
 
-    def close(self) -> None:
-        self._pool.close()
-
     def _arranged(self, observation: np.ndarray) -> np.ndarray:
         return np.moveaxis(observation, 1, -1) if self._colour else observation
 
 
-class ALE:
-    pads_with_zeros: ClassVar[bool] = True
+class ALE(Emulators):
+    pads_with_zeros = True
 
     def __init__(
         self, game: str, seeds: np.ndarray, sticky: float, max_steps: int, colour: bool
@@ -246,9 +243,6 @@ class ALE:
         observation, info = self._pool.reset(seed=self._seeds)
         return self._arranged(observation), info["lives"]
 
-    def send(self, actions: np.ndarray) -> None:
-        self._pool.send(actions.astype(np.int32))
-
     def receive(self) -> Step:
         observation, reward, game_over, timed_out, info = self._pool.recv()
         arrival = observation
@@ -258,14 +252,11 @@ class ALE:
         observation, arrival = self._arranged(observation), self._arranged(arrival)
         return Step(observation, arrival, reward, info["lives"], game_over, timed_out)
 
-    def close(self) -> None:
-        self._pool.close()
-
     def _arranged(self, observation: np.ndarray) -> np.ndarray:
         return observation[:, 0] if self._colour else observation
 
 
-EMULATORS: dict[str, type[Emulators]] = {"envpool": EnvPool, "ale": ALE}
+EMULATORS: dict[str, Any] = {"envpool": EnvPool, "ale": ALE}
 
 
 def library(name: str) -> ModuleType:
