@@ -14,6 +14,10 @@ import jaxlib
 import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
+from jax.extend.random import threefry2x32_p
+from jax.interpreters import mlir
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects.stablehlo import CustomCallOp
 
 from wqljax.engines.kernel import UnsupportedError, cache, stablehlo
 from wqljax.engines.kernel.llvm_memory import scratch_offsets
@@ -111,8 +115,10 @@ def lowered(traced: Traced) -> Any:
     for jaxpr in jaxprs_in(traced.stage.jaxpr):
         for equation in jaxpr.eqns:
             _check_portable(equation)
+    rules = mlir.LoweringParameters(override_lowering_rules=((threefry2x32_p, _threefry_call),))
     try:
-        return traced.stage.lower(lowering_platforms=("tpu",)).compiler_ir("stablehlo")
+        stage = traced.stage.lower(lowering_platforms=("tpu",), _private_parameters=rules)
+        return stage.compiler_ir("stablehlo")
     except NotImplementedError as error:
         raise UnsupportedError(f"an operation with no portable form ({error})") from error
 
@@ -149,6 +155,12 @@ def llvm_target(triple: str) -> llvm.Target:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(triple)
+
+
+def _threefry_call(context: Any, *operands: ir.Value) -> Any:
+    """JAX's own rule traces the hash's twenty rounds anew for each use, which is slow."""
+    kind = ir.RankedTensorType.get(context.avals_out[0].shape, ir.IntegerType.get_unsigned(32))
+    return CustomCallOp([kind, kind], operands, stablehlo.THREEFRY).results
 
 
 def _check_portable(equation: Any) -> None:

@@ -22,6 +22,9 @@ NUMPY_TYPES: dict[str, Any] = {
 }
 # Indices have 32 bits.
 MOST_ENTRIES = 2**31 - 1
+# The custom call that stands for the hash behind every random draw.
+THREEFRY = "threefry2x32"
+_THREEFRY_ROTATIONS, _THREEFRY_PARITY = ((13, 15, 26, 6), (17, 29, 16, 24)), 0x1BD11BDA
 _CALLS = {"call": "callee", "composite": "decomposition"}
 _IDENTITIES = ("optimization_barrier", "sharding_constraint")
 _LINEAR_ALGEBRA = {
@@ -120,8 +123,12 @@ class _Reader:
     def _inlined(self, region: Region, copies: dict[Value, Value]) -> Iterator[Operation]:
         for old in region.operations:
             operands = [copies[x] for x in old.operands]
-            if old.name in _CALLS:
-                function = self._function(old.attributes[_CALLS[old.name]])
+            if old.name in _CALLS or old.name == THREEFRY:
+                function = (
+                    _threefry(*(x.shape for x in operands))
+                    if old.name == THREEFRY
+                    else self._function(old.attributes[_CALLS[old.name]])
+                )
                 inner = dict(zip(function.arguments, operands, strict=True))
                 yield from self._inlined(function, inner)
                 copies.update(
@@ -143,6 +150,8 @@ class _Reader:
 
 def _standard_form(target: str, results: list[Value]) -> tuple[str, dict[str, Any]]:
     """The operation that does what a custom call does."""
+    if target == THREEFRY:
+        return THREEFRY, {}
     if target != "AllocateBuffer":
         source = (
             f", as in jnp.linalg.{_LINEAR_ALGEBRA[target]}" if target in _LINEAR_ALGEBRA else ""
@@ -150,6 +159,41 @@ def _standard_form(target: str, results: list[Value]) -> tuple[str, dict[str, An
         raise UnsupportedError(f"the operation {target}{source}")
     zero = np.zeros((), NUMPY_TYPES[results[0].dtype])
     return "constant", {"value": np.broadcast_to(zero, results[0].shape)}
+
+
+@functools.lru_cache(maxsize=64)
+def _threefry(*shapes: tuple[int, ...]) -> Region:
+    """The Threefry-2x32 hash of a key's two words and a counter's, in the order that JAX has."""
+    operations: list[Operation] = []
+
+    def make(name: str, shape: tuple[int, ...], *operands: Value, **attributes: Any) -> Value:
+        operations.append(Operation(name, list(operands), [Value(shape, "u32")], attributes, []))
+        return operations[-1].results[0]
+
+    def broadcast(x: Value, shape: tuple[int, ...]) -> Value:
+        axes = list(range(len(x.shape)))
+        return (
+            x if x.shape == shape else make("broadcast_in_dim", shape, x, broadcast_dimensions=axes)
+        )
+
+    def apply(name: str, x: Value, y: Value | int) -> Value:
+        y = make("constant", (), value=np.array(y, np.uint32)) if isinstance(y, int) else y
+        shape = np.broadcast_shapes(x.shape, y.shape)
+        return make(name, shape, broadcast(x, shape), broadcast(y, shape))
+
+    first, second, x, y = arguments = [Value(shape, "u32") for shape in shapes]
+    keys = first, second, apply("xor", apply("xor", first, second), _THREEFRY_PARITY)
+    x, y = apply("add", x, first), apply("add", y, second)
+    for group in range(1, 6):
+        for bits in _THREEFRY_ROTATIONS[1 - group % 2]:
+            x = apply("add", x, y)
+            y = apply(
+                "or", apply("shift_left", y, bits), apply("shift_right_logical", y, 32 - bits)
+            )
+            y = apply("xor", x, y)
+        x = apply("add", x, keys[group % 3])
+        y = apply("add", apply("add", y, keys[(group + 1) % 3]), group)
+    return Region(arguments, operations, [x, y])
 
 
 def _fresh(values: list[Value], copies: dict[Value, Value]) -> list[Value]:
