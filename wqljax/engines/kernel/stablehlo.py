@@ -170,16 +170,17 @@ def _threefry(*shapes: tuple[int, ...]) -> Region:
         operations.append(Operation(name, list(operands), [Value(shape, "u32")], attributes, []))
         return operations[-1].results[0]
 
-    def broadcast(x: Value, shape: tuple[int, ...]) -> Value:
-        axes = list(range(len(x.shape)))
-        return (
-            x if x.shape == shape else make("broadcast_in_dim", shape, x, broadcast_dimensions=axes)
-        )
+    @functools.cache
+    def operand(x: Value | int, shape: tuple[int, ...]) -> Value:
+        if isinstance(x, int):
+            return make("constant", (), value=np.array(x, np.uint32))
+        if x.shape in ((), shape):
+            return x
+        return make("broadcast_in_dim", shape, x, broadcast_dimensions=list(range(len(shape))))
 
     def apply(name: str, x: Value, y: Value | int) -> Value:
-        y = make("constant", (), value=np.array(y, np.uint32)) if isinstance(y, int) else y
-        shape = np.broadcast_shapes(x.shape, y.shape)
-        return make(name, shape, broadcast(x, shape), broadcast(y, shape))
+        shape = x.shape if isinstance(y, int) else np.broadcast_shapes(x.shape, y.shape)
+        return make(name, shape, operand(x, shape), operand(y, shape))
 
     first, second, x, y = arguments = [Value(shape, "u32") for shape in shapes]
     keys = first, second, apply("xor", apply("xor", first, second), _THREEFRY_PARITY)
