@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sysconfig
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,6 +21,9 @@ from wqljax.engines.tracing import Traced
 from wqljax.mdps.tasks.paper import PAPER_TASKS
 
 ARCHITECTURES = (80, 90)
+_END_OF_HEADER = ".address_size 64"
+# The entry point, its parameters and the constant arrays.
+_SYMBOL = re.compile(rf"\b({cuda.ENTRY}|c\d+\b)")
 
 
 class Assembled(NamedTuple):
@@ -45,18 +49,32 @@ def _output_of(name: str, *arguments: str, folder: str) -> str:
     return done.stdout + done.stderr
 
 
-def assembled(traced: Traced, architecture: int, optimisation: int = 3) -> Assembled:
-    """`optimisation` is the level of ptxas. The driver compiles at level 3."""
-    ptx = build.kernel_for(traced, cuda.Gpu(architecture)).code.decode()
+def assembled(
+    traces: Sequence[Traced], architecture: int, optimisation: int = 3
+) -> list[Assembled]:
+    """`optimisation` is the level of ptxas. The driver compiles at level 3.
+
+    The kernels go into one module, since nvdisasm takes over half a second to start.
+    """
+    texts = [build.kernel_for(x, cuda.Gpu(architecture)).code.decode() for x in traces]
+    module = "".join(texts[0].partition(_END_OF_HEADER)[:2])
+    for k, ptx in enumerate(texts):
+        module += _SYMBOL.sub(rf"k{k}_\g<0>", ptx.partition(_END_OF_HEADER)[2])
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_text(ptx)
-        flags = ["-v", f"-O{optimisation}", f"-arch=sm_{architecture}", "-o", "kernel.cubin"]
-        report = _output_of("ptxas", *flags, "kernel.ptx", folder=folder)
-        listing = _output_of("nvdisasm", "-c", "kernel.cubin", folder=folder)
-    registers, spills = (
-        re.findall(rf"(\d+) {x}", report) for x in ("registers", "bytes spill stores")
-    )
-    return Assembled(ptx, int(registers[0]), int(spills[0]), step_instructions(listing))
+        Path(folder, "kernels.ptx").write_text(module)
+        flags = ["-v", f"-O{optimisation}", f"-arch=sm_{architecture}", "-o", "kernels.cubin"]
+        report = _output_of("ptxas", *flags, "kernels.ptx", folder=folder)
+        listing = _output_of("nvdisasm", "-c", "kernels.cubin", folder=folder)
+
+    def one(k: int, ptx: str) -> Assembled:
+        own_report = report.split(f"entry function 'k{k}_{cuda.ENTRY}'")[1]
+        registers, spills = (
+            re.findall(rf"(\d+) {x}", own_report) for x in ("registers", "bytes spill stores")
+        )
+        own_listing = listing.split(f"\n.text.k{k}_{cuda.ENTRY}:")[1].partition(".section")[0]
+        return Assembled(ptx, int(registers[0]), int(spills[0]), step_instructions(own_listing))
+
+    return [one(k, ptx) for k, ptx in enumerate(texts)]
 
 
 def step_instructions(listing: str) -> int:
@@ -77,11 +95,14 @@ def main() -> None:
     parser.add_argument("--task", choices=PAPER_TASKS, default="six_arms")
     parser.add_argument("--agent", nargs="+", choices=EVERY_AGENT, default=list(EVERY_AGENT))
     options = parser.parse_args()
+    mdp = PAPER_TASKS[options.task].build()
+    traces = [job_of(EVERY_AGENT[name](), mdp).traced.advance for name in options.agent]
     print(f"On {options.task}. Each cell is for sm_80, and then for sm_90.\n")
     print("| agent | registers | spilled bytes | instructions a step |\n|---|--:|--:|--:|")
-    for name in options.agent:
-        job = job_of(EVERY_AGENT[name](), PAPER_TASKS[options.task].build())
-        both = [assembled(job.traced.advance, x)[1:] for x in ARCHITECTURES]
+    for name, *kernels in zip(
+        options.agent, *(assembled(traces, x) for x in ARCHITECTURES), strict=True
+    ):
+        both = [kernel[1:] for kernel in kernels]
         cells = [f"{older:,} / {newer:,}" for older, newer in zip(*both, strict=True)]
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 

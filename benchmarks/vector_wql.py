@@ -15,6 +15,8 @@ from wqljax.mdps.tasks.paper import PaperTask
 
 # The most runs that the C++ code keeps in flight.
 BATCH = 64
+# The vectors in flight, and whether to read by gathers. The fastest pair depends on the processor.
+BUILDS = [(2, 0), (2, 1), (4, 0), (4, 1)]
 
 
 def padded_tables(paper: PaperTask) -> tuple[list[int], list[np.ndarray], int]:
@@ -57,5 +59,5 @@ def prepare(paper: PaperTask) -> Callable[[int, int], float]:
     def seconds(sweep: Callable[..., float]) -> float:
         return min(timeit.repeat(lambda: run(sweep, 2 * BATCH, 10_000), number=1, repeat=5))
 
-    builds = (_compiled(vectors, gather) for vectors in (2, 4) for gather in (0, 1))
+    builds = (_compiled(*build) for build in BUILDS)
     return functools.partial(run, min(builds, key=seconds))

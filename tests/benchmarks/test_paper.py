@@ -13,6 +13,7 @@ from benchmarks.paper_report import verdict
 from wqljax.mdps.tasks.paper import PAPER_TASKS
 
 
+@pytest.mark.usefixtures("kernels_without_lanes")
 def test_the_quick_mode_resumes_after_a_stop_and_draws_both_figures(tmp_path, monkeypatch):
     sweep, calls = wq.sweep, []
 

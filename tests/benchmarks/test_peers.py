@@ -12,8 +12,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from benchmarks import cuda_wql, numba_posterior, numba_wql, plain_jax_wql, speed, vector_wql
+from benchmarks import cuda_wql, numba_posterior, numba_wql, speed, vector_wql
 from benchmarks.reference import VARIANT_COLUMNS, reference_rows
+from tests.support import run_python
 from wqljax.mdps.tasks.paper import PAPER_TASKS
 from wqljax.registry import TABULAR_AGENTS
 
@@ -46,14 +47,28 @@ def test_so_is_the_numba_loop_with_the_posterior_estimator(task, family):
     assert numba_posterior.prepare(paper, family)(seeds // 2, paper.steps) == expected
 
 
-def test_plain_jax_is_wql():
-    paper, (seeds, expected) = PAPER_TASKS["river_swim"], reference("river_swim")
-    assert 100 * plain_jax_wql.prepare(paper)(seeds // 2, paper.steps) == expected
+def test_plain_jax_is_wql(monkeypatch):
+    # XLA then compiles the whole loop as one function, which runs three times as fast. It reads
+    # this option only when it starts.
+    flags = [
+        os.environ.get("XLA_FLAGS", ""),
+        "--xla_backend_optimization_level=2",
+        "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=100000000",
+    ]
+    monkeypatch.setenv("XLA_FLAGS", " ".join(flags).strip())
+    seeds, expected = reference("river_swim")
+    script = (
+        "from benchmarks import plain_jax_wql; from wqljax.mdps.tasks.paper import PAPER_TASKS;"
+        "paper = PAPER_TASKS['river_swim'];"
+        f"print(plain_jax_wql.prepare(paper)({seeds // 2}, paper.steps))"
+    )
+    assert 100 * float(run_python("-c", script)) == expected
 
 
 @pytest.mark.skipif(not shutil.which("g++") or sys.platform != "linux", reason="needs OpenMP")
-@pytest.mark.parametrize("task", ["river_swim", "six_arms"])
-def test_the_hand_written_vector_kernel_is_wql(task):
+@pytest.mark.parametrize(("task", "build"), [("river_swim", (2, 0)), ("six_arms", (4, 1))])
+def test_the_hand_written_vector_kernel_is_wql(task, build, monkeypatch):
+    monkeypatch.setattr(vector_wql, "BUILDS", [build])
     paper, (seeds, margin) = PAPER_TASKS[task], reference(task)
     # It has one start state, and the reference's RiverSwim has two. So the Numba loop stands in.
     mdp = paper.build()
@@ -89,6 +104,7 @@ def test_so_is_the_hand_written_cuda_kernel_when_a_cpu_runs_it(tmp_path):
     assert 100 * earned.mean() == expected
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_the_speed_script_reports_every_implementation(monkeypatch, capsys):
     flags = "--runs 2 --steps 1000 --rounds 1 --task chain --cpu-devices 2"
     monkeypatch.setattr(speed, "NUMBA_STEPS", 100_000)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.random import threefry2x32_p
 
 from tests.engines.running import (
     EACH_WIDTH,
@@ -195,6 +196,18 @@ def test_cholesky_factors_and_triangular_solves(size):
     assert_as_xla(
         function, whole_floats(0, 2, size, size), whole_floats(1, 2, size, 2), rtol=1e-3, atol=1e-4
     )
+
+
+def test_the_hash_of_random_draws_broadcasts_its_arguments():
+    def function(x):
+        each = [
+            (x[0, 0], x[1, 1], x[0], x[1]),
+            (x[:, :1], x[:, 1:2], x[:1], x[1:2]),
+            (x, x, x[0, 0], x[2, 2]),
+        ]
+        return [threefry2x32_p.bind(*words) for words in (*each, (x[0, 0], x[0, 1], x[:0], x[:0]))]
+
+    assert_as_xla(function, whole_floats(0, 13, 3).view(np.uint32))
 
 
 DRAWS = {

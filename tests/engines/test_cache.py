@@ -190,6 +190,7 @@ fixed = __import__("wqljax").frozen(Fixed)()
         "jnp.asarray(ARMS)[observation]",
     ],
 )
+@pytest.mark.usefixtures("quick_kernels")
 def test_an_edited_constant_never_runs_stale_code(action, engine, tmp_path, monkeypatch):
     (tmp_path / "notebook.py").write_text(AGENT.format(action))
     monkeypatch.syspath_prepend(tmp_path)

@@ -19,21 +19,23 @@ from wqljax.engines.kernel import build, cuda
 # Any of these would round differently from the CPU. ptxas may fuse arithmetic that lacks `.rn`.
 INEXACT = re.compile(r"\b(fma|mad)\.\S*f(32|64)|\.approx|\.full|\b(add|sub|mul)(\.ftz)?\.f(32|64)")
 UNFLUSHED = re.compile(r"\b(add|sub|mul|div|sqrt)\.rn\.f32")
+OTHERS = [name for name in EVERY_AGENT if name != "wql"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="NVIDIA has no assembler for macOS")
-@pytest.mark.parametrize("name", EVERY_AGENT)
-def test_every_agents_kernel_assembles_and_rounds_exactly(name):
-    traced = job_of(EVERY_AGENT[name](), wq.mdps.six_arms()).traced.advance
+@pytest.mark.parametrize("names", [["wql"], OTHERS[::3], OTHERS[1::3], OTHERS[2::3]], ids=",".join)
+def test_every_agents_kernel_assembles_and_rounds_exactly(names):
+    traces = [job_of(EVERY_AGENT[name](), wq.mdps.six_arms()).traced.advance for name in names]
     # ptxas checks the same PTX at every level, and is six times faster at level 1 than at 3.
-    optimisation = 3 if name == "wql" else 1
+    optimisation = 3 if names == ["wql"] else 1
     for architecture in gpu_code.ARCHITECTURES:
-        kernel = gpu_code.assembled(traced, architecture, optimisation)
-        assert f".target sm_{architecture}" in kernel.ptx
-        assert "add.rn.ftz.f32" in kernel.ptx
-        assert not INEXACT.search(kernel.ptx)
-        assert not UNFLUSHED.search(kernel.ptx)
-        assert kernel.instructions > 100
+        kernels = gpu_code.assembled(traces, architecture, optimisation)
+        for name, kernel in zip(names, kernels, strict=True):
+            assert f".target sm_{architecture}" in kernel.ptx, name
+            assert "add.rn.ftz.f32" in kernel.ptx, name
+            assert not INEXACT.search(kernel.ptx), name
+            assert not UNFLUSHED.search(kernel.ptx), name
+            assert kernel.instructions > 100, name
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from tests.engines import running
 from tests.support import random_task
 from wqljax.engines import processors
 from wqljax.engines.kernel import build, cpu
+from wqljax.engines.recent import Recent
 
 
 @wq.frozen
@@ -63,6 +64,13 @@ def sweep(agent, **options):
 def test_the_same_bits_everywhere(name, monkeypatch, own_caches):
     # Else an agent whose runs diverge would never be tried in lanes.
     monkeypatch.setattr(cpu, "_MOST_DIVERGING_SHARE", 2)
+    # A schedule is the same for every processor, so each program is translated only once.
+    schedules, scheduled = Recent(), build.scheduled
+
+    def scheduled_once(traced, module):
+        return schedules.get(traced.key, lambda: scheduled(traced, module))
+
+    monkeypatch.setattr(build, "scheduled", scheduled_once)
     expected = sweep(AGENTS[name])
     assert len({table.tobytes() for table in expected.q_mean.values}) == 37
     for threads, width in ((1, 1), (3, None), (5, 9)):

@@ -62,6 +62,7 @@ def run(agent, tasks=BANDIT, **options):
 @pytest.mark.parametrize(
     ("engine", "name"), [(None, "cpu-kernel"), ("kernel", "cpu-kernel"), ("vmap", "vmap")]
 )
+@pytest.mark.usefixtures("quick_kernels")
 def test_results_record_the_engine_and_the_processor(engine, name, tmp_path):
     with warnings.catch_warnings(action="error"):
         stored = wq.load_results(wq.save_results(run(Greedy(), engine=engine), tmp_path))
@@ -88,6 +89,7 @@ def test_an_unknown_engine_is_refused(tmp_path):
         (SolvingAtFirst, "the operation LuDecomposition", "cpu-kernel,vmap"),
     ],
 )
+@pytest.mark.usefixtures("quick_kernels")
 def test_a_fallback_warns_once_and_names_its_cause(kind, cause, engines):
     message = f"cannot run {kind.__name__}: it does not support {cause}"
     with pytest.warns(UserWarning, match=f"{message}.* vmap engine") as said:
@@ -98,6 +100,7 @@ def test_a_fallback_warns_once_and_names_its_cause(kind, cause, engines):
         run(kind(), engine="kernel")
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_a_fallback_gives_the_numbers_of_the_vmap_engine():
     class Drawing(Solving):
         def init(self, key, spec):
@@ -114,6 +117,7 @@ def test_a_fault_in_the_generator_is_reported_and_stops_nothing(monkeypatch, own
         assert run(Greedy()).regret.values.tolist() == [[3 + 2, 0]] * 3
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_only_the_agent_that_needs_it_falls_back_and_a_refusal_comes_before_any_run(tmp_path):
     agents = {"plain": Greedy(), "calling": CallingBack()}
     with pytest.raises(ValueError, match="CallingBack"):
@@ -132,6 +136,7 @@ def test_a_tpu_takes_the_vmap_engine_without_a_warning(monkeypatch):
 
 
 @pytest.mark.parametrize("in_results_file", [False, True])
+@pytest.mark.usefixtures("quick_kernels")
 def test_runs_of_another_engine_are_kept_with_a_warning(in_results_file, tmp_path):
     first = run(Greedy(), engine="vmap", checkpoint=None if in_results_file else tmp_path)
     if in_results_file:

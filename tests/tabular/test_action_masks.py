@@ -64,6 +64,7 @@ AGENTS = {name: make() for name, make in TABULAR_AGENTS.items()} | {
 
 
 @pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.usefixtures("quick_kernels")
 def test_every_agent_keeps_to_the_legal_actions(name):
     """The sweep itself raises if an illegal action is chosen."""
     agent = AGENTS[name]
@@ -89,12 +90,14 @@ def test_every_agent_keeps_to_the_legal_actions(name):
     [wq.MBIEEB(bonus=0, tolerance=0), wq.DelayedQ(m=1, epsilon1=1e-3), wq.MWQL(bonus_scale=0)],
     ids=lambda agent: type(agent).__name__,
 )
+@pytest.mark.usefixtures("quick_kernels")
 def test_agents_that_start_optimistic_converge_to_the_values_of_legal_actions(agent):
     q = wq.sweep(agent, fork(), track_states=[1, 0], **OPTIONS).q_mean.sel(seed=0, state=0)
     # They stop trying the worse action once it is below the better.
     assert q[1] <= q[2] == pytest.approx(2, abs=0.01)
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_psrl_plans_with_the_masks_of_states_that_it_reaches_or_only_starts_in():
     @wq.frozen
     class Counting(wq.PSRL):
@@ -125,6 +128,7 @@ def test_heads_vote_among_the_legal_actions():
     assert_array_equal(votes(agent, state, mask=fork().available)[0], [0, 1, 2])
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_the_greedy_policy_of_a_users_agent_keeps_to_the_legal_actions():
     class Voting(UsesMask):
         def greedy_scores(self, state, mask=None):
@@ -135,6 +139,7 @@ def test_the_greedy_policy_of_a_users_agent_keeps_to_the_legal_actions():
     assert results.q_mean.sel(state=0, action=0).isnull().all()
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_a_users_agent_that_ignores_the_mask_is_told():
     with pytest.raises(ValueError, match=r"is illegal in its state .* those that `mask`"):
         wq.sweep(IgnoresMask(), fork(), **OPTIONS)

@@ -52,6 +52,7 @@ def test_it_tries_every_action_before_it_repeats_one():
     assert_acts_with([0.5, 0, 0.5], agent, state)
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_a_sweep_gives_it_the_run_length_unless_it_has_one():
     agents = {"unset": wq.MWQL(), "same": wq.MWQL(run_length=2e3), "long": wq.MWQL(run_length=1e9)}
     std = wq.sweep(agents, wq.mdps.chain(), steps=2_000, posteriors=True).q_std

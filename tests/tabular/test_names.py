@@ -31,6 +31,7 @@ def texts(figure):
     return "\n".join(text.get_text() for text in drawn)
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_names_label_the_results_and_change_no_number(tmp_path):
     named, plain = run(task()), run(task(None, None), [1, 2])
     loaded = wq.load_results(wq.save_results(named, tmp_path))
@@ -45,6 +46,7 @@ def test_names_label_the_results_and_change_no_number(tmp_path):
     assert wq.summarize(loaded).equals(wq.summarize(plain))
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_a_named_sweep_resumes_and_takes_more_seeds(tmp_path):
     wq.save_results(run(task(), checkpoint=tmp_path / "first"), tmp_path / "second")
     more = run(task(), seeds=2, checkpoint=tmp_path / "second", batch_width=1)
@@ -54,6 +56,7 @@ def test_a_named_sweep_resumes_and_takes_more_seeds(tmp_path):
         run(task([*STATES[:3], "other"]), checkpoint=tmp_path / "first")
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_tasks_with_other_names_or_none_keep_numbers_with_names_beside(tmp_path):
     tasks = {"a": task(), "b": task(list("wxyz"), list("lmr")), "c": wq.mdps.chain()}
     results = wq.load_results(wq.save_results(run(tasks, [1]), tmp_path))
@@ -66,6 +69,7 @@ def test_tasks_with_other_names_or_none_keep_numbers_with_names_beside(tmp_path)
         assert expected in shown
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_a_tracked_name_finds_its_state_in_each_task():
     tasks = {"a": task(list("wxyz")), "b": task(list("zyxw"))}
     results, q = run(tasks, ["w"]), wq.solve(task()).q
@@ -77,6 +81,7 @@ def test_a_tracked_name_finds_its_state_in_each_task():
     assert "state x," in texts(wq.plot_posteriors(mixed.sel(task="b"), state=2, truth=q))
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_a_plot_shows_the_names_of_the_legal_actions(tmp_path):
     results = run(task(name="$cost$"))
     shown = texts(wq.plot_posteriors(results, tmp_path / "plot.png"))
@@ -92,6 +97,7 @@ def test_a_plot_shows_the_names_of_the_legal_actions(tmp_path):
         wq.plot_posteriors(results, state="7")
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_a_plot_fits_long_names_and_warns_once_of_letters_that_it_lacks(tmp_path):
     long = "a state with a long description, " * 4
     results = run(task([*STATES[:2], long, "x"], ["true q*", "運転", "転換"]))

@@ -1,6 +1,7 @@
 """Runs draw Gaussian noise on their rewards, and nothing else changes."""
 
 import numpy as np
+import pytest
 import scipy.stats
 import xarray as xr
 
@@ -31,6 +32,7 @@ def test_the_noise_of_an_episodes_steps_adds_up_in_variance():
     assert scipy.stats.kstest(returns.values.ravel(), "norm", (400, 10)).pvalue > 1e-3
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_noise_leaves_the_other_random_streams_alone():
     arrays = vars(dense_task(0))
     quiet, noisy = (

@@ -196,6 +196,7 @@ def test_counts_go_on_where_float32_stops():
     assert_array_equal([memory.counts.max(), memory.visits.max()], 2**24 + 1)
 
 
+@pytest.mark.usefixtures("kernels_without_lanes")
 def test_its_posteriors_close_in_on_the_true_values_of_a_dense_and_noisy_task():
     """Each pair has three times as many successors as slots."""
     random = np.random.default_rng(0)

@@ -11,6 +11,7 @@ CONTINUING = {"reset_each_epoch": False, "average_loss": True}
 
 
 @pytest.mark.parametrize("ends", [False, True], ids=["a ring", "episodes"])
+@pytest.mark.usefixtures("quick_kernels")
 def test_average_loss_is_its_definition_summed_step_by_step(ends):
     """Action 0 walks 0, 1, 2 and then to 0 or the end. Action 1 stays, and is better in 1."""
     transitions = np.zeros((4, 2, 4))
@@ -33,6 +34,7 @@ def test_average_loss_is_its_definition_summed_step_by_step(ends):
     np.testing.assert_allclose(results.average_loss.sel(seed=0), expected, rtol=1e-5)
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_recording_changes_no_run_and_survives_a_save(tmp_path):
     mdp = random_task(horizon=None)
     options = {"steps": 600, "epoch_steps": 200, "seeds": 2, "reset_each_epoch": False}
@@ -46,6 +48,7 @@ def test_recording_changes_no_run_and_survives_a_save(tmp_path):
     xr.testing.assert_identical(wq.load_results(wq.save_results(full, tmp_path)), full)
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_tracking_pads_smaller_tasks_and_agents_without_posteriors():
     agents = {"wql": wq.MWQL(), "delayed": wq.DelayedQ()}
     tasks = {"two actions": wq.mdps.chain(), "three": random_task()}

@@ -15,6 +15,7 @@ def bandit(rewards, **options):
     return wq.FiniteMDP.from_arrays(np.ones((1, len(rewards), 1)), [rewards], **options)
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_a_grid_becomes_labelled_dims():
     grid = {"delta": [0.05, 0.1, 0.2], "estimator": ["mean", "optimistic"]}
     results = wq.sweep(wq.WQL(), CHAIN, seeds=[3, 11], grid=grid, **SHORT)
@@ -30,6 +31,7 @@ def test_a_grid_becomes_labelled_dims():
     np.testing.assert_array_equal(results.regret[2, 0, 1], one.regret[0])
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_a_list_of_settings_becomes_one_dim():
     settings = [{"delta": 0.3}, {"estimator": "mean"}, {"delta": 0.2, "q_max": 400}]
     results = wq.sweep(wq.WQL(), CHAIN, seeds=2, settings=settings, **SHORT)
@@ -41,6 +43,7 @@ def test_a_list_of_settings_becomes_one_dim():
         np.testing.assert_array_equal(results.regret[number], alone.regret)
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_agents_and_tasks_of_different_shapes_share_one_dataset():
     agents = {"wql": wq.WQL(), "q": QLearning()}
     tasks = {"chain": CHAIN, "bandit": bandit([0.0, 1.0, 2.0])}
@@ -53,6 +56,7 @@ def test_agents_and_tasks_of_different_shapes_share_one_dataset():
     assert results.q_std.sel(agent="q").isnull().all()
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_a_schedules_own_settings_can_be_swept():
     agent = wq.WQL(q_min=0, q_max=0, step_size=wq.schedules.Polynomial(power=0))
     mdp, grid = bandit([8.0], discount=0), {"step_size.scale": [0.5, 0.25]}
@@ -63,6 +67,7 @@ def test_a_schedules_own_settings_can_be_swept():
     assert wq.score(results).isnull().all()
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_reports_of_a_run_worked_on_paper():
     # The prior's bound is 10: each arm is tried once, and then the best is kept for ever.
     agent, mdp = wq.WQL(prior=wq.Gaussian(10.0, 0.0)), bandit([1.0, 4.0], discount=0, horizon=5)
@@ -73,6 +78,7 @@ def test_reports_of_a_run_worked_on_paper():
     assert wq.score(results).values == pytest.approx((19.25 - 12.5) / (20 - 12.5))
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_greedy_return_is_the_exact_return_of_the_final_means():
     mdp, agent = random_task(), wq.WQL(family="particles", num_particles=4)
     results = wq.sweep(agent, mdp, seeds=4, greedy_return=True, posteriors=True, **SHORT)
@@ -84,6 +90,7 @@ def test_greedy_return_is_the_exact_return_of_the_final_means():
     np.testing.assert_allclose(means, results.q_mean, rtol=1e-5)
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_an_unbroken_run_carries_episodes_across_epochs():
     mdp = bandit([1.0], horizon=3)
     results = wq.sweep(wq.WQL(), mdp, steps=6, epoch_steps=2, reset_each_epoch=False)
@@ -91,6 +98,7 @@ def test_an_unbroken_run_carries_episodes_across_epochs():
     np.testing.assert_array_equal(results.online_return, [[np.nan, 3, 3]])
 
 
+@pytest.mark.usefixtures("kernels_without_lanes")
 def test_sums_stay_exact_over_an_epoch_of_millions_of_steps():
     steps = 2**24 + 1_000
     results = wq.sweep(wq.WQL(), bandit([0.1], horizon=1), steps=steps, epoch_steps=steps)
@@ -98,6 +106,7 @@ def test_sums_stay_exact_over_an_epoch_of_millions_of_steps():
     assert results.online_return.item() == pytest.approx(0.1, rel=1e-5)
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_numeric_axes_compile_once_and_choices_once_each(compilations, own_caches):
     def count(mdp=CHAIN, steps=37, **grid):
         compilations.clear()
@@ -122,6 +131,7 @@ def test_numeric_axes_compile_once_and_choices_once_each(compilations, own_cache
         pytest.param([[[0, 1]], [[0, 0]]], [[3], [0]], [False, True], 3, id="zero terminal rows"),
     ],
 )
+@pytest.mark.usefixtures("quick_kernels")
 def test_degenerate_tasks_simply_work(transitions, rewards, terminal, episode_return):
     mdp = wq.FiniteMDP.from_arrays(transitions, rewards, terminal=terminal)
     agents = {
@@ -134,6 +144,7 @@ def test_degenerate_tasks_simply_work(transitions, rewards, terminal, episode_re
     assert np.isfinite(results.q_mean + results.q_std).all()
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_a_task_with_many_outcomes_and_actions_earns_the_uniform_return_at_random():
     random = np.random.default_rng(0)
     transitions, rewards = random.dirichlet(np.ones(12) / 3, (12, 10)), random.random((12, 10, 12))
@@ -143,6 +154,7 @@ def test_a_task_with_many_outcomes_and_actions_earns_the_uniform_return_at_rando
     assert results.online_return.mean() == pytest.approx(results.uniform_return.item(), abs=0.01)
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_the_attributes_say_how_to_run_it_again():
     results = wq.sweep(wq.WQL(delta=0.3), CHAIN, seeds=[4, 2], grid={"q_max": [400]}, **SHORT)
     record = json.loads(results.attrs["experiment"])

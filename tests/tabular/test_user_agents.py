@@ -91,17 +91,20 @@ def run(agent, **options):
 @pytest.mark.parametrize(
     "kind", [Greedy, Sorting, Multiplying, Scattering, KeepingAKey, KeepingNoHistory]
 )
+@pytest.mark.usefixtures("quick_kernels")
 def test_ordinary_jax_code_runs_on_either_engine(kind, engine):
     assert run(kind(), engine=engine).regret.values.tolist() == [[3 + 2, 0]] * 3
 
 
 @pytest.mark.parametrize("kind", [Plain, Unregistered, AsTuple])
+@pytest.mark.usefixtures("quick_kernels")
 def test_any_class_that_keeps_its_arguments_can_be_swept(kind):
     regret = run(kind(), grid={"start": [0.0, 10.0]}).regret.sum("epoch")
     # From a pessimistic start the first arm is never left.
     assert regret.values.tolist() == [[20 * 3] * 3, [3 + 2] * 3]
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_a_hyperparameter_may_be_an_empty_array():
     @wq.frozen
     class Adding(Greedy):
@@ -113,6 +116,7 @@ def test_a_hyperparameter_may_be_an_empty_array():
     assert run(Adding(extras=jnp.zeros(0))).regret.values.tolist() == [[3 + 2, 0]] * 3
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_changing_an_agent_is_never_hidden_by_compiled_code():
     agent = Plain(10.0)
     assert run(agent).regret.sum() == 3 * 5
@@ -121,6 +125,7 @@ def test_changing_an_agent_is_never_hidden_by_compiled_code():
 
 
 @pytest.mark.parametrize("action", [3, -1])
+@pytest.mark.usefixtures("quick_kernels")
 def test_an_action_that_the_task_lacks_is_an_error(action):
     class OutOfRange(Greedy):
         def act(self, key, state, observation, mask=None):
@@ -147,6 +152,7 @@ def test_a_mistake_in_an_agent_is_named_before_anything_compiles(
     assert not compilations
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_runs_that_diverge_are_nan_and_affect_no_others():
     @wq.frozen
     class Rooting(Greedy):
@@ -161,6 +167,7 @@ def test_runs_that_diverge_are_nan_and_affect_no_others():
     assert wq.score(results).isnull().values.tolist() == [[True] * 3, [False] * 3]
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_a_subclass_of_wql_runs_once_it_is_frozen_and_is_told_so():
     class AlwaysOne(wq.WQL):
         def act(self, key, state, observation, mask=None):

@@ -153,6 +153,7 @@ class FixedHeads(wq.BootstrappedQ):
         return state
 
 
+@pytest.mark.usefixtures("quick_kernels")
 def test_it_acts_by_one_head_and_is_evaluated_by_the_majority():
     agent, arms = FixedHeads(num_heads=3), wq.FiniteMDP.from_arrays(np.ones((1, 2, 1)), [[1, 2]])
     assert_acts_with([0, 1], agent, agent.init(KEY, arms.spec)._replace(head=2))
