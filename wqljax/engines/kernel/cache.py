@@ -32,7 +32,8 @@ def cached(digest: str, make: Callable[[], bytes]) -> bytes:
         stored = file.read_bytes()
         if stored[:_DIGEST_BYTES] == _seal(digest, stored[_DIGEST_BYTES:]):
             with contextlib.suppress(OSError):
-                file.touch()
+                # `touch` would leave an empty entry if another process has just removed this one.
+                os.utime(file)
             return stored[_DIGEST_BYTES:]
     content = make()
     try:
