@@ -1,15 +1,24 @@
 import gc
+import importlib.util
 import os
 import tempfile
 
 import jax
 import pytest
-from jax._src import compiler
 
 import wqljax as wq
-from tests.support import UNOPTIMISED
+from tests.support import UNOPTIMISED, xla_defaults
 from wqljax.engines.kernel import build
 from wqljax.engines.recent import Recent
+
+# Most of the tests' time is XLA's compiling, so they and their subprocesses use its quick options.
+# XLA reads the flags when it starts, so a plug-in is the only sign of an accelerator until then.
+_HAS_PLUGIN = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+_ON_CPU = os.environ.get("JAX_PLATFORMS") == "cpu" or not _HAS_PLUGIN
+_QUICK = _ON_CPU and jax.__version_info__ < (0, 11)
+if _QUICK and "PYTEST_XDIST_WORKER" not in os.environ:
+    _FLAGS = [f"--{name}={value}".lower() for name, value in UNOPTIMISED.items()]
+    os.environ["XLA_FLAGS"] = " ".join([*_FLAGS, *os.environ.get("XLA_FLAGS", "").split()])
 
 # Two on any machine, so that every sweep in the tests is split across devices.
 wq.use_cpu_devices(2)
@@ -34,22 +43,15 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture
-def quick_xla(monkeypatch):
-    """Make XLA compile about three times as fast. Do not use it to test XLA's own rounding.
+def default_xla():
+    """Compile with XLA's default options, for a test whose subject is how XLA rounds."""
+    with xla_defaults():
+        yield
 
-    JAX has no public way to give options to eager calls, or to a jit inside the package.
-    """
-    # An unknown option is an error, and these were tried only with JAX 0.10.
-    if jax.default_backend() != "cpu" or jax.__version_info__ >= (0, 11):
-        return
-    original = compiler.get_compile_options
-    quick = UNOPTIMISED | {"xla_cpu_parallel_codegen_split_count": 1}
 
-    def with_quick_options(*arguments, env_options_overrides=None, **keywords):
-        overrides = quick | dict(env_options_overrides or {})
-        return original(*arguments, env_options_overrides=overrides, **keywords)
-
-    monkeypatch.setattr(compiler, "get_compile_options", with_quick_options)
+@pytest.fixture
+def quick_xla():
+    """Does nothing, because XLA's quick options are now the default."""
 
 
 @pytest.fixture

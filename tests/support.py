@@ -1,5 +1,6 @@
 """What several test files share."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -13,20 +14,32 @@ import jax
 import numpy as np
 import pytest
 import xarray as xr
+from jax._src import compiler
 
 import wqljax as wq
+from wqljax.engines import vmap
+from wqljax.engines.recent import Recent
 
 ROOT = Path(__file__).parent.parent
 STORED_V1 = ROOT / "tests" / "data" / "results_v1.nc"
 STORED_V1_RECORDS = STORED_V1.with_name("results_v1_records.nc")
 
-# XLA's older CPU emitters compile a third faster, but round differently, so they do not suit a test
-# of XLA's own bits. An unknown option is an error, and this one was tried only with JAX 0.10.
-QUICK_XLA_OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-QUICK_XLA_FLAGS = " ".join(f"--{name}={value}".lower() for name, value in QUICK_XLA_OPTIONS.items())
-# Quicker still, for programs that run only briefly: XLA does not optimise their machine code.
-UNOPTIMISED = QUICK_XLA_OPTIONS | {"xla_backend_optimization_level": 0}
+# Options with which XLA compiles about three times as fast for a CPU, and their defaults. The code
+# runs more slowly and rounds differently. An unknown option is an error, and the last two were
+# tried only with JAX 0.10.
+UNOPTIMISED = {"xla_backend_optimization_level": 0}
+XLA_DEFAULTS = {"xla_backend_optimization_level": 3}
+if jax.__version_info__ < (0, 11):
+    UNOPTIMISED |= {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
+    XLA_DEFAULTS |= {
+        "xla_cpu_use_fusion_emitters": True,
+        "xla_cpu_parallel_codegen_split_count": 32,
+    }
 quick_jit = functools.partial(jax.jit, compiler_options=UNOPTIMISED)
+
+# Neither JAX's caches in memory nor the vmap engine's notice a change of XLA's options.
+_USES_XLA_DEFAULTS = jax.make_user_context(False)
+_COMPILED_WITH_XLA_DEFAULTS = Recent()
 
 VARIANTS = [
     {"family": family, "exploration": exploration, "estimator": estimator}
@@ -34,6 +47,29 @@ VARIANTS = [
         ("gaussian", "particles"), ("optimistic", "posterior"), ("mean", "optimistic", "posterior")
     )
 ]
+
+
+@contextlib.contextmanager
+def xla_defaults():
+    """Compile as a user's process does, whatever XLA_FLAGS says. Subprocesses are not affected.
+
+    JAX has no public way to give options to eager calls, or to a jit inside the package.
+    """
+    original, before = compiler.get_compile_options, _USES_XLA_DEFAULTS.get_global()
+
+    def with_defaults(*arguments, env_options_overrides=None, **keywords):
+        overrides = XLA_DEFAULTS | dict(env_options_overrides or {})
+        return original(*arguments, env_options_overrides=overrides, **keywords)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler, "get_compile_options", with_defaults)
+        patch.setattr(vmap, "_COMPILED", _COMPILED_WITH_XLA_DEFAULTS)
+        # A `with` block would set it for this thread only, and each device has its own thread.
+        _USES_XLA_DEFAULTS.set_global(True)
+        try:
+            yield
+        finally:
+            _USES_XLA_DEFAULTS.set_global(before)
 
 
 def each_of(variants):

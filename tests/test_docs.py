@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support import QUICK_XLA_FLAGS, ROOT, run_python
+from tests.support import ROOT, run_python
 from wqljax.cli.main import main
 
 PAGES = {
@@ -29,12 +29,11 @@ def folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
-def test_python_examples_run_and_save_their_plots(page, folder, capsys, monkeypatch):
+def test_python_examples_run_and_save_their_plots(page, folder, capsys):
     script = blocks(page, "python")
     (folder / "page.py").write_text(script, encoding="utf-8")
     # A new interpreter costs seconds. The README gets one, as does a page that sets JAX's devices.
     if page == "README.md" or "use_cpu_devices" in script:
-        monkeypatch.setenv("XLA_FLAGS", QUICK_XLA_FLAGS, prepend=" ")
         printed = run_python("page.py", cwd=folder)
     else:
         runpy.run_path("page.py", run_name="__main__")

@@ -10,7 +10,7 @@ from tests.support import quick_jit
 barycenter = quick_jit(wq.barycenter)
 v_posterior = quick_jit(wq.v_posterior)
 target = quick_jit(wq.wtd_target)
-# Several tests of the update are about its rounding.
+# Not `quick_jit`, whose options would override `default_xla` in the tests of rounding.
 update = jax.jit(wq.wtd_update)
 CASES = 2_000
 WEIGHTS = np.array([0.1, 0.2, 0.3, 0.4])
@@ -113,6 +113,7 @@ def test_the_step_size_is_the_weight_of_the_target():
     assert particles.values.tolist() == [[0, 8], [1, 7], [4, 4]]
 
 
+@pytest.mark.usefixtures("default_xla")
 def test_a_full_step_leaves_no_trace_of_a_huge_prior():
     new = update(wq.Gaussian(1e9, 1e9), wq.Gaussian(1, 1), 0.25, 0.5, 1.0)
     assert (new.mean, new.std) == (0.75, 0.5)
@@ -123,6 +124,7 @@ def test_a_full_step_leaves_no_trace_of_a_huge_prior():
     [lambda x: wq.Gaussian(x, 0), lambda x: wq.Particles(x[:, None])],
     ids=["std 0", "one particle"],
 )
+@pytest.mark.usefixtures("default_xla")
 def test_wtd_on_point_masses_is_ordinary_td(point):
     random = np.random.default_rng(2)
     q, v = random.normal(0, 5, (2, CASES))
@@ -132,6 +134,7 @@ def test_wtd_on_point_masses_is_ordinary_td(point):
     assert_array_equal(new.std, 0)
 
 
+@pytest.mark.usefixtures("default_xla")
 def test_wtd_keeps_particles_sorted_even_when_one_rounding_apart():
     random = np.random.default_rng(3)
     starts = random.normal(0, 100, (2, CASES, 1)).astype(np.float32)
@@ -142,6 +145,7 @@ def test_wtd_keeps_particles_sorted_even_when_one_rounding_apart():
     assert np.diff(np.asarray(new.values)).min() >= 0
 
 
+@pytest.mark.usefixtures("default_xla")
 def test_wtd_keeps_stds_non_negative_at_every_scale():
     random = np.random.default_rng(4)
     q, v = 10 ** random.uniform(-30, 6, (2, CASES)) * (random.random((2, CASES)) < 0.7)
@@ -151,6 +155,7 @@ def test_wtd_keeps_stds_non_negative_at_every_scale():
 
 @each_family
 @pytest.mark.parametrize("scale", [1e-3, 7.0, 1e6])
+@pytest.mark.usefixtures("default_xla")
 def test_wtd_commutes_with_scaling_the_rewards(family, scale):
     random = np.random.default_rng(5)
     q, v = (random_parameters(random, family, CASES) for _ in range(2))

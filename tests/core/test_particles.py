@@ -42,12 +42,14 @@ def test_mean_and_std_on_paper(values, weights, mean, variance):
 
 
 @pytest.mark.parametrize("far", [1e3, 1e12, 1e30])
+@pytest.mark.usefixtures("default_xla")
 def test_particles_of_weight_zero_change_neither_mean_nor_std(far):
     q = wq.Particles([-far, 1, 6, far], [0, 0.8, 0.2, 0])
     assert_allclose(moments(q), [2, 2], rtol=1e-6)
 
 
 @pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.usefixtures("default_xla")
 def test_a_point_mass_has_exactly_its_own_mean_and_std_zero(weighted):
     random = np.random.default_rng(0)
     points = random.normal(0, 1e4, 200).astype(np.float32)
@@ -59,6 +61,7 @@ def test_a_point_mass_has_exactly_its_own_mean_and_std_zero(weighted):
 
 @pytest.mark.parametrize("x64", [False, True], ids=["float32", "float64"])
 @pytest.mark.parametrize("weights", [None, [0.05] * 20], ids=["implied", "given"])
+@pytest.mark.usefixtures("default_xla")
 def test_the_ninth_decile_of_twenty_particles_is_the_eighteenth(weights, x64):
     with jax.enable_x64(x64):
         q = wq.Particles(np.arange(1.0, 21), weights)
@@ -69,6 +72,7 @@ def test_the_ninth_decile_of_twenty_particles_is_the_eighteenth(weights, x64):
 
 @pytest.mark.parametrize("given", [False, True], ids=["implied", "given"])
 @pytest.mark.parametrize("count", [7, 100])
+@pytest.mark.usefixtures("default_xla")
 def test_rounding_never_moves_a_quantile_off_its_particle(count, given):
     ranks = np.arange(1, count + 1)
     q = wq.Particles(ranks, np.full(count, 1 / count) if given else None)
@@ -77,6 +81,7 @@ def test_rounding_never_moves_a_quantile_off_its_particle(count, given):
     assert_array_equal(upper_bound(q, 1 - ranks / count), ranks)
 
 
+@pytest.mark.usefixtures("default_xla")
 def test_a_quantile_is_the_first_particle_whose_cumulative_weight_reaches_it():
     q = wq.Particles([-99, 1, 2, 3, 4, 99], [0, 0.5, 0, 0.125, 0.375, 0])
     levels = np.array([1e-6, 0.5, 0.501, 0.625, 0.626, 1])
@@ -109,6 +114,7 @@ def test_a_prior_of_one_particle_lies_midway():
     assert wq.Particles.prior(-2, 6, 1).values.tolist() == [2]
 
 
+@pytest.mark.usefixtures("default_xla")
 def test_any_prior_is_sorted_and_hits_its_ends_exactly():
     random = np.random.default_rng(1)
     low = random.normal(0, 100, 500).astype(np.float32)

@@ -198,6 +198,7 @@ def computed_posteriors(family, centres, spreads):
 @pytest.mark.parametrize("name", PLAIN)
 @each_family
 @pytest.mark.parametrize("actions", [3, 13])
+@pytest.mark.usefixtures("default_xla")
 def test_posteriors_computed_in_the_same_jit_get_a_true_policy(name, family, actions):
     rng = np.random.default_rng(0)
     centres = rng.normal(size=(200, actions)).astype("float32")

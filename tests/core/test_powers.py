@@ -5,6 +5,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from wqljax.core.numerics import count_power
 
+pytestmark = pytest.mark.usefixtures("default_xla")
 COUNTS = np.float32(np.unique(np.geomspace(1, 2**32, 3_000).round()))
 
 

@@ -113,6 +113,7 @@ def test_particle_wins_match_enumeration_with_ties_and_masks(actions, count, wei
 
 
 @pytest.mark.parametrize(("actions", "count"), [(1, 3), (2, 20), (2, 100), (3, 7), (6, 4), (9, 3)])
+@pytest.mark.usefixtures("default_xla")
 def test_even_particles_match_enumeration_with_ties_points_and_masks(actions, count):
     random = np.random.default_rng(4)
     low, step = random.integers(-3, 3, (2, 40, actions, 1))
@@ -158,6 +159,7 @@ def test_two_gaussians_match_the_closed_form(x64):
         "far tails",
     ],
 )
+@pytest.mark.usefixtures("default_xla")
 def test_hard_gaussians_match_adaptive_quadrature(mean, std):
     found = optimised_wins(wq.Gaussian(np.float32([mean]), np.float32([std])))
     assert_within_tolerance(found, [mean], [std])

@@ -10,8 +10,6 @@ import pytest
 import wqljax as wq
 from wqljax.registry import DEEP_AGENTS, Entry
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
-
 deep = wq.deep
 SPEC = deep.Spec(observation_shape=(2,), num_actions=2, low=0, high=1)
 ZERO = np.zeros(2, np.float32)

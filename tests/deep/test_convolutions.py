@@ -4,8 +4,6 @@ import pytest
 
 from wqljax.deep.convolutions import convolve_blocks, convolve_natively, convolve_patches
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
-
 
 @pytest.mark.parametrize("convolve", [convolve_blocks, convolve_patches, convolve_natively])
 @pytest.mark.parametrize(("size", "stride"), [(8, 4), (4, 2), (3, 1)])

@@ -7,8 +7,6 @@ import scipy.stats
 import wqljax as wq
 from wqljax.deep.networks import sort_heads
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
-
 deep = wq.deep
 # The taken action's heads are out of order: 5 holds rank 2, and 1 holds rank 1.
 HEADS = jnp.array([[9.0, 9.0], [5.0, 1.0]])

@@ -6,8 +6,6 @@ import pytest
 import wqljax as wq
 from wqljax.deep.spec import OneHot
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
-
 deep = wq.deep
 
 

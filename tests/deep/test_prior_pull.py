@@ -6,8 +6,6 @@ import scipy.stats
 import wqljax as wq
 from wqljax.deep.spec import OneHot, decode
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
-
 deep = wq.deep
 
 

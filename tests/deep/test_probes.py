@@ -7,8 +7,6 @@ import wqljax as wq
 from tests.deep.probes import CELLS, PROBE, TABLE, NumberedProbe, true_values
 from wqljax.registry import DEEP_AGENTS
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
-
 deep = wq.deep
 DISCOUNTS = [0.5, 0.9]
 # Hyperparameters that make the built-in agents cover the encodings and the estimators.

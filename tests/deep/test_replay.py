@@ -8,8 +8,6 @@ import wqljax as wq
 from wqljax.deep.replay import Replay
 from wqljax.deep.spec import as_array, decode, encode
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
-
 SPEC = wq.deep.Spec(observation_shape=(3, 5), num_actions=2)
 
 

@@ -12,8 +12,6 @@ from tests.deep.atari.toy import table_agent
 from wqljax.deep import envs
 from wqljax.deep.envs.base import FrameStack, HostTask, TimeStep
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
-
 
 class TwoSteps:
     """Action 1 pays 1 at the first step and 2 at the second, which ends the episode."""

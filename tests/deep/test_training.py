@@ -15,6 +15,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import wqljax as wq
 from tests.deep.probes import CELLS, PROBE, TABLE, pick, true_values
+from tests.support import xla_defaults
 from wqljax.deep.device_loop import DeviceBatch
 from wqljax.deep.training import plan_training
 
@@ -38,8 +39,10 @@ def assert_same(first, second):
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
+    """Compiled as for a user, because the tests of repeatability compare their bits with it."""
     folder = tmp_path_factory.mktemp("trained")
-    return (*train(grid=GRID, checkpoint=folder), folder)
+    with xla_defaults():
+        return (*train(grid=GRID, checkpoint=folder), folder)
 
 
 def test_the_states_leading_axes_are_the_results(trained):
@@ -55,6 +58,7 @@ def test_the_states_leading_axes_are_the_results(trained):
         AGENT.posteriors(state, CELLS[1])
 
 
+@pytest.mark.usefixtures("default_xla")
 def test_a_run_depends_on_its_own_seed_and_settings_and_compiles_nothing_new(trained, compilations):
     agent = dataclasses.replace(AGENT, discount=0.9, learning_rate=0.3)
     _, alone = train(agent, seeds=[5, 7, 3], steps=6_000)
@@ -84,6 +88,7 @@ def test_the_sweeps_statistics_storage_and_plots_serve_a_training(trained, tmp_p
     np.testing.assert_allclose(line.get_ydata(), runs.tracked_mean[0, :, 4, 0])
 
 
+@pytest.mark.usefixtures("default_xla")
 def test_a_nan_is_reported_with_its_seed_and_step_and_spoils_no_neighbour(trained):
     with pytest.warns(UserWarning, match=r"1 of 2 runs.*learning_rate=1e\+30, seed=7 at step 20"):
         _, results = train(grid={"discount": [0.5], "learning_rate": [1e30, 0.3]}, seeds=[7])
@@ -127,6 +132,7 @@ def advanced(monkeypatch):
     return record
 
 
+@pytest.mark.usefixtures("default_xla")
 def test_a_failed_training_resumes_to_the_identical_result(trained, tmp_path, advanced):
     advanced.failing = ([2, 2], 2)
     where = {"checkpoint": tmp_path, "checkpoint_seconds": 0, "tensorboard": tmp_path / "logs"}
@@ -142,6 +148,7 @@ def test_a_failed_training_resumes_to_the_identical_result(trained, tmp_path, ad
     assert runs["discount=0.9, learning_rate=0, seed=3"] == {3_000, 6_000, 9_000, 12_000}
 
 
+@pytest.mark.usefixtures("default_xla")
 def test_other_seeds_reuse_the_runs_that_are_saved(trained, tmp_path, advanced):
     folder = shutil.copytree(trained[2], tmp_path / "copy")
     more = train(grid=GRID, seeds=[5, 3], checkpoint=folder, batch_width=None)

@@ -10,8 +10,6 @@ from wqljax.deep import host_loop
 from wqljax.deep.envs import make_task
 from wqljax.deep.envs.atari import EMULATORS
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
-
 
 def always_paid(stacks):
     return np.ones(len(stacks), int)

@@ -16,8 +16,6 @@ from wqljax.experiments import checkpoint, resources
 from wqljax.experiments.checkpoint import Store
 from wqljax.experiments.reporting import TensorBoardLogs
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
-
 
 class Killed(BaseException):
     """Nothing catches it, and nothing is saved on its way out."""

@@ -9,8 +9,6 @@ import wqljax as wq
 from tests.deep.atari.toy import stacks_at
 from tests.support import STORED_V1
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
-
 CHECKPOINT = STORED_V1.with_name("checkpoint_v1_atari")
 
 

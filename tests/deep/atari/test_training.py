@@ -9,8 +9,6 @@ from tests.deep.atari.toy import Toy, stacks_at, table_agent
 from wqljax.deep import status
 from wqljax.experiments import resources
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
-
 atari = wq.deep.atari
 
 
