@@ -106,6 +106,13 @@ def made_up_results(returns, dims=("seed", "epoch"), uniform=10.0, best=30.0, **
     )
 
 
+def start_python(*arguments, cwd=None):
+    """A new interpreter with as many devices as this one, so that they share compiled code."""
+    devices = str(len(jax.local_devices(backend="cpu")))
+    variables = os.environ | {"PYTHONPATH": str(ROOT), "JAX_NUM_CPU_DEVICES": devices}
+    return subprocess.Popen([sys.executable, *arguments], cwd=cwd, env=variables)
+
+
 def run_python(*arguments, cwd=ROOT, import_from=ROOT):
     """What a new interpreter prints. It must succeed."""
     done = subprocess.run(

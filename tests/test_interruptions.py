@@ -9,7 +9,6 @@ import os
 import resource
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -21,7 +20,7 @@ import xarray as xr
 
 import wqljax as wq
 from tests.deep.atari.toy import Toy, table_agent
-from tests.support import ROOT
+from tests.support import start_python
 from wqljax.deep.envs.atari import EMULATORS
 from wqljax.experiments.runner import MetricsBuffer
 
@@ -94,8 +93,7 @@ def stopped_in_this_process(kind, way, moments, random, root):
 
 def killed(kind, random, root):
     """A frozen process has left on disk what a kill would, so one process serves every trial."""
-    words, variables = [sys.executable, __file__, kind], os.environ | {"PYTHONPATH": str(ROOT)}
-    with subprocess.Popen(words, cwd=root, env=variables) as child:
+    with start_python(__file__, kind, cwd=root) as child:
         try:
             while not (root / "1").exists():
                 assert child.poll() is None

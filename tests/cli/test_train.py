@@ -1,24 +1,20 @@
-import os
 import re
-import subprocess
-import sys
 import time
 
 import pytest
 
 import wqljax as wq
 from benchmarks.deep import deep_sea_outcomes
-from tests.support import ROOT
+from tests.support import start_python
 
 TRAIN = "train deepsea --size 10 --seeds 2 --batch-width 2"
+# A fifth of the steps, with the same compiled code.
+SHORT = f"{TRAIN} --steps 1000"
 
 
-def test_a_killed_training_resumes_to_the_uninterrupted_result_and_solves_deep_sea(
-    command, tmp_path
-):
-    words = [*TRAIN.split(), "--checkpoint-seconds", "0", "--out", "killed"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    with subprocess.Popen([sys.executable, "-m", "wqljax", *words], env=environment) as process:
+def test_a_killed_training_resumes_to_the_uninterrupted_result_and_gains_a_seed(command, tmp_path):
+    words = [*SHORT.split(), "--checkpoint-seconds", "0", "--out", "killed"]
+    with start_python("-m", "wqljax", *words) as process:
         while not list(tmp_path.glob("killed/pieces/*.npz")):
             assert process.poll() is None
             time.sleep(0.01)
@@ -26,30 +22,34 @@ def test_a_killed_training_resumes_to_the_uninterrupted_result_and_solves_deep_s
     assert not (tmp_path / "killed" / "results.nc").exists()
     assert "pdqn, seed=1" in command("evaluate killed --episodes 2")
 
-    assert "Resuming" in command(f"{TRAIN} --out killed")
-    printed = command(f"{TRAIN} --out whole --tensorboard")
-    assert "Each seed has its own action map" in printed
-    assert re.search(r"pdqn .* 0\.990 ± 0\.000 +0\.990 ± 0\.000", printed)
+    assert "Resuming" in command(f"{SHORT} --out killed")
+    command(f"{SHORT} --out whole --tensorboard")
     results = wq.load_results("whole")
     assert results.identical(wq.load_results("killed"))
-    first, last = deep_sea_outcomes(results)
+    assert {path.name for path in tmp_path.glob("whole/tensorboard/*")} == {"seed=0", "seed=1"}
+
+    assert "Already run" in command(f"{SHORT} --out whole")
+    assert "q_max was 1.0 and is now 2.0" in command(f"{SHORT} --set q_max=2 --out whole", status=2)
+    assert "spread.png" in command("plot whole --variable spread")
+
+    assert "Reusing 2 stored seed(s), and adding 1." in command(f"{SHORT} --seeds 3 --out whole")
+    assert wq.load_results("whole").sel(seed=[0, 1]).equals(results)
+    assert "mean of 3 seeds" in command("evaluate whole --episodes 2")
+
+
+def test_a_training_solves_deep_sea(command):
+    printed = command(f"{TRAIN} --out whole")
+    assert "Each seed has its own action map" in printed
+    assert re.search(r"pdqn .* 0\.990 ± 0\.000 +0\.990 ± 0\.000", printed)
+    first, last = deep_sea_outcomes(wq.load_results("whole"))
     assert first.max() <= 400
     assert last.min() >= 90
-    assert {path.name for path in tmp_path.glob("whole/tensorboard/*")} == {"seed=0", "seed=1"}
 
     # A policy earns the reward only on its own seed's action map.
     assert re.search(r"2 seeds +5,000 +0\.990 ± 0\.000", command("evaluate whole --episodes 2"))
     sea, policy = wq.deep.preset("DeepSea"), wq.deep.load_policy("whole", seed=1)
     swapped = wq.deep.Policy(agent=policy.agent, state=policy.state, seed=0)
     assert wq.deep.evaluate(swapped, sea.env, episodes=2).max() <= 0
-
-    assert "Already run" in command(f"{TRAIN} --out whole")
-    assert "q_max was 1.0 and is now 2.0" in command(f"{TRAIN} --set q_max=2 --out whole", status=2)
-    assert "spread.png" in command("plot whole --variable spread")
-
-    assert "Reusing 2 stored seed(s), and adding 1." in command(f"{TRAIN} --seeds 3 --out whole")
-    assert wq.load_results("whole").sel(seed=[0, 1]).equals(results)
-    assert "mean of 3 seeds" in command("evaluate whole --episodes 2")
 
 
 @pytest.mark.parametrize(
