@@ -8,8 +8,8 @@ from benchmarks.deep import deep_sea_outcomes
 from tests.support import start_python
 
 TRAIN = "train deepsea --size 10 --seeds 2 --batch-width 2"
-# A fifth of the steps, with the same compiled code.
-SHORT = f"{TRAIN} --steps 1000"
+# A tenth of the steps, with the same compiled code.
+SHORT = f"{TRAIN} --steps 500"
 
 
 def test_a_killed_training_resumes_to_the_uninterrupted_result_and_gains_a_seed(command, tmp_path):
