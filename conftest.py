@@ -1,3 +1,4 @@
+import dataclasses
 import gc
 import importlib.util
 import os
@@ -8,7 +9,7 @@ import pytest
 
 import wqljax as wq
 from tests.support import UNOPTIMISED, xla_defaults
-from wqljax.engines.kernel import build
+from wqljax.engines.kernel import build, cpu
 from wqljax.engines.recent import Recent
 
 # Most of the tests' time is XLA's compiling, so they and their subprocesses use its quick options.
@@ -50,8 +51,21 @@ def default_xla():
 
 
 @pytest.fixture
-def quick_xla():
-    """Does nothing, because XLA's quick options are now the default."""
+def quick_kernels(monkeypatch):
+    """Compile the step loop without lanes or optimisation, for a short run. No bit changes."""
+    compile = cpu.compile
+    monkeypatch.setattr(cpu, "compile", lambda traced, is_hot: compile(traced, is_hot=False))
+
+
+@pytest.fixture
+def kernels_without_lanes(monkeypatch):
+    """Compile only the optimised code for one run, for a test of long runs in narrow batches."""
+    compile, target = cpu.compile, dataclasses.replace(cpu.host(), width=1)
+
+    def without_lanes(traced, is_hot):
+        return cpu.CpuKernel(traced, target) if is_hot else compile(traced, is_hot=False)
+
+    monkeypatch.setattr(cpu, "compile", without_lanes)
 
 
 @pytest.fixture

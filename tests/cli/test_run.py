@@ -13,6 +13,8 @@ from tests.support import ROOT, made_up_results
 from wqljax.cli import run, session
 from wqljax.experiments import runner
 
+pytestmark = pytest.mark.usefixtures("quick_kernels")
+
 SHORT = "run chain --seeds 4 --steps 2000"
 
 

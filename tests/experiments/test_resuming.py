@@ -17,6 +17,8 @@ from tests.support import STORED_V1, run_python
 from wqljax.engines.kernel import cpu
 from wqljax.experiments import checkpoint
 
+pytestmark = pytest.mark.usefixtures("quick_kernels")
+
 SEEDS = [50, 10, 20, 40, 30]
 
 

@@ -8,6 +8,8 @@ import xarray as xr
 import wqljax as wq
 from tests.support import STORED_V1, STORED_V1_RECORDS, made_up_results
 
+pytestmark = pytest.mark.usefixtures("quick_kernels")
+
 RESULTS = made_up_results([[1, 2], [3, np.nan]])
 
 

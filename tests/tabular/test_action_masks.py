@@ -13,8 +13,6 @@ import wqljax as wq
 from wqljax.registry import TABULAR_AGENTS
 from wqljax.tabular.agents.priors import AgentWithPrior
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
-
 AVAILABLE = np.array([[0, 1, 1], [1, 0, 0], [0, 1, 0], [0, 0, 0]], bool)
 OPTIONS = {"steps": 400, "epoch_steps": 200, "greedy_return": True, "posteriors": True}
 

@@ -13,6 +13,8 @@ from tests.support import ROOT, STORED_V1
 from wqljax.experiments.checkpoint import Store
 from wqljax.experiments.compiled_job import CompiledBatch
 
+pytestmark = pytest.mark.usefixtures("quick_kernels")
+
 STORED = STORED_V1.with_name("sweep_checkpoint_v1")
 
 

@@ -14,8 +14,6 @@ from wqljax.cli import main
 from wqljax.registry import TABULAR_AGENTS
 from wqljax.tabular.agents.base import BuiltInAgent
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
-
 EVERY_AGENT = {"-".join(form.values()): wq.WQL(**form) for form in VARIANTS}
 EVERY_AGENT |= {
     name: make() for name, make in TABULAR_AGENTS.items() if name not in ("wql", "pwql")

@@ -8,8 +8,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 import wqljax as wq
 from tests.tabular.experience import KEY, SPEC
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
-
 
 def transitions(count=150):
     random = np.random.default_rng(0)

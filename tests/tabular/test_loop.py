@@ -15,8 +15,6 @@ from wqljax.experiments.runner import fixed_numerics
 from wqljax.mdps.simulator import Simulator
 from wqljax.tabular.loop import Loop, Task
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
-
 # An epoch spans no whole number of horizons.
 EPOCH_STEPS, EPOCHS, HORIZON = 300, 20, 7
 MDP = random_task(horizon=HORIZON)

@@ -6,6 +6,8 @@ from tests.support import run_python
 from wqljax.experiments import resources
 from wqljax.tabular import experiment
 
+pytestmark = pytest.mark.usefixtures("quick_kernels")
+
 
 @wq.frozen
 class Bulky(wq.QLearning):

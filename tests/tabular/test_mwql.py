@@ -12,8 +12,6 @@ from tests.tabular.experience import (
     random_transitions,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
-
 
 def numpy_mwql(transitions, bonus_scale, run_length):
     """Means and total stds, and how often the cap applied. The rewards lie in [0, 2]."""

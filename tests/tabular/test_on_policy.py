@@ -15,8 +15,6 @@ from tests.tabular.experience import (
     random_transitions,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
-
 POLICY = np.random.default_rng(0).dirichlet(np.ones(3), 4)
 TRANSITIONS = random_transitions(300)._replace(next_action=np.arange(300) % 3)
 

@@ -22,8 +22,6 @@ from tests.tabular.experience import (
     random_transitions,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
-
 LOW, TOP = -10, 20
 # Enough for the values to settle after every step.
 THOROUGH = wq.PlanningWQL(backups=1_000)

@@ -55,11 +55,11 @@ def test_the_runs_of_the_other_agents_are_repeatable_too(name):
 
 @pytest.mark.backend
 @each_of([VARIANTS[1], VARIANTS[-1]])
+@pytest.mark.usefixtures("default_xla")
 def test_the_vmap_engine_is_repeatable_too(variant):
     assert_same_at_widths_1_16_and_512(wq.WQL(**variant), mdp=SIX_ARMS, engine="vmap")
 
 
-@pytest.mark.usefixtures("quick_xla")
 def test_runs_that_plan_at_different_steps_do_not_disturb_each_other_under_vmap():
     alone = run(wq.MBIEEB(), seeds=[SEED], batch_width=4, engine="vmap").sel(seed=SEED)
     together = run(

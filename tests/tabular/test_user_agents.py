@@ -86,7 +86,6 @@ def run(agent, **options):
     return wq.sweep(agent, BANDIT, steps=20, epoch_steps=10, seeds=3, **options)
 
 
-@pytest.mark.usefixtures("quick_xla")
 @pytest.mark.parametrize("engine", ["kernel", "vmap"])
 @pytest.mark.parametrize(
     "kind", [Greedy, Sorting, Multiplying, Scattering, KeepingAKey, KeepingNoHistory]

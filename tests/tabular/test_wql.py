@@ -20,8 +20,6 @@ from tests.tabular.experience import (
     sampled_actions,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
-
 
 def learn(agent, transitions):
     return agent.posteriors(last_state(agent, transitions))

@@ -25,6 +25,7 @@ from wqljax.experiments.reporting import TensorBoardLogs
 from wqljax.experiments.resources import bytes_of
 from wqljax.experiments.results import SO_FAR, replace_results
 from wqljax.experiments.runner import MetricsBuffer
+from wqljax.files import drafts_of
 
 CURVES = ("online_return", "greedy_return", "episodes", "loss", "spread")
 _EPOCH, _TRACKED = ("epoch",), ("epoch", "tracked_state", "action")
@@ -148,7 +149,8 @@ class Training(Experiment):
             uniform = [self.uniform_return(task) for task in self.tasks.values()]
             results = self._results([(x.job, x.curves) for x in buffers], width, uniform)
             if folder and keeps_so_far:
-                (folder / SO_FAR).unlink(missing_ok=True)
+                for file in (folder / SO_FAR, *drafts_of(folder / SO_FAR)):
+                    file.unlink(missing_ok=True)
             return self._final_states(buffers), results
 
     def blank_curves(self, runs: int, epochs: int) -> Arrays:

@@ -67,8 +67,7 @@ def test_a_kill_at_any_stage_of_a_save_loses_and_doubles_no_evaluation(
     toy, tmp_path, monkeypatch, owner, name, evaluations_left
 ):
     with monkeypatch.context() as patch:
-        # The runner deletes spare shards once before it starts.
-        interrupt(patch, owner, name, 2 + (name == "delete_shards"), die)
+        interrupt(patch, owner, name, 2, die)
         with pytest.raises(Killed):
             train(toy, tmp_path)
     so_far = wq.load_results(tmp_path / "so_far.nc")

@@ -4,8 +4,6 @@ import pytest
 import wqljax as wq
 from tests.tabular.experience import KEY, each_step, history, random_transitions
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
-
 
 def numpy_delayed_q(transitions, m, epsilon1):
     """Strehl, Li and Littman's form, with time stamps. Each step's values, and the stops."""

@@ -20,8 +20,6 @@ from tests.tabular.experience import (
 )
 from wqljax.tabular.agents.psrl import gamma_draws
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
-
 # Few enough that some pairs are untried. The rewards span 3.
 TRANSITIONS, SPAN = random_transitions(30, seed=3), 3
 

@@ -16,8 +16,6 @@ from tests.tabular.experience import (
     random_transitions,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_xla")
-
 TRANSITIONS = random_transitions(400)
 
 
