@@ -25,7 +25,7 @@ sys.exit(pytest.main(arguments))
 """
     collected = run_python("-c", script)
     for name in (
-        "test_streams",
+        "test_rng",
         "test_simulator",
         "test_losses",
         "test_reference",

@@ -226,6 +226,18 @@ class Halved(GymnaxWrapper):
         return observation / 2, *rest
 
 
+class WithoutInfo(GymnaxWrapper):
+    def step(self, *arguments):
+        return *self._env.step(*arguments)[:-1], {}
+
+
+def test_only_training_needs_the_final_observation(trained):
+    policy = deep.load_policy(trained[2], discount=0.9, learning_rate=0.3)
+    assert set(deep.evaluate(policy, WithoutInfo(PROBE)).tolist()) == {0.5, 1}
+    with pytest.raises(ValueError, match=r"gave no info\['final_observation'\]"):
+        train(env=WithoutInfo(PROBE))
+
+
 @pytest.mark.parametrize(
     ("env", "message"),
     [

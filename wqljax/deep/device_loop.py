@@ -173,6 +173,8 @@ class Loop:
             action = trainer.act(agent, run.agent, keys, step, index, actor.observation, episode)
             key = step_keys(keys[Stream.STEP], step + index)
             state, outcome = env.step(key, actor.env_state, action)
+            if outcome.final_observation is None:
+                raise ValueError(f"{self.task.name}'s step gave no info['final_observation']")
             ended, total = outcome.ended, actor.return_so_far + outcome.score
 
             observation, fits = encoded(outcome.observation)

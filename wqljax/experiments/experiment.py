@@ -40,7 +40,8 @@ class RunOptions:
     tensorboard: Folder | None = None
 
     def __post_init__(self) -> None:
-        check_number("checkpoint_seconds", self.checkpoint_seconds, 0, np.inf, "[)")
+        if self.checkpoint is not None:
+            check_number("checkpoint_seconds", self.checkpoint_seconds, 0, np.inf, "[)")
         if self.batch_width is not None:
             self.batch_width = check_count("batch_width", self.batch_width, 1, 2**20)
 

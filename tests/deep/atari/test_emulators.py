@@ -59,9 +59,11 @@ def test_sampled_stacks_are_the_emulators_own_observations(emulator):
         for _ in range(14):
             for _ in range(50):
                 stepper.step()
+            # Each slot that was drawn is read only once, since the frames are large.
+            drawn = replay.read(*np.unique(replay._draw(random, 2_500), axis=1))
             batch = {
                 (frames[:4].tobytes(), frames[1:].tobytes(), *rest)
-                for frames, *rest in zip(*replay.sample(random, (2_500,)), strict=True)
+                for frames, *rest in zip(*drawn, strict=True)
             }
             assert batch <= set(witness.seen[-replay.slots.size :])
             sampled |= batch

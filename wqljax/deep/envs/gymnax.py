@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from wqljax.deep.envs.base import DeviceTask, TimeStep
@@ -41,7 +42,8 @@ class GymnaxEnv(NamedTuple):
         )
         reward, terminated = jnp.float32(reward).reshape(()), jnp.bool(terminated).reshape(())
         ended = terminated | jnp.bool(truncated).reshape(())
-        final = info["final_observation"]
+        # Evaluation can do without it.
+        final = info.get("final_observation")
         return state, TimeStep(observation, final, reward, terminated, reward, ended)
 
 
@@ -70,7 +72,7 @@ def make_task(env: Any, params: Any = None) -> GymnaxTask | None:
         name=name,
         spec=_spec(sample, params, int(actions.n)),
         record=json.dumps(record),
-        max_episode_steps=int(params.max_steps_in_episode),
+        max_episode_steps=np.asarray(params.max_steps_in_episode).item(),
         env=env,
         params=params,
     )
