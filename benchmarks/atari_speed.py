@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array
 
 import wqljax as wq
-from wqljax.deep import atari, host_loop
+from wqljax.deep import atari, host_run
 from wqljax.deep.replay import Transitions
 
 # The preset and its emulators.
@@ -85,7 +85,7 @@ def bare_rounds(agent: Any, spec: wq.deep.Spec, size: int) -> Callable[[int], No
     def run(count: int) -> None:
         for done in range(0, count, size):
             updates = np.int32(min(size, count - done))
-            held[0], _ = host_loop.learn(agent, held[0], np.uint32(0), batches, updates)
+            held[0], _ = host_run.learn(agent, held[0], np.uint32(0), batches, updates)
         jax.block_until_ready(held)
 
     return run

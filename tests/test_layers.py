@@ -14,11 +14,13 @@ ALLOWED = {
     "engines": _BASE - {"core"},
     "experiments": _BASE | {"engines"},
     "analysis": _BASE,
-    "tabular": _BASE | {"mdps", "engines", "experiments"},
-    "deep": _BASE | {"engines", "experiments", "analysis"},
-    "testing": _BASE | {"mdps", "experiments", "tabular"},
-    "configs": _BASE | {"mdps", "experiments", "tabular", "deep"},
-    "cli": _BASE | {"mdps", "experiments", "analysis", "tabular", "deep", "configs"},
+    "environments": _BASE | {"experiments"},
+    "tabular": _BASE | {"mdps", "engines", "experiments", "environments"},
+    "deep": _BASE | {"mdps", "engines", "experiments", "analysis", "environments"},
+    "testing": _BASE | {"mdps", "experiments", "tabular", "deep"},
+    "configs": _BASE | {"mdps", "experiments", "environments", "tabular", "deep"},
+    "cli": _BASE
+    | {"mdps", "experiments", "analysis", "environments", "tabular", "deep", "configs"},
     "__main__": {"cli"},
 }
 

@@ -11,7 +11,7 @@ import xarray as xr
 import wqljax as wq
 from tests.deep.atari.test_resuming import Killed, die, interrupt
 from tests.deep.test_stored import AGENT, CHECKPOINT, SEA
-from wqljax.deep.device_loop import DeviceBatch
+from wqljax.deep.device_training import DeviceBatch
 
 pytestmark = pytest.mark.filterwarnings("error:.*(run|start) again")
 

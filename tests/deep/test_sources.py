@@ -20,16 +20,16 @@ class TwoSteps:
         self.time = np.zeros(count, int)
 
     def reset(self):
-        return np.eye(3, dtype=np.float32)[self.time, None]
+        return np.eye(3, dtype=np.float32)[self.time, None], None
 
     def send(self, actions):
         self.actions = actions
 
     def receive(self):
         self.time += 1
-        final, reward, ended = self.reset(), self.actions * self.time, self.time == 2
+        final, reward, ended = self.reset()[0], self.actions * self.time, self.time == 2
         self.time[ended] = 0
-        return TimeStep(self.reset(), final, reward, ended, reward, ended)
+        return TimeStep(self.reset()[0], final, reward, ended, reward, ended)
 
 
 class TwoStepsTask(HostTask):

@@ -6,7 +6,7 @@ import pytest
 
 import wqljax as wq
 from tests.deep.probes import PROBE
-from wqljax.deep import host_loop, trainer
+from wqljax.deep import host_run, trainer
 from wqljax.deep.envs.base import FrameStack
 from wqljax.deep.replay import slot_dtype
 from wqljax.deep.training import plan_training
@@ -54,8 +54,8 @@ def test_the_state_of_a_run_on_the_device():
 
 def test_the_state_of_a_run_on_the_host():
     counts = ["steps", "updates", "episodes", "epochs", "nan_step", "refilled_at"]
-    assert list(vars(host_loop.Counts())) == counts
-    assert list(vars(host_loop.Sums())) == ["games", "score", "updates", "loss"]
+    assert list(vars(host_run.Counts())) == counts
+    assert list(vars(host_run.Sums())) == ["games", "score", "updates", "loss"]
     assert slot_dtype(FrameStack((84, 84), "u1", 4), 18).descr == [
         ("frame", "|u1", (84, 84)),
         *[("reward", "<f4"), ("action", "|u1"), ("terminated", "|b1"), ("age", "|u1")],
@@ -66,5 +66,5 @@ def test_the_order_of_the_random_streams():
     on_device = "ENVIRONMENT NETWORK RESET ACTION STEP EPISODE SAMPLE UPDATE"
     measuring = "POSTERIOR_STD EVALUATION AFTER_TRAINING"
     assert " ".join(trainer.Stream(k).name for k in range(11)) == f"{on_device} {measuring}"
-    on_host = " ".join(host_loop.HostStream(k).name for k in range(6))
+    on_host = " ".join(host_run.HostStream(k).name for k in range(6))
     assert on_host == f"TRAINING REPLAY {measuring} UNIFORM"

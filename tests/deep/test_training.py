@@ -16,7 +16,7 @@ from tensorboardX.proto.event_pb2 import Event
 import wqljax as wq
 from tests.deep.probes import CELLS, PROBE, TABLE, pick, true_values
 from tests.support import xla_defaults
-from wqljax.deep.device_loop import DeviceBatch
+from wqljax.deep.device_training import DeviceBatch
 from wqljax.deep.training import plan_training
 
 deep = wq.deep

@@ -23,7 +23,7 @@ from wqljax.deep.agents.base import DeepAgent
 from wqljax.deep.atari import training as atari_training
 from wqljax.deep.envs.atari import FRAMES_PER_STEP
 from wqljax.deep.experiment import Training
-from wqljax.deep.host_loop import HostTraining, length_text
+from wqljax.deep.host_training import HostTraining, length_text
 from wqljax.deep.presets import preset
 from wqljax.deep.training import plan_training
 from wqljax.experiments.experiment import CHECKPOINT_SECONDS, RunOptions

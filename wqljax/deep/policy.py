@@ -13,7 +13,7 @@ from jax import Array
 
 from wqljax.checks import check_count, check_number
 from wqljax.core.posterior import Posterior
-from wqljax.deep import device_loop, host_loop
+from wqljax.deep import device_loop, host_loop, host_run
 from wqljax.deep.agents.base import AgentState, DeepAgent
 from wqljax.deep.envs import make_task
 from wqljax.deep.envs.base import DeviceTask, HostTask, Task
@@ -93,9 +93,7 @@ def evaluate(
         if not is_finite(policy.state.params):
             return np.full(episodes, np.nan, float if isinstance(task, HostTask) else np.float32)
         if isinstance(task, HostTask):
-            random = host_loop.generator(
-                int(policy.seed), host_loop.HostStream.AFTER_TRAINING, seed
-            )
+            random = host_run.generator(int(policy.seed), host_run.HostStream.AFTER_TRAINING, seed)
             player = host_loop.greedy_player(policy.agent, policy.state, epsilon, random)
             return host_loop.play(task, player, random, episodes)
         seeds = np.array([policy.seed, seed], np.uint32)

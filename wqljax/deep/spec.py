@@ -5,7 +5,8 @@ The encodings `Bits` and `OneHot` are lossless. They make the replay buffer smal
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +35,7 @@ class Spec:
         low, high: the features' bounds, each a number or an array. They are stored as flat tuples.
         discrete: an observation is one integer, which the network sees as a one-hot vector.
             `observation_shape` is then (the number of values,).
+        masked: the environment gives an action mask with each observation.
     """
 
     observation_shape: tuple[int, ...]
@@ -41,6 +43,7 @@ class Spec:
     low: Any = -np.inf
     high: Any = np.inf
     discrete: bool = False
+    masked: bool = False
 
     def __post_init__(self) -> None:
         shape = tuple(check_count("an observation's size", n) for n in self.observation_shape)
@@ -65,20 +68,63 @@ class Spec:
         return ((flat - (low + high) / 2) * (2 / (high - low))).reshape(observations.shape)
 
 
-class Batch(NamedTuple):
-    """Transitions along a leading axis.
-
-    Attributes:
-        next_observation: the observation that the action led to, before any reset.
-        terminated: whether the next state is terminal. It is False after a truncation by a time
-            limit, so that the target still bootstraps.
-    """
-
+class _Transitions(NamedTuple):
     observation: Any
     action: Any
     reward: Any
     next_observation: Any
     terminated: Any
+
+
+_OPTIONAL_FIELDS = ("discount", "weight", "next_action_mask")
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Batch(_Transitions):
+    """Transitions along a leading axis.
+
+    It is a tuple of its first five attributes, because programs unpack it. The others are keywords.
+
+    Attributes:
+        next_observation: the observation that the action led to, before any reset. In an n-step
+            transition it is the last one, and `reward` is the discounted sum on the way.
+        terminated: whether the next state is terminal. It is False after a truncation by a time
+            limit, so that the target still bootstraps.
+        discount: γⁿ for a transition of n steps, or None if all have one step.
+        weight: each transition's importance weight in the loss, or None if all are 1.
+        next_action_mask: the legal actions at `next_observation`, or None if all are legal.
+    """
+
+    discount: Any
+    weight: Any
+    next_action_mask: Any
+
+    def __new__(
+        cls,
+        *values: Any,
+        discount: Any = None,
+        weight: Any = None,
+        next_action_mask: Any = None,
+        **named: Any,
+    ) -> Self:
+        batch = super().__new__(cls, *values, **named)
+        batch.discount, batch.weight, batch.next_action_mask = discount, weight, next_action_mask
+        return batch
+
+    @classmethod
+    def _make(cls, values: Iterable[Any]) -> Self:  # type: ignore[override]
+        return cls(*values)
+
+    def _replace(self, /, **changes: Any) -> Self:
+        return type(self)(**self._asdict() | vars(self) | changes)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
+        names = (*self._fields, *_OPTIONAL_FIELDS)
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, values: Iterable[Any]) -> Self:
+        return cls(**dict(zip((*cls._fields, *_OPTIONAL_FIELDS), values, strict=True)))
 
 
 @frozen

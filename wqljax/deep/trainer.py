@@ -45,11 +45,23 @@ def act(
     env_index: Array,
     observation: Any,
     episode: Array,
+    mask: Any = None,
 ) -> Array:
     """The exploring action of one environment. No two episodes of a run share an `episode`."""
     key = step_keys(keys[Stream.ACTION], step + env_index)
     episode_key = step_keys(keys[Stream.EPISODE], episode)
-    return agent.act(key, state, observation, step=step, episode_key=episode_key)
+    return agent.act(key, state, observation, step=step, episode_key=episode_key, **_given(mask))
+
+
+def act_greedily(
+    agent: DeepAgent, state: AgentState, epsilon: Any, key: Array, observation: Any, mask: Any
+) -> Array:
+    return agent.greedy_action(key, state, observation, epsilon, **_given(mask))
+
+
+def _given(mask: Any) -> dict[str, Any]:
+    """A user's methods need a `mask` parameter only for environments that have one."""
+    return {} if mask is None else {"mask": mask}
 
 
 def learn(
@@ -57,6 +69,11 @@ def learn(
 ) -> tuple[AgentState, Array]:
     """One gradient step, and its loss."""
     return agent.update(step_keys(keys[Stream.UPDATE], state.updates), state, batch)
+
+
+def td_errors(agent: DeepAgent, state: AgentState, keys: Keys, batch: Batch) -> Array:
+    """Those of the gradient step that `learn` makes from the same arguments."""
+    return agent.td_errors(step_keys(keys[Stream.UPDATE], state.updates), state, batch)
 
 
 def posteriors(agent: DeepAgent, state: AgentState, observations: Any) -> Any:

@@ -9,11 +9,11 @@ import xarray as xr
 from wqljax.analysis.statistics import nan_notice
 from wqljax.checks import check_count, check_number
 from wqljax.deep.agents.base import DeepAgent
-from wqljax.deep.device_loop import DeviceTraining
+from wqljax.deep.device_training import DeviceTraining
 from wqljax.deep.envs import make_task
 from wqljax.deep.envs.base import HostTask, Task
 from wqljax.deep.experiment import Training
-from wqljax.deep.host_loop import HostTraining
+from wqljax.deep.host_training import HostTraining
 from wqljax.experiments.checkpoint import stored_epoch_steps
 from wqljax.experiments.distributed import process_group
 from wqljax.experiments.experiment import (

@@ -9,7 +9,8 @@ import wqljax as wq
 from tests.deep.atari.toy import table_agent
 from wqljax.deep.envs import atari as sources
 from wqljax.deep.envs.atari import action_names, open_emulators
-from wqljax.deep.host_loop import HostRun, Stepper, initial_state
+from wqljax.deep.host_loop import Stepper
+from wqljax.deep.host_run import HostRun, initial_state
 from wqljax.deep.replay import FrameReplay
 
 Game = wq.deep.atari.Game

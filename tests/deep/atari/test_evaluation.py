@@ -6,7 +6,7 @@ import pytest
 
 import wqljax as wq
 from tests.deep.atari.toy import Toy, table_agent
-from wqljax.deep import host_loop
+from wqljax.deep import host_loop, host_run
 from wqljax.deep.envs import make_task
 from wqljax.deep.envs.atari import EMULATORS
 
@@ -39,7 +39,7 @@ def test_short_games_are_not_favoured_and_a_number_of_steps_ends_on_whole_games(
 
 def test_epsilon_and_seed_and_a_broken_or_foreign_policy(toy):
     agent = table_agent()
-    state = host_loop.initial_state(agent, toy.spec, np.uint32(0))
+    state = host_run.initial_state(agent, toy.spec, np.uint32(0))
 
     def scores(bias, game=toy, **how):
         params = {"output": state.params["output"] | {"bias": np.float32([[0, bias]])}}

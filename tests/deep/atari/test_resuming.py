@@ -11,7 +11,7 @@ import xarray as xr
 import wqljax as wq
 from tests.deep.atari.toy import Toy, table_agent
 from wqljax.cli.main import main
-from wqljax.deep import experiment, host_loop
+from wqljax.deep import experiment, host_training
 from wqljax.experiments import checkpoint, resources
 from wqljax.experiments.checkpoint import Store
 from wqljax.experiments.reporting import TensorBoardLogs
@@ -56,7 +56,7 @@ def assert_whole(state, results, folder):
 @pytest.mark.parametrize(
     ("owner", "name", "evaluations_left"),
     [
-        (host_loop, "play", 2),
+        (host_training, "play", 2),
         (Store, "write_chunk", 2),
         (Store, "write_shard", 1),
         (checkpoint, "delete_shards", 1),
@@ -71,7 +71,7 @@ def test_a_kill_at_any_stage_of_a_save_loses_and_doubles_no_evaluation(
         with pytest.raises(Killed):
             train(toy, tmp_path)
     so_far = wq.load_results(tmp_path / "so_far.nc")
-    evaluations = interrupt(monkeypatch, host_loop, "greedy_player", 0, die)
+    evaluations = interrupt(monkeypatch, host_training, "greedy_player", 0, die)
     state, results = train(toy, tmp_path)
     assert len(evaluations) == evaluations_left
     assert_whole(state, results, tmp_path)
@@ -93,13 +93,13 @@ def test_a_run_stopped_where_its_games_end_resumes_to_the_uninterrupted_result(
         )
 
     # The restart's first frames would take slots of their own, and move what is sampled.
-    begin = host_loop.HostBatch._restore
+    begin = host_training.HostBatch._restore
 
     def restore_without_the_fresh_games(batch, saved):
         begin(batch, saved)
         batch._run.replay.written -= 1
 
-    monkeypatch.setattr(host_loop.HostBatch, "_restore", restore_without_the_fresh_games)
+    monkeypatch.setattr(host_training.HostBatch, "_restore", restore_without_the_fresh_games)
     with monkeypatch.context() as patch:
         interrupt(patch, Store, "write_shard", 1, die)
         with pytest.raises(Killed):
@@ -149,7 +149,7 @@ def test_a_hangup_that_is_ignored_stays_ignored(toy, tmp_path, monkeypatch):
 def test_it_saves_within_an_epoch_by_the_clock_and_by_the_steps(
     toy, tmp_path, monkeypatch, seconds, most_steps, saved
 ):
-    monkeypatch.setattr(host_loop, "most_unsaved_steps", lambda capacity: most_steps)
+    monkeypatch.setattr(host_training, "most_unsaved_steps", lambda capacity: most_steps)
     interrupt(monkeypatch, Toy, "receive", 5, die)
     with pytest.raises(Killed):
         train(toy, tmp_path, checkpoint_seconds=seconds)
@@ -157,7 +157,7 @@ def test_it_saves_within_an_epoch_by_the_clock_and_by_the_steps(
 
 
 def test_an_unfinished_training_is_plotted_as_far_as_it_got(toy, tmp_path, monkeypatch, capsys):
-    interrupt(monkeypatch, host_loop, "play", 3, die)
+    interrupt(monkeypatch, host_training, "play", 3, die)
     with pytest.raises(Killed):
         train(toy, tmp_path)
     assert main(["plot", str(tmp_path)]) == 0
@@ -231,7 +231,7 @@ def test_tensorboard_has_every_epoch_after_a_kill_between_a_save_and_its_log(
 
 def test_more_seeds_reuse_those_that_are_done(toy, tmp_path, monkeypatch):
     first = train(toy, tmp_path, seeds=[1], steps=24)[1]
-    evaluations = interrupt(monkeypatch, host_loop, "greedy_player", 0, die)
+    evaluations = interrupt(monkeypatch, host_training, "greedy_player", 0, die)
     more = train(toy, tmp_path, seeds=2, steps=24)[1]
     assert len(evaluations) == 1
     assert more.sel(seed=[1]).equals(first)
@@ -241,7 +241,7 @@ def test_more_seeds_reuse_those_that_are_done(toy, tmp_path, monkeypatch):
 
 def test_only_the_chunks_that_the_replay_still_holds_are_kept(toy, tmp_path, monkeypatch):
     """A ring has 15 slots, and an epoch fills 7 of them."""
-    interrupt(monkeypatch, host_loop, "play", 6, die)
+    interrupt(monkeypatch, host_training, "play", 6, die)
     with pytest.raises(Killed):
         train(toy, tmp_path, steps=240)
     assert len(list(tmp_path.glob("replay/*"))) == 3
@@ -256,7 +256,7 @@ def test_only_the_chunks_that_the_replay_still_holds_are_kept(toy, tmp_path, mon
     ],
 )
 def test_a_damaged_chunk_is_named(toy, tmp_path, monkeypatch, damage):
-    interrupt(monkeypatch, host_loop, "play", 2, die)
+    interrupt(monkeypatch, host_training, "play", 2, die)
     with pytest.raises(Killed):
         train(toy, tmp_path)
     (chunk,) = tmp_path.glob("replay/*")
@@ -267,7 +267,7 @@ def test_a_damaged_chunk_is_named(toy, tmp_path, monkeypatch, damage):
 
 def test_more_steps_go_on_from_a_kept_replay(toy, tmp_path, monkeypatch):
     first = train(toy, tmp_path, steps=48, keep_replay=True)[1]
-    evaluations = interrupt(monkeypatch, host_loop, "greedy_player", 0, die)
+    evaluations = interrupt(monkeypatch, host_training, "greedy_player", 0, die)
     state, results = train(toy, tmp_path, epoch_steps=None)
     assert len(evaluations) == 1
     assert_whole(state, results, tmp_path)

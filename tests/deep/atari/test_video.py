@@ -7,7 +7,7 @@ import pytest
 
 import wqljax as wq
 from tests.deep.atari.toy import Clock
-from wqljax.deep import host_loop
+from wqljax.deep import host_run
 from wqljax.deep.atari import video
 from wqljax.deep.envs.atari import open_emulators
 
@@ -15,9 +15,7 @@ atari = wq.deep.atari
 
 
 def untrained(agent, game):
-    return wq.deep.Policy(
-        agent=agent, state=host_loop.initial_state(agent, game.spec, np.uint32(0))
-    )
+    return wq.deep.Policy(agent=agent, state=host_run.initial_state(agent, game.spec, np.uint32(0)))
 
 
 @pytest.mark.parametrize("emulator", ["envpool", "ale"])

@@ -24,6 +24,7 @@ from wqljax.core.numerics import as_floats, computed_once
 from wqljax.core.policies import take_at_argmax
 from wqljax.core.posterior import Posterior
 from wqljax.deep.networks import MLP, MultiHead, initial_params
+from wqljax.deep.priorities import PrioritizedReplay
 from wqljax.deep.spec import (
     ENCODING_REQUIREMENTS,
     Batch,
@@ -91,6 +92,10 @@ class DeepAgent:
         replay_capacity: the transitions that the replay buffer holds.
         encoding: how the replay buffer stores an observation: "raw", "binary" (a bit for each
             feature) or "one_hot" (an index). An observation that does not fit stops the training.
+        n_step: the most steps of reward in a target, before it bootstraps.
+        updates_per_step: the gradient steps that are made every `steps_per_update` steps.
+        prioritized_replay: a `PrioritizedReplay` samples transitions by their TD errors. None
+            samples them uniformly.
     """
 
     torso: nn.Module = static(default=MLP())
@@ -108,6 +113,11 @@ class DeepAgent:
     learning_starts: int = static(default=100)
     replay_capacity: int = static(default=100_000)
     encoding: str = static(default="raw")
+    n_step: int = static(default=1, metadata={"before": 1})
+    updates_per_step: int = static(default=1, metadata={"before": 1})
+    prioritized_replay: PrioritizedReplay | None = dataclasses.field(
+        default=None, metadata={"before": None}
+    )
 
     def __post_init__(self) -> None:
         if not isinstance(self.torso, nn.Module):
@@ -131,8 +141,19 @@ class DeepAgent:
             check_number("epsilon", value, 0, 1)
         for name in ("head_features", "learning_starts"):
             store_count(self, name, minimum=0)
-        for name in ("target_period", "batch_size", "steps_per_update"):
+        for name in (
+            "target_period",
+            "batch_size",
+            "steps_per_update",
+            "n_step",
+            "updates_per_step",
+        ):
             store_count(self, name)
+        if not isinstance(self.prioritized_replay, PrioritizedReplay | None):
+            raise TypeError(
+                "prioritized_replay must be None or a PrioritizedReplay(), got "
+                f"{self.prioritized_replay!r}"
+            )
         # The limit is loose, because training checks the buffer's size against the free memory.
         store_count(self, "replay_capacity", maximum=2**50)
 
@@ -176,23 +197,31 @@ class DeepAgent:
         *,
         step: ArrayLike = 0,
         episode_key: Array | None = None,
+        mask: Any = None,
     ) -> Array:
         """The action to take in training: ε-greedy in `action_scores`, for one observation.
 
         `step` is the number of environment steps so far, which ε's schedule reads. `episode_key`
         stays the same during an episode, so that Bootstrapped DQN can keep to one head.
+        `mask` is true for the legal actions.
         """
         score_key, choice_key = jax.random.split(key)
         scores = self.action_scores(score_key, self._outputs_at(state, observation), episode_key)
         epsilon = self.epsilon(step) if isinstance(self.epsilon, Linear) else self.epsilon
-        return epsilon_greedy(choice_key, scores, epsilon)
+        return epsilon_greedy(choice_key, scores, epsilon, mask)
 
     def greedy_action(
-        self, key: Array, state: AgentState, observation: Any, epsilon: ArrayLike = 0.0
+        self,
+        key: Array,
+        state: AgentState,
+        observation: Any,
+        epsilon: ArrayLike = 0.0,
+        *,
+        mask: Any = None,
     ) -> Array:
         """The action to take in evaluation: ε-greedy in `greedy_scores`, for one observation."""
         scores = self.greedy_scores(self._outputs_at(state, observation))
-        return epsilon_greedy(key, scores, epsilon)
+        return epsilon_greedy(key, scores, epsilon, mask)
 
     def posteriors(self, state: AgentState, observation: Any) -> Posterior:
         """The Q-posteriors [actions] at one observation."""
@@ -204,9 +233,12 @@ class DeepAgent:
         Returns the new state, and the loss before the step.
         """
         batch = _with_one_hot_observations(batch, state.spec)
-        loss, gradients = jax.value_and_grad(
-            lambda params: self.losses(key, params, state, batch).mean()
-        )(state.params)
+
+        def mean_loss(params: Any) -> Array:
+            losses = self.losses(key, params, state, batch)
+            return (losses if batch.weight is None else batch.weight * losses).mean()
+
+        loss, gradients = jax.value_and_grad(mean_loss)(state.params)
         changes, optimizer_state = self._optimizer().update(
             gradients, state.optimizer_state, state.params
         )
@@ -222,6 +254,11 @@ class DeepAgent:
             updates=updates,
         ), loss
 
+    def td_errors(self, key: Array, state: AgentState, batch: Batch) -> Array:
+        """Each transition's distance from its target, for prioritised replay."""
+        batch = _with_one_hot_observations(batch, state.spec)
+        return jnp.sqrt(self.losses(key, state.params, state, batch))
+
     def outputs(self, params: Any, state: AgentState, observations: Any) -> Array:
         """The outputs [batch, actions, heads] of the online or the target network's `params`."""
         if self.rescale:
@@ -230,8 +267,9 @@ class DeepAgent:
         return outputs
 
     def discounts(self, batch: Batch) -> Array:
-        """Each transition's discount: γ, or 0 if the next state is terminal."""
-        return jnp.where(batch.terminated, 0, self.discount)
+        """Each transition's discount: γⁿ after n steps, or 0 if the next state is terminal."""
+        discount = self.discount if batch.discount is None else batch.discount
+        return jnp.where(batch.terminated, 0, discount)
 
     def _initial_params(self, key: Array, spec: Spec) -> tuple[Any, Any]:
         """The first `params` and `prior_params`."""
@@ -255,13 +293,13 @@ class DeepAgent:
         return optax.chain(optax.clip_by_global_norm(self.max_grad_norm), make(self.learning_rate))
 
 
-def epsilon_greedy(key: Array, scores: Array, epsilon: ArrayLike) -> Array:
-    """A random action with probability `epsilon`, or else the argmax. Ties break at random."""
+def epsilon_greedy(key: Array, scores: Array, epsilon: ArrayLike, mask: Any = None) -> Array:
+    """A random legal action with probability `epsilon`, or else the argmax, ties at random."""
     # On a CPU each call of the generator is a loop to compile and run, so one call draws it all.
     draws = jax.random.uniform(key, (1 + len(scores),))
     # To explore, make all the actions tie.
     scores = jnp.where(draws[0] < epsilon, 0, computed_once(scores))
-    return take_at_argmax(jnp.arange(len(scores), dtype=jnp.int32), scores, draws[1:], None)
+    return take_at_argmax(jnp.arange(len(scores), dtype=jnp.int32), scores, draws[1:], mask)
 
 
 def squared_or_huber(error: Array, huber: ArrayLike | None) -> Array:

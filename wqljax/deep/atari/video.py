@@ -26,7 +26,8 @@ from wqljax.deep.envs.atari import (
     library,
     open_emulators,
 )
-from wqljax.deep.host_loop import HostStream, as_observations, generator, greedy_player
+from wqljax.deep.host_loop import greedy_player
+from wqljax.deep.host_run import HostStream, as_observations, generator
 from wqljax.deep.policy import Policy, check_evaluation
 from wqljax.experiments.runner import fixed_numerics
 

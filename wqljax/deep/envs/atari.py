@@ -94,9 +94,9 @@ class AtariEnvs:
     def __init__(self, emulators: "Emulators") -> None:
         self._emulators, self.send = emulators, emulators.send
 
-    def reset(self) -> np.ndarray:
+    def reset(self) -> tuple[np.ndarray, None]:
         observations, self._lives = self._emulators.reset()
-        return observations
+        return observations, None
 
     def receive(self) -> TimeStep:
         step = self._emulators.receive()

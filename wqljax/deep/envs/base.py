@@ -29,6 +29,9 @@ class TimeStep(NamedTuple):
     # What is reported: the raw reward, and whether the environment was reset.
     score: Any
     ended: Any
+    # The legal actions at each of the two observations, as booleans. None unless `Spec.masked`.
+    action_mask: Any = None
+    final_action_mask: Any = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,8 +43,8 @@ class Task:
 
 
 class DeviceEnv(Protocol):
-    def reset(self, key: Array) -> tuple[Any, Any]:
-        """The first observation, and the environment's state."""
+    def reset(self, key: Array) -> tuple[Any, Any, Any]:
+        """The environment's state, the first observation, and its action mask or None."""
 
     def step(self, key: Array, state: Any, action: Array) -> tuple[Any, TimeStep]: ...
 
@@ -60,7 +63,8 @@ class DeviceTask(Task, abc.ABC):
 class HostEnvs(Protocol):
     """Several environments that step together. Observations are [envs, depth, *shape] frames."""
 
-    def reset(self) -> np.ndarray: ...
+    def reset(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """The first observations, and their action masks."""
 
     def send(self, actions: np.ndarray) -> None:
         """Start a step. If it returns at once, the device learns while the environments move."""

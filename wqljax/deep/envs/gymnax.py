@@ -33,8 +33,9 @@ class GymnaxEnv(NamedTuple):
     env: Any
     params: Any
 
-    def reset(self, key: Array) -> tuple[Any, Any]:
-        return self.env.reset(key, self.params)
+    def reset(self, key: Array) -> tuple[Any, Any, Any]:
+        observation, state = self.env.reset(key, self.params)
+        return state, observation, None
 
     def step(self, key: Array, state: Any, action: Array) -> tuple[Any, TimeStep]:
         observation, state, reward, terminated, truncated, info = self.env.step(

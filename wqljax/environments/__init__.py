@@ -1,0 +1,1 @@
+"""Other libraries' environments, checked and stepped alike for tabular and deep agents."""
