@@ -98,6 +98,10 @@ class BatchPlan(NamedTuple):
         return np.minimum(np.arange(self.size), len(self.runs) - 1)
 
 
+class ResumableError(Exception):
+    """`RunBatch.advance` may raise it wherever `snapshot` is valid. The batch is then saved."""
+
+
 class RunBatch(abc.ABC):
     # Set it to ask for a save before `checkpoint_seconds` have passed.
     needs_save = False

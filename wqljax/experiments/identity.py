@@ -32,8 +32,20 @@ import wqljax
 from wqljax.core.posterior import fingerprint
 from wqljax.experiments.grid import recorded_seeds, settings_of
 
+# An entry that says how to make a task again. It is no part of the task's identity.
+MADE_BY = "made_by"
 _LARGEST_LISTED_ARRAY = 10_000
-_LIBRARIES = ("builtins", "flax", "gymnax", "jax", "numpy", "optax", "typing", "wqljax")
+_LIBRARIES = (
+    "builtins",
+    "flax",
+    "gymnasium",
+    "gymnax",
+    "jax",
+    "numpy",
+    "optax",
+    "typing",
+    "wqljax",
+)
 _CONSTANTS = (bool, int, float, str)
 _DATA = (*_CONSTANTS, list, tuple, dict, np.ndarray, np.generic, jax.Array)
 # A function in one of these hyperparameters is also identified by the data that it reads. For
@@ -120,9 +132,11 @@ def differences(old: Any, new: Any, path: str = "") -> list[str]:
         if old.get("type") != new.get("type"):
             return [f"{path} was {old['type']} and is now {new['type']}"]
         paths = {
-            key: path if key == "settings" and path else f"{path}.{key}".lstrip(".") for key in old
+            key: path if key == "settings" and path else f"{path}.{key}".lstrip(".")
+            for key in old
+            if key != MADE_BY
         }
-        return [line for key in old for line in differences(old[key], new[key], paths[key])]
+        return [line for key in paths for line in differences(old[key], new[key], paths[key])]
     are_lists = isinstance(old, list) and isinstance(new, list) and len(old) == len(new)
     if are_lists and not any(map(differences, old, new)):
         return []

@@ -27,7 +27,14 @@ from wqljax.experiments import checkpoint
 from wqljax.experiments.archives import Arrays, part, prefixed
 from wqljax.experiments.checkpoint import Store
 from wqljax.experiments.distributed import MESSAGE_BYTES, ProcessGroup, process_group
-from wqljax.experiments.experiment import BatchPlan, Experiment, Job, RunOptions, Snapshot
+from wqljax.experiments.experiment import (
+    BatchPlan,
+    Experiment,
+    Job,
+    ResumableError,
+    RunOptions,
+    Snapshot,
+)
 from wqljax.experiments.identity import engine_attribute, oldest_version_attribute
 from wqljax.experiments.reporting import progress_bar
 from wqljax.experiments.resources import check_disk, widest_batch
@@ -296,7 +303,11 @@ class _RunningBatch:
         while self.epochs < end:
             save_if_stopped()
             self._is_saved = self._has_finals = False
-            curves = self._batch.advance(seconds_per_call, save_if_stopped)
+            try:
+                curves = self._batch.advance(seconds_per_call, save_if_stopped)
+            except ResumableError:
+                self.stop()
+                raise
             epochs = self._buffer.append(self._runs, curves)
             is_due = self._batch.needs_save or time.monotonic() - self._saved_at >= seconds
             if is_due or self.epochs == self.job.epochs:
@@ -373,7 +384,7 @@ def _run_together(
         shares = [batches[number :: len(devices)] for number in range(len(devices))]
         last = batches[0].job.epochs
         first = min(last, 1 + min(batch.epochs for batch in batches))
-        with _saving_after(Stopped, batches):
+        with _saving_after((Stopped, ResumableError), batches):
             for epochs in range(first, last + 1):
                 work = [functools.partial(advance, share, epochs) for share in shares]
                 _run_on_devices(work, devices, check_stop)
