@@ -5,7 +5,7 @@ The encodings `Bits` and `OneHot` are lossless. They make the replay buffer smal
 
 import dataclasses
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from wqljax.checks import check_count
+from wqljax.environments import spaces
 from wqljax.pytrees import frozen, static
 
 # What an observation must hold, for each encoding to be lossless.
@@ -36,6 +37,8 @@ class Spec:
         discrete: an observation is one integer, which the network sees as a one-hot vector.
             `observation_shape` is then (the number of values,).
         masked: the environment gives an action mask with each observation.
+        observation_start, action_start: the first value of each Discrete space. An agent's methods
+            count from 0, and `Policy` uses the environment's own numbers.
     """
 
     observation_shape: tuple[int, ...]
@@ -44,6 +47,8 @@ class Spec:
     high: Any = np.inf
     discrete: bool = False
     masked: bool = False
+    observation_start: int = 0
+    action_start: int = 0
 
     def __post_init__(self) -> None:
         shape = tuple(check_count("an observation's size", n) for n in self.observation_shape)
@@ -59,6 +64,10 @@ class Spec:
         """`low` and `high` as flat arrays, of length 1 where all features share a bound."""
         return np.array(self.low, np.float32), np.array(self.high, np.float32)
 
+    def from_zero(self, observation: Any) -> Any:
+        """The environment's observation, with a Discrete one counted from 0."""
+        return observation - self.observation_start if self.observation_start else observation
+
     def rescaled(self, observations: Any) -> Any:
         """Map each feature that has two finite bounds onto [-1, 1], in a batch of observations."""
         low, high = self.bounds()
@@ -66,6 +75,31 @@ class Spec:
         low, high = np.where(is_bounded, low, -1), np.where(is_bounded, high, 1)
         flat = observations.reshape(len(observations), -1)
         return ((flat - (low + high) / 2) * (2 / (high - low))).reshape(observations.shape)
+
+
+def spec_of(
+    observation_space: Any, action_space: Any, masked: bool, *, name: str = "the environment"
+) -> Spec:
+    """From gymnax's or Gymnasium's spaces. `spaces.converter` gives the matching arrays."""
+    fields: dict[str, Any] = {
+        "num_actions": spaces.count_actions(action_space, name),
+        "action_start": spaces.start_of(action_space),
+        "masked": bool(masked),
+    }
+    if spaces.is_discrete(observation_space):
+        shape, start = (int(observation_space.n),), spaces.start_of(observation_space)
+        return Spec(observation_shape=shape, discrete=True, observation_start=start, **fields)
+    parts = spaces.parts_of(observation_space, name)
+    if not parts:
+        raise ValueError(f"{name}'s observation space is empty")
+    if not spaces.is_compound(observation_space):
+        (part,) = parts
+        return Spec(observation_shape=part.shape, low=part.low, high=part.high, **fields)
+    low, high = (
+        np.concatenate([np.resize(_flat_bounds(getattr(x, side), x.shape), x.size) for x in parts])
+        for side in ("low", "high")
+    )
+    return Spec(observation_shape=low.shape, low=low, high=high, **fields)
 
 
 class _Transitions(NamedTuple):
@@ -174,7 +208,7 @@ def decode(observations: Any) -> Array:
 
 def as_array(observation: Any) -> Array:
     """One observation as one array. The parts of a dict or a tuple are concatenated."""
-    if isinstance(observation, dict):
+    if isinstance(observation, Mapping):
         # JAX sorts a dict by key but not an OrderedDict. Both must give the same array.
         observation = tuple(observation[key] for key in sorted(observation))
     if not isinstance(observation, tuple):

@@ -1,119 +1,74 @@
 """gymnax environments."""
 
 import dataclasses
-import inspect
-import json
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from wqljax.deep.envs.base import DeviceTask, TimeStep
-from wqljax.deep.spec import Spec, as_array
-from wqljax.experiments.identity import describe_for_resuming
-
-_METHODS = ("reset", "step", "action_space", "observation_space")
+from wqljax.deep.spec import Spec, as_array, spec_of
+from wqljax.environments import gymnax, spaces
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GymnaxTask(DeviceTask):
-    # An environment, or a function from a key to one.
-    env: Any
-    # They are compiled in as constants, so XLA drops the branches that they turn off.
-    params: Any = dataclasses.field(compare=False)
+    source: gymnax.Source
 
     def instance(self, key: Array) -> "GymnaxEnv":
-        return GymnaxEnv(self.env(key) if _is_factory(self.env) else self.env, self.params)
+        return GymnaxEnv(self.source.instance(key), self.spec)
 
 
 class GymnaxEnv(NamedTuple):
-    env: Any
-    params: Any
+    env: gymnax.Env
+    spec: Spec
 
     def reset(self, key: Array) -> tuple[Any, Any, Any]:
-        observation, state = self.env.reset(key, self.params)
-        return state, observation, None
+        state, observation, mask = self.env.reset(key)
+        return state, self.spec.from_zero(observation), mask
 
     def step(self, key: Array, state: Any, action: Array) -> tuple[Any, TimeStep]:
-        observation, state, reward, terminated, truncated, info = self.env.step(
-            key, state, action, self.params
-        )
-        reward, terminated = jnp.float32(reward).reshape(()), jnp.bool(terminated).reshape(())
-        ended = terminated | jnp.bool(truncated).reshape(())
-        # Evaluation can do without it.
-        final = info.get("final_observation")
-        return state, TimeStep(observation, final, reward, terminated, reward, ended)
+        state, step = self.env.step(key, state, action)
+        # Evaluation can do without the final observation, so it may be None.
+        seen = jax.tree.map(self.spec.from_zero, (step.observation, step.final_observation))
+        ended, masks = step.terminated | step.truncated, (step.action_mask, step.final_action_mask)
+        return state, TimeStep(*seen, step.reward, step.terminated, step.reward, ended, *masks)
 
 
 def make_task(env: Any, params: Any = None) -> GymnaxTask | None:
-    sample = env(jax.random.key(0)) if _is_factory(env) else env
-    if inspect.isclass(env) or not all(hasattr(sample, name) for name in _METHODS):
+    if (source := gymnax.find(env, params)) is None:
         return None
-    name = str(getattr(sample, "name", type(sample).__name__))
-    params = sample.default_params if params is None else params
-    if not hasattr(params, "max_steps_in_episode"):
-        raise TypeError(f"expected {name}'s EnvParams as env_params, got {params!r:.80}")
-    actions = sample.action_space(params)
-    if not hasattr(actions, "n"):
-        raise ValueError(
-            f"{name} has a {type(actions).__name__} action space, and these agents need discrete "
-            "actions: a continuous or compound space is not supported"
-        )
-    if _is_factory(env):
-        _check_traceable(env)
-    record = {
-        "env": describe_for_resuming(_attributes(sample)),
-        "params": describe_for_resuming(_attributes(params)),
-    }
-    record["one_per_seed"] = _is_factory(env)
     return GymnaxTask(
-        name=name,
-        spec=_spec(sample, params, int(actions.n)),
-        record=json.dumps(record),
-        max_episode_steps=np.asarray(params.max_steps_in_episode).item(),
-        env=env,
-        params=params,
+        name=source.name,
+        spec=_spec(source),
+        record=source.record,
+        max_episode_steps=source.max_episode_steps,
+        source=source,
     )
 
 
-def _is_factory(env: Any) -> bool:
-    return callable(env) and not hasattr(env, "step")
+def _spec(source: gymnax.Source) -> Spec:
+    """gymnax does not check its spaces, so the observation's own shape counts."""
+    space, actions, masked = source.observation_space, source.action_space, source.masked
+    if spaces.is_discrete(space):
+        return spec_of(space, actions, masked, name=source.name)
+    shape = jax.eval_shape(as_array, source.observation_shapes).shape
+    if _is_known(space):
+        declared = spec_of(space, actions, masked, name=source.name)
+        if declared.observation_shape == shape:
+            return declared
+    return Spec(
+        observation_shape=shape,
+        num_actions=source.num_actions,
+        masked=masked,
+        action_start=source.action_start,
+    )
 
 
-def _check_traceable(factory: Callable[[Array], Any]) -> None:
-    def build(key: Array) -> None:
-        factory(key)
-
+def _is_known(space: Any) -> bool:
+    """False for a space of the user's own making, which gives no bounds."""
     try:
-        jax.eval_shape(build, jax.random.key(0))
-    except jax.errors.JAXTypeError as error:
-        raise TypeError(
-            "the function that makes the environment is traced, so it may use its key only "
-            f"through JAX: {str(error).splitlines()[0]}"
-        ) from error
-
-
-def _spec(env: Any, params: Any, num_actions: int) -> Spec:
-    space = env.observation_space(params)
-    if hasattr(space, "n"):
-        return Spec(observation_shape=(int(space.n),), num_actions=num_actions, discrete=True)
-    first = jax.eval_shape(lambda key: as_array(env.reset(key, params)[0]), jax.random.key(0))
-    has_bounds = hasattr(space, "low") and tuple(space.shape) == first.shape
-    bounds = {"low": space.low, "high": space.high} if has_bounds else {}
-    return Spec(observation_shape=first.shape, num_actions=num_actions, **bounds)
-
-
-def _attributes(thing: Any) -> Any:
-    """An environment's or its parameters' attributes, private and wrapped ones included.
-
-    gymnax's own classes are recorded by name alone, so that a checkpoint survives an upgrade.
-    """
-    if not (hasattr(thing, "step") or hasattr(thing, "max_steps_in_episode")):
-        return thing
-    kind = type(thing)
-    is_gymnax = kind.__module__.partition(".")[0] == "gymnax"
-    attributes = {name.lstrip("_"): _attributes(value) for name, value in vars(thing).items()}
-    return {"class": kind.__qualname__ if is_gymnax else kind} | attributes
+        spaces.parts_of(space)
+    except spaces.UnsupportedSpaceError as error:
+        return type(error.space).__module__.startswith(("gymnasium.", "minigrid."))
+    return True
