@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from wqljax.core.numerics import ordered_sum
+from wqljax.core.policies import legal_mask
 from wqljax.core.rng import step_keys
 from wqljax.core.sums import Sum
 from wqljax.deep import trainer
@@ -22,6 +23,9 @@ from wqljax.experiments.metrics import Metrics
 
 WRAPPER_RULE = "a wrapper that changes observations must change info['final_observation'] too"
 
+# From a key, an observation and its action mask or None, to an action.
+Player = Callable[[Array, Any, Any], Array]
+
 
 class RunningEnv(NamedTuple):
     """One of a run's environments."""
@@ -33,6 +37,7 @@ class RunningEnv(NamedTuple):
     # The two parts of a `Sum`.
     return_so_far: Array
     return_error: Array
+    action_mask: Any = None
 
 
 class Faults(NamedTuple):
@@ -80,13 +85,14 @@ class Loop:
         env = self.task.instance(keys[Stream.ENVIRONMENT])
 
         def reset(key: Array) -> tuple[RunningEnv, Array]:
-            state, observation, _ = env.reset(key)
+            state, observation, mask = env.reset(key)
             encoded, fits = encode(observation, self.task.spec, agent.encoding)
-            return RunningEnv(state, encoded, jnp.int32(0), *Sum.zero()), fits
+            return RunningEnv(state, encoded, jnp.int32(0), *Sum.zero(), mask), fits
 
         actors, fits = jax.vmap(reset)(step_keys(keys[Stream.RESET], jnp.arange(self.num_envs)))
         seen, nothing = actors.observation, jnp.zeros(self.num_envs)
         like = Batch(seen, nothing.astype(jnp.int32), nothing, seen, nothing.astype(bool))
+        like = like._replace(next_action_mask=actors.action_mask)
         return Run(
             seed=seed,
             agent=trainer.initial_state(agent, self.task.spec, seed),
@@ -152,7 +158,9 @@ class Loop:
             index: Array, actor: RunningEnv
         ) -> tuple[RunningEnv, Batch, Array, Array, Faults]:
             episode = actor.episodes * self.num_envs + index
-            action = trainer.act(agent, run.agent, keys, step, index, actor.observation, episode)
+            action = trainer.act(
+                agent, run.agent, keys, step, index, actor.observation, episode, actor.action_mask
+            )
             key = step_keys(keys[Stream.STEP], step + index)
             state, outcome = env.step(key, actor.env_state, action)
             if outcome.final_observation is None:
@@ -164,8 +172,11 @@ class Loop:
             final, final_fits = encoded(outcome.final_observation)
             faults = Faults(~(fits & final_fits), ~(ended | _are_equal(observation, final)))
             so_far = Sum.zero().where(ended, total)
-            moved = RunningEnv(state, observation, actor.episodes + ended, *so_far)
+            moved = RunningEnv(
+                state, observation, actor.episodes + ended, *so_far, outcome.action_mask
+            )
             transition = Batch(actor.observation, action, outcome.reward, final, outcome.terminated)
+            transition = transition._replace(next_action_mask=outcome.final_action_mask)
             return moved, transition, jnp.where(ended, total.value, 0), ended, faults
 
         each = jnp.arange(self.num_envs)
@@ -187,33 +198,39 @@ def _learn(agent: DeepAgent, keys: Keys, _: Array, carry: tuple[Run, _Sums]) -> 
     )
 
 
-def greedy_policy(agent: DeepAgent, state: AgentState, epsilon: Any) -> Callable[..., Array]:
-    return lambda key, observation: agent.greedy_action(key, state, observation, epsilon)
+def greedy_policy(agent: DeepAgent, state: AgentState, epsilon: Any) -> Player:
+    return functools.partial(trainer.act_greedily, agent, state, epsilon)
 
 
-def play(
-    task: DeviceTask, env: DeviceEnv, policy: Callable[..., Array], key: Array, episodes: int
-) -> Array:
-    """The undiscounted returns of whole episodes of `policy(key, observation)`."""
+def uniform_policy(num_actions: int) -> Player:
+    def policy(key: Array, _: Any, mask: Any) -> Array:
+        legal_so_far = jnp.cumsum(legal_mask(mask, (num_actions,)))
+        rank = (jax.random.uniform(key) * legal_so_far[-1]).astype(jnp.int32)
+        return (legal_so_far <= rank).sum()
 
-    def step(keys: Array, observation: Any, state: Any, time: Array) -> tuple[Any, ...]:
-        return env.step(
-            step_keys(keys[2], time), state, policy(step_keys(keys[1], time), observation)
-        )
+    return policy
+
+
+def play(task: DeviceTask, env: DeviceEnv, policy: Player, key: Array, episodes: int) -> Array:
+    """The undiscounted returns of whole episodes."""
+
+    def step(keys: Array, seen: tuple[Any, Any], state: Any, time: Array) -> tuple[Any, ...]:
+        return env.step(step_keys(keys[2], time), state, policy(step_keys(keys[1], time), *seen))
 
     def is_unfinished(carry: tuple[Any, ...]) -> Array:
         time, *_, ended = carry
         return ~ended.all() & (time < task.max_episode_steps)
 
     def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        time, observations, states, returns, ended = carry
-        states, outcomes = jax.vmap(step, (0, 0, 0, None))(keys, observations, states, time)
+        time, seen, states, returns, ended = carry
+        states, outcomes = jax.vmap(step, (0, 0, 0, None))(keys, seen, states, time)
         returns = returns.add(jnp.where(ended, 0, outcomes.score))
-        return time + 1, outcomes.observation, states, returns, ended | outcomes.ended
+        seen = (outcomes.observation, outcomes.action_mask)
+        return time + 1, seen, states, returns, ended | outcomes.ended
 
     keys = jax.random.split(key, (episodes, 3))
-    states, observations, _ = jax.vmap(env.reset)(keys[:, 0])
-    carry = (jnp.int32(0), observations, states, Sum.zero((episodes,)), jnp.zeros(episodes, bool))
+    states, *seen = jax.vmap(env.reset)(keys[:, 0])
+    carry = (jnp.int32(0), tuple(seen), states, Sum.zero((episodes,)), jnp.zeros(episodes, bool))
     return lax.while_loop(is_unfinished, advance, carry)[3].value
 
 

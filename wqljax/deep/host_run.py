@@ -144,9 +144,10 @@ def learn(
 
     def update(index: Array, carry: tuple[AgentState, Array]) -> tuple[AgentState, Array]:
         state, total = carry
-        frames, action, reward, terminated = (jnp.asarray(x)[index] for x in batches)
+        frames, action, reward, terminated, masks = jax.tree.map(lambda x: x[index], batches)
         before, after = (as_observations(x, state.spec) for x in (frames[:, :-1], frames[:, 1:]))
-        batch = Batch(before, action.astype(jnp.int32), reward, after, terminated)
+        action = action.astype(jnp.int32)
+        batch = Batch(before, action, reward, after, terminated, next_action_mask=masks)
         state, loss = trainer.learn(agent, state, keys, batch)
         return state, total + loss
 

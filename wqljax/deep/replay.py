@@ -53,9 +53,10 @@ class Transitions(NamedTuple):
     action: np.ndarray
     reward: np.ndarray
     terminated: np.ndarray
+    next_action_mask: np.ndarray | None = None
 
 
-def slot_dtype(frames: FrameStack, num_actions: int) -> np.dtype:
+def slot_dtype(frames: FrameStack, num_actions: int, masked: bool = False) -> np.dtype:
     """A frame, and the step that led to it. Checkpoints store this layout."""
     return np.dtype(
         [
@@ -65,6 +66,7 @@ def slot_dtype(frames: FrameStack, num_actions: int) -> np.dtype:
             ("terminated", "?"),
             # Steps since the episode's first frame, up to the depth. At 0, no step led here.
             ("age", "u1"),
+            *([("action_mask", "?", (num_actions,))] if masked else []),
         ]
     )
 
@@ -81,23 +83,38 @@ class FrameReplay:
         written: how many slots each ring has ever been given.
     """
 
-    def __init__(self, capacity: int, num_envs: int, frames: FrameStack, num_actions: int) -> None:
+    def __init__(
+        self,
+        capacity: int,
+        num_envs: int,
+        frames: FrameStack,
+        num_actions: int,
+        masked: bool = False,
+    ) -> None:
         self.length = ring_length(capacity, num_envs, frames.depth)
-        self.slots = np.zeros((num_envs, self.length), slot_dtype(frames, num_actions))
+        self.slots = np.zeros((num_envs, self.length), slot_dtype(frames, num_actions, masked))
         self.written = np.zeros(num_envs, np.int64)
         self._depth, self._pads_with_zeros = frames.depth, frames.pads_with_zeros
+        self._masked = masked
 
-    def begin_episodes(self, envs: np.ndarray, frames: np.ndarray) -> None:
-        self._append(envs, frame=frames, reward=0, action=0, terminated=False, age=0)
+    def begin_episodes(
+        self, envs: np.ndarray, frames: np.ndarray, masks: np.ndarray | None = None
+    ) -> None:
+        self._append(envs, masks, frame=frames, reward=0, action=0, terminated=False, age=0)
 
     def add(
-        self, frames: np.ndarray, action: np.ndarray, reward: np.ndarray, terminated: np.ndarray
+        self,
+        frames: np.ndarray,
+        action: np.ndarray,
+        reward: np.ndarray,
+        terminated: np.ndarray,
+        masks: np.ndarray | None = None,
     ) -> None:
-        """A step of every environment, and the frames at which it arrived."""
+        """A step of every environment, and the frames and action masks at which it arrived."""
         envs = np.arange(len(self.slots))
         age = np.minimum(self.slots["age"][envs, (self.written - 1) % self.length] + 1, self._depth)
         self._append(
-            envs, frame=frames, reward=reward, action=action, terminated=terminated, age=age
+            envs, masks, frame=frames, reward=reward, action=action, terminated=terminated, age=age
         )
 
     def sample(self, random: np.random.Generator, shape: tuple[int, ...]) -> Transitions:
@@ -113,7 +130,9 @@ class FrameReplay:
         frames = self.slots["frame"][envs[..., None], places]
         if self._pads_with_zeros:
             frames[back > age] = 0
-        return Transitions(frames, *(self.slots[name][where] for name in Transitions._fields[1:]))
+        step = (self.slots[name][where] for name in ("action", "reward", "terminated"))
+        masks = self.slots["action_mask"][where] if self._masked else None
+        return Transitions(frames, *step, next_action_mask=masks)
 
     @property
     def oldest(self) -> np.ndarray:
@@ -138,7 +157,11 @@ class FrameReplay:
             self.slots[env, first % self.length :][: len(view)] = view
         self.written[:] = written
 
-    def _append(self, envs: np.ndarray, **fields: object) -> None:
+    def _append(self, envs: np.ndarray, masks: np.ndarray | None, **fields: object) -> None:
+        if (masks is not None) != self._masked:
+            raise ValueError("give action masks if and only if the replay buffer stores them")
+        if masks is not None:
+            fields["action_mask"] = masks
         for name, values in fields.items():
             self.slots[name][envs, self.written[envs] % self.length] = values
         self.written[envs] += 1

@@ -61,7 +61,7 @@ class Feeder:
 
 
 def rows(transitions):
-    return list(map(tuple, np.column_stack([numbers_of(transitions.frames), *transitions[1:]])))
+    return list(map(tuple, np.column_stack([numbers_of(transitions.frames), *transitions[1:4]])))
 
 
 @pytest.mark.parametrize("zeros", [False, True])
