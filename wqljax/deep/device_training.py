@@ -18,7 +18,7 @@ from jax import Array
 from wqljax.checks import check_count
 from wqljax.core.rng import GENERATOR
 from wqljax.deep.agents.base import AgentState, DeepAgent
-from wqljax.deep.device_loop import WRAPPER_RULE, Loop, Run, mean_return, play
+from wqljax.deep.device_loop import WRAPPER_RULE, Loop, Run, mean_return, play, uniform_policy
 from wqljax.deep.envs.base import DeviceTask
 from wqljax.deep.experiment import Training, TrainingJob
 from wqljax.deep.spec import ENCODING_REQUIREMENTS
@@ -204,10 +204,7 @@ def _for_each_run(function: Callable[..., Any], *batched: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _uniform_return(task: DeviceTask, episodes: int) -> Array:
-    def policy(key: Array, _: Any) -> Array:
-        return (jax.random.uniform(key) * task.spec.num_actions).astype(jnp.int32)
-
-    key = jax.random.key(0, impl=GENERATOR)
+    key, policy = jax.random.key(0, impl=GENERATOR), uniform_policy(task.spec.num_actions)
     return mean_return(play(task, task.instance(key), policy, key, episodes))
 
 

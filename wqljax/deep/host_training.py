@@ -69,7 +69,7 @@ class HostBatch(RunBatch):
         training, task = job.training, job.task
         agent, seed = job.agent(number), int(job.identify(number)[1])
         sizes = (training.capacity(agent), training.num_envs)
-        replay = FrameReplay(*sizes, task.frames, task.spec.num_actions)
+        replay = FrameReplay(*sizes, task.frames, task.spec.num_actions, task.spec.masked)
         state = initial_state(agent, task.spec, np.uint32(seed))
         run = HostRun(task=task, agent=agent, seed=seed, state=state, replay=replay)
         self._training, self._run = training, run
@@ -215,7 +215,7 @@ class HostTraining(Training):
     @functools.cached_property
     def requirements(self) -> Requirements:
         tasks, capacity = self.tasks.values(), max(map(self.capacity, self.variants))
-        slot = max(slot_dtype(x.frames, x.spec.num_actions).itemsize for x in tasks)
+        slot = max(slot_dtype(x.frames, x.spec.num_actions, x.spec.masked).itemsize for x in tasks)
         depth = max(task.frames.depth for task in tasks)
         slots = self.num_envs * ring_length(capacity, self.num_envs, depth)
         # Slots that are never written take no memory. The extra tenth allows for resets.
