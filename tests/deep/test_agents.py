@@ -27,7 +27,7 @@ def with_outputs(agent, outputs):
         prior_params=None,
         optimizer_state=optax.sgd(1).init(params),
         updates=np.int32(0),
-        spec=SPEC,
+        spec=dataclasses.replace(SPEC, num_actions=len(outputs)),
     )
 
 

@@ -10,7 +10,7 @@ To add a built-in agent, subclass `DeepAgent` in a new file of this folder, and 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import flax.linen as nn
 import jax
@@ -35,7 +35,7 @@ from wqljax.deep.spec import (
     decode,
     encode,
 )
-from wqljax.pytrees import frozen, static
+from wqljax.pytrees import assemble, frozen, static
 from wqljax.schedules import Linear
 
 Optimizer = Callable[[Any], optax.GradientTransformation]
@@ -220,8 +220,8 @@ class DeepAgent:
         mask: Any = None,
     ) -> Array:
         """The action to take in evaluation: ε-greedy in `greedy_scores`, for one observation."""
-        scores = self.greedy_scores(self._outputs_at(state, observation))
-        return epsilon_greedy(key, scores, epsilon, mask)
+        outputs = self._outputs_for_greedy_scores(self._outputs_at(state, observation), mask)
+        return epsilon_greedy(key, self.greedy_scores(outputs), epsilon, mask)
 
     def posteriors(self, state: AgentState, observation: Any) -> Posterior:
         """The Q-posteriors [actions] at one observation."""
@@ -255,9 +255,13 @@ class DeepAgent:
         ), loss
 
     def td_errors(self, key: Array, state: AgentState, batch: Batch) -> Array:
-        """Each transition's distance from its target, for prioritised replay."""
+        """Each transition's distance from its target, for prioritised replay.
+
+        It is the square root of `losses`, without the Huber loss or prior regularisation. Given the
+        arguments of an `update` in the same compiled function, it shares that forward pass.
+        """
         batch = _with_one_hot_observations(batch, state.spec)
-        return jnp.sqrt(self.losses(key, state.params, state, batch))
+        return jnp.sqrt(self._with_squared_error_loss().losses(key, state.params, state, batch))
 
     def outputs(self, params: Any, state: AgentState, observations: Any) -> Array:
         """The outputs [batch, actions, heads] of the online or the target network's `params`."""
@@ -275,6 +279,13 @@ class DeepAgent:
         """The first `params` and `prior_params`."""
         return initial_params(self.network(spec), key, spec.observation_shape), None
 
+    def _with_squared_error_loss(self) -> Self:
+        return with_fields(self, huber=None)
+
+    def _outputs_for_greedy_scores(self, outputs: Array, mask: Any) -> Array:
+        """A hook for an agent in which one action's score depends on which others are legal."""
+        return outputs
+
     def _outputs_at(self, state: AgentState, observation: Any) -> Array:
         if not isinstance(observation, OneHot | Bits):
             _check_observation(observation, state.spec)
@@ -291,6 +302,11 @@ class DeepAgent:
         if self.max_grad_norm is None:
             return make(self.learning_rate)
         return optax.chain(optax.clip_by_global_norm(self.max_grad_norm), make(self.learning_rate))
+
+
+def with_fields(agent: Any, **changes: Any) -> Any:
+    """`dataclasses.replace` without the constructor, whose checks may not accept traced values."""
+    return assemble(type(agent), **vars(agent) | changes)
 
 
 def epsilon_greedy(key: Array, scores: Array, epsilon: ArrayLike, mask: Any = None) -> Array:

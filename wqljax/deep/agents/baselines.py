@@ -12,13 +12,14 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from wqljax.checks import check_flag, check_number, store_count
 from wqljax.core.gaussian import Gaussian
 from wqljax.core.particles import MAX_PARTICLES, Particles
-from wqljax.core.policies import greedy_policy, mean_policy
+from wqljax.core.policies import greedy_policy, legal_mask, mean_policy
 from wqljax.core.rng import random_indices
 from wqljax.core.wtd import v_posterior, wtd_target
 from wqljax.deep.agents.base import AgentState, DeepAgent, check_outputs, squared_or_huber
@@ -38,6 +39,7 @@ class _DoubleTargets(DeepAgent):
             self.discounts(batch),
             self.outputs(state.target_params, state, batch.next_observation),
             self.outputs(lax.stop_gradient(params), state, batch.next_observation),
+            next_action_mask=batch.next_action_mask,
         )
 
 
@@ -113,6 +115,17 @@ class BootstrappedDQN(_DoubleTargets):
         """The number of heads that vote for each action."""
         return jax.vmap(greedy_policy, in_axes=(1, None))(outputs, None).sum(0)
 
+    def td_errors(self, key: Array, state: AgentState, batch: Batch) -> Array:
+        """The root mean square of the heads' TD errors."""
+        return super().td_errors(key, state, batch) / self.num_heads**0.5
+
+    def _outputs_for_greedy_scores(self, outputs: Array, mask: Any) -> Array:
+        """Put the illegal actions below all others, so that each head votes for a legal one."""
+        if mask is None:
+            return outputs
+        legal = legal_mask(mask, outputs.shape[:1])
+        return jnp.where(legal[:, None], outputs, -2 * jnp.abs(outputs).max() - 1)
+
 
 def double_dqn_loss(
     q: ArrayLike,
@@ -123,6 +136,7 @@ def double_dqn_loss(
     q_next_online: ArrayLike,
     *,
     huber: ArrayLike | None = None,
+    next_action_mask: Any = None,
 ) -> Array:
     """Double DQN's squared TD error for one transition. Use `jax.vmap` for a batch.
 
@@ -134,6 +148,7 @@ def double_dqn_loss(
         q_next_target: the target network's values [actions] at s′, which evaluate the next action.
         q_next_online: the online network's values [actions] at s′, which select it.
         huber: replace the squared error by the Huber loss with this threshold.
+        next_action_mask: booleans [actions] for the legal actions at s′. None means all of them.
 
     >>> float(double_dqn_loss([1.0, 0.0], 0, 1.0, 0.5, [2.0, 8.0], [5.0, 3.0]))
     1.0
@@ -141,7 +156,8 @@ def double_dqn_loss(
     q, next_target, next_online = check_outputs(
         ["actions"], action, q, q_next_target, q_next_online
     )
-    v_next = v_posterior(Gaussian(next_target, 0.0), mean_policy(Gaussian(next_online, 0.0)))
+    policy = mean_policy(Gaussian(next_online, 0.0), next_action_mask)
+    v_next = v_posterior(Gaussian(next_target, 0.0), policy)
     target = lax.stop_gradient(wtd_target(v_next, reward, discount).mean)
     return squared_or_huber(q[action] - target, huber)
 
@@ -155,13 +171,15 @@ def bootstrapped_dqn_loss(
     next_online_heads: ArrayLike,
     *,
     huber: ArrayLike | None = None,
+    next_action_mask: Any = None,
 ) -> Array:
     """The sum of the heads' `double_dqn_loss`. The networks' outputs are [actions, heads]."""
     outputs = check_outputs(
         ["actions", "heads"], action, heads, next_target_heads, next_online_heads
     )
+    loss = functools.partial(double_dqn_loss, huber=huber, next_action_mask=next_action_mask)
 
     def one_head(q: Array, next_target: Array, next_online: Array) -> Array:
-        return double_dqn_loss(q, action, reward, discount, next_target, next_online, huber=huber)
+        return loss(q, action, reward, discount, next_target, next_online)
 
     return jax.vmap(one_head, in_axes=1)(*outputs).sum()

@@ -27,7 +27,7 @@ step and the target network's update. Evaluation is greedy in the posterior mean
 """
 
 import functools
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +40,13 @@ from wqljax.core.particles import MAX_PARTICLES, Particles
 from wqljax.core.policies import mean_policy, optimistic_policy, posterior_policy
 from wqljax.core.posterior import AnyPosterior, check_one_state, check_same_family
 from wqljax.core.wtd import v_posterior, wasserstein_squared, wtd_target
-from wqljax.deep.agents.base import AgentState, DeepAgent, check_outputs, squared_or_huber
+from wqljax.deep.agents.base import (
+    AgentState,
+    DeepAgent,
+    check_outputs,
+    squared_or_huber,
+    with_fields,
+)
 from wqljax.deep.agents.regularizer import PriorPull
 from wqljax.deep.networks import MultiHead, sort_heads, with_output_bias
 from wqljax.deep.spec import Batch, Spec
@@ -98,6 +104,7 @@ class WassersteinDQN(DeepAgent):
             batch.reward,
             self.discounts(batch),
             self.outputs(state.target_params, state, batch.next_observation),
+            next_action_mask=batch.next_action_mask,
         )
         if self.regularizer is None:
             return td_losses
@@ -105,7 +112,15 @@ class WassersteinDQN(DeepAgent):
         synthetic = self.regularizer.draw(key, state.spec, batch.observation)
         q = self.posteriors_of(self.outputs(params, state, synthetic))
         distances = wasserstein_squared(q, self.posteriors_of(self._prior_outputs()))
-        return td_losses + self.regularizer.weight * distances.mean()
+        penalty = self.regularizer.weight * distances.mean()
+        if batch.weight is not None:
+            # Importance weights correct the sampling of transitions, so they must not scale it.
+            mean_weight = jnp.mean(batch.weight)
+            penalty /= jnp.where(mean_weight > 0, mean_weight, 1)
+        return td_losses + penalty
+
+    def _with_squared_error_loss(self) -> Self:
+        return with_fields(self, huber=None, regularizer=None)
 
     def _prior_outputs(self) -> Array:
         """The network outputs [heads] that represent the prior."""
@@ -153,17 +168,22 @@ class PDQN(WassersteinDQN):
 
 
 def _td_target(
-    q_next: AnyPosterior, reward: ArrayLike, discount: ArrayLike, estimator: str, delta: ArrayLike
+    q_next: AnyPosterior,
+    reward: ArrayLike,
+    discount: ArrayLike,
+    estimator: str,
+    delta: ArrayLike,
+    mask: Any,
 ) -> AnyPosterior:
     """y = reward + discount·V(s′), from the posteriors [actions] of s′. It has no gradient."""
     check_choice("estimator", estimator, _ESTIMATORS)
     q_next = lax.stop_gradient(q_next)
     if estimator == "mean":
-        policy = mean_policy(q_next)
+        policy = mean_policy(q_next, mask)
     elif estimator == "optimistic":
-        policy = optimistic_policy(q_next, delta)
+        policy = optimistic_policy(q_next, delta, mask)
     else:
-        policy = posterior_policy(q_next)
+        policy = posterior_policy(q_next, mask)
     v_next = v_posterior(q_next, policy)
     return lax.stop_gradient(wtd_target(v_next, reward, discount))
 
@@ -178,6 +198,7 @@ def particle_dqn_loss(
     estimator: str = "optimistic",
     delta: ArrayLike = 0.1,
     huber: ArrayLike | None = None,
+    next_action_mask: Any = None,
 ) -> Array:
     """PDQN's loss for one transition: W2² between Q(s, a) and reward + discount·V(s′).
 
@@ -189,6 +210,7 @@ def particle_dqn_loss(
         next_heads: the target network's outputs at s′, in the same shape.
         estimator, delta: the policy that forms V(s′), as in `PDQN`.
         huber: replace each particle's squared error by the Huber loss with this threshold.
+        next_action_mask: booleans [actions] for the legal actions at s′. None means all of them.
 
     >>> heads, next_heads = [[3.0, 1.0], [0.0, 0.0]], [[0.0, 4.0], [3.0, 3.0]]
     >>> float(particle_dqn_loss(heads, 0, 1.0, 0.5, next_heads, estimator="mean"))
@@ -196,7 +218,7 @@ def particle_dqn_loss(
     """
     heads, next_heads = check_outputs(["actions", "particles"], action, heads, next_heads)
     q, q_next = sort_heads(heads[action]), sort_heads(lax.stop_gradient(next_heads))
-    target = _td_target(q_next, reward, discount, estimator, delta)
+    target = _td_target(q_next, reward, discount, estimator, delta, next_action_mask)
     if huber is None:
         return wasserstein_squared(q, target)
     return squared_or_huber(q.values - target.values, huber).mean()
@@ -233,6 +255,7 @@ def gaussian_dqn_loss(
     estimator: str = "optimistic",
     delta: ArrayLike = 0.1,
     huber: ArrayLike | None = None,
+    next_action_mask: Any = None,
 ) -> Array:
     """`particle_dqn_loss` for Gaussian posteriors, between which W2² = Δmean² + Δstd².
 
@@ -246,7 +269,7 @@ def gaussian_dqn_loss(
     check_one_state(q)
     check_same_family(q, q_next)
     check_outputs(["actions"], action, q.mean, q_next.mean)
-    q, target = q[action], _td_target(q_next, reward, discount, estimator, delta)
+    q, target = q[action], _td_target(q_next, reward, discount, estimator, delta, next_action_mask)
     if huber is None:
         return wasserstein_squared(q, target)
     mean_loss = squared_or_huber(q.mean - target.mean, huber)
