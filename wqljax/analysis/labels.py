@@ -29,7 +29,10 @@ def check_results(results: Any) -> None:
 
 
 def is_training(results: xr.Dataset) -> bool:
-    """Whether these are a deep training's results, which have a loss and no regret."""
+    """Whether these are a deep training's results. Either kind may have regret, or lack it.
+
+    Every release has stored `nan_step` for a training, and nothing else may take that name.
+    """
     return "nan_step" in results
 
 

@@ -10,6 +10,7 @@ from wqljax.analysis.labels import (
     check_results,
     is_average,
     is_run,
+    is_training,
     performance,
     recorded_option,
     task_constant,
@@ -118,8 +119,9 @@ def run_totals(results: xr.Dataset) -> dict[str, xr.DataArray]:
     totals = {"score": score(results), "mean_return": _mean_return(results)}
     if "regret" in results:
         regret = as_dim(results["regret"], "epoch").astype(float)
-        return totals | {"regret": regret.sum("epoch", skipna=False)}
-    if "greedy_return" in results:
+        totals["regret"] = regret.sum("epoch", skipna=False)
+    # A sweep that has regret is summarised by that.
+    if "greedy_return" in results and (is_training(results) or "regret" not in results):
         greedy = as_dim(results["greedy_return"], "epoch").astype(float)
         totals["final_return"] = greedy.isel(epoch=-1, drop=True)
         totals["peak_return"] = greedy.max("epoch", skipna=False)

@@ -37,9 +37,10 @@ def summarize(
     """Means over seeds with Student's t intervals: a row per agent, task and configuration.
 
     The columns are `seeds`, `best_return`, and the metrics `score`, `mean_return` and `regret` (a
-    run's total). Each metric has a `_low` and a `_high` column too. In place of regret, a deep
-    training has `final_return` and `peak_return`: a run's last and best greedy evaluation. Under
-    the average criterion, a return is a reward per step.
+    run's total). Each metric has a `_low` and a `_high` column too. Regret needs a `FiniteMDP`.
+    Deep trainings, and sweeps without regret, have `final_return` and `peak_return` if they were
+    evaluated: a run's last and best greedy return. Under the average criterion, a return is a
+    reward per step.
 
     Given {label: results} or {label: [results of each task]}, the rows are indexed by `agent` and
     `task`, which are the legend's labels and the panels' titles in `plot_curves`.
@@ -77,7 +78,7 @@ def select_best(
         over: the dims to select along; by default every grid dim, or `setting`. One agent's
             results from a grid for each agent take the names of its hyperparameters too.
         by: "score" or "mean_return" for the highest mean, or "regret" for the lowest mean total
-            regret. Deep trainings have "final_return" and "peak_return" in place of regret.
+            regret; or "final_return" or "peak_return", where `summarize` has them.
             A configuration with NaN in the first half never wins.
         across_tasks: select one configuration for each agent, by the mean of `by` over all tasks.
     """

@@ -54,6 +54,8 @@ def _print_training(results: xr.Dataset) -> None:
     titles |= {"mean_return": "mean return"}
     if "final_return" in summary:
         titles |= {"final_return": "last greedy return", "peak_return": "best greedy return"}
+    if "regret" in summary:
+        titles |= {"regret": "regret"}
     rows, points = [], each_point(results["loss"], list(filter(None, summary.index.names)))
     for (label, _), (_, row) in zip(points, summary.iterrows(), strict=True):
         cells = [with_margin(row[x], row[f"{x}_high"] - row[x], 3) for x in titles]
