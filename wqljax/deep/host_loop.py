@@ -1,7 +1,8 @@
-"""Acting in environments that run on the host, such as Atari emulators: a Python loop."""
+"""Acting in environments that run on the host, as Gymnasium's and Atari's do: a Python loop."""
 
 import functools
 import math
+import warnings
 from collections.abc import Callable
 
 import jax
@@ -15,11 +16,12 @@ from wqljax.deep.agents.base import AgentState, DeepAgent
 from wqljax.deep.envs.base import HostEnvs, HostTask, TimeStep
 from wqljax.deep.host_run import HostRun, Learner, as_observations
 from wqljax.deep.trainer import Stream, stream_keys
+from wqljax.environments.faults import FaultyEnvironmentError
 
 _MOST_EVALUATION_ENVS = 32
 
-# From the stacks of frames of several environments to their actions.
-Player = Callable[[np.ndarray], np.ndarray]
+# From the stacks of frames of several environments, and any action masks, to their actions.
+Player = Callable[[np.ndarray, np.ndarray | None], np.ndarray]
 
 
 class Stepper:
@@ -29,30 +31,52 @@ class Stepper:
         self._run, self._envs, (self._stacks, self._masks) = run, envs, envs.reset()
         self._indices = np.arange(len(self._stacks))
         self._scores = np.zeros(len(self._indices))
-        self._episodes = np.zeros(len(self._indices), np.uint32)
+        # For each environment: the run's step, its turn in that step, and its episode's number.
+        # They are one array, because each argument of a compiled call takes time.
+        self._counters = np.zeros((3, len(self._indices)), np.uint32)
+        self._steps, self._turns, self._episodes = self._counters
+        self._turns[:] = self._indices
         self._number_episodes(self._indices)
-        run.replay.begin_episodes(self._indices, self._stacks[:, -1])
+        self._begin_episodes(self._indices)
         self.learner = Learner(run, len(self._indices))
 
     def step(self) -> np.ndarray:
-        """Step every environment. Returns the scores of the games that ended."""
-        run, learner, step = self._run, self.learner, np.int32(self._run.counts.steps)
-        actions = _act(learner.agent, run.state, learner.seed, step, self._stacks, self._episodes)
-        self._envs.send(actions := np.asarray(actions))
+        """Step every environment. Returns the scores of the episodes that ended."""
+        run, learner, self._steps[:] = self._run, self.learner, self._run.counts.steps
+        seen = (self._stacks, self._masks)
+        actions = np.asarray(_act(learner.agent, run.state, learner.seed, self._counters, *seen))
+        self._envs.send(actions)
         learner.start_updates()
         return self._record(actions, self._envs.receive())
 
     def _record(self, actions: np.ndarray, step: TimeStep) -> np.ndarray:
-        run, ended, self._stacks = self._run, step.ended, step.observation
-        run.replay.add(step.final_observation[:, -1], actions, step.reward, step.terminated)
-        run.replay.begin_episodes(self._indices[ended], step.observation[ended, -1])
-        self._number_episodes(self._indices[step.terminated | ended])
+        run, ended = self._run, step.ended
+        self._stacks, self._masks = step.observation, step.action_mask
+        arrival = (step.final_observation[:, -1], actions, step.reward, step.terminated)
+        if step.resetting is None:
+            began, count = ended, len(ended)
+            run.replay.add(*arrival, step.final_action_mask)
+        else:
+            began, moved = step.resetting, self._indices[~step.resetting]
+            count, masks = len(moved), _rows(step.final_action_mask, moved)
+            run.replay.add(*(x[moved] for x in arrival), masks, envs=moved)
+            # Those that are about to reset take no turn, so no two actions share a key.
+            self._turns[~ended] = self._indices[: np.count_nonzero(~ended)]
+        run.counts.steps += count
         self._scores += step.score
+        if np.count_nonzero(began):
+            self._begin_episodes(self._indices[began])
+        if not np.count_nonzero(is_over := step.terminated | ended):
+            return self._scores[:0]
+        self._number_episodes(self._indices[is_over])
         scores, self._scores[ended] = self._scores[ended], 0
         run.sums.games += len(scores)
         run.sums.score += float(scores.sum())
-        run.counts.steps += len(self._indices)
         return scores
+
+    def _begin_episodes(self, indices: np.ndarray) -> None:
+        first = (self._stacks[indices, -1], _rows(self._masks, indices))
+        self._run.replay.begin_episodes(indices, *first)
 
     def _number_episodes(self, indices: np.ndarray) -> None:
         self._episodes[indices] = self._run.counts.episodes + np.arange(len(indices))
@@ -62,9 +86,18 @@ class Stepper:
 def greedy_player(
     agent: DeepAgent, state: AgentState, epsilon: float, random: np.random.Generator
 ) -> Player:
-    def player(stacks: np.ndarray) -> np.ndarray:
+    def player(stacks: np.ndarray, masks: np.ndarray | None = None) -> np.ndarray:
         seeds = random.integers(2**32, size=len(stacks), dtype=np.uint32)
-        return np.asarray(_act_greedily(agent, state, seeds, stacks, float(epsilon)))
+        return np.asarray(_act_greedily(agent, state, float(epsilon), seeds, stacks, masks))
+
+    return player
+
+
+def uniform_player(num_actions: int, random: np.random.Generator) -> Player:
+    def player(stacks: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+        if masks is None:
+            return random.integers(num_actions, size=len(stacks))
+        return np.where(masks, random.random(masks.shape), -1).argmax(1)
 
     return player
 
@@ -82,41 +115,68 @@ def play(
     Each environment has its share of both, and finishes the episode that it is in. Taking the first
     episodes to end would favour the short ones.
     """
-    count = math.ceil(episodes / math.ceil(episodes / _MOST_EVALUATION_ENVS))
+    most = 1 if task.has_window else _MOST_EVALUATION_ENVS
+    count = task.num_envs or math.ceil(episodes / math.ceil(episodes / most))
     episodes_left = (episodes + np.arange(count)) // count
-    scores, running, is_playing, played = [], np.zeros(count), np.ones(count, bool), 0
-    with task.open(count, random) as envs:
-        stacks, _ = envs.reset()
-        while is_playing.any():
-            envs.send(player(stacks))
-            step = envs.receive()
-            stacks, played = step.observation, played + count
-            running += step.score
-            counted = step.ended & is_playing
-            scores += running[counted].tolist()
-            running[step.ended] = 0
-            episodes_left -= counted
-            is_playing &= ~(counted & (episodes_left <= 0) & (played >= steps))
-            check_stop()
+    scores, played, cutoff = [], 0, task.evaluation_cutoff or math.inf
+    # An environment whose episode is cut off stops. New ones then play what is left of its share.
+    while (is_playing := episodes_left > 0).any():
+        running, lengths = np.zeros(count), np.zeros(count, int)
+        try:
+            with task.open(count, random) as envs:
+                stacks, masks = envs.reset()
+                while is_playing.any():
+                    played += count
+                    envs.send(player(stacks, masks))
+                    step = envs.receive()
+                    stacks, masks = step.observation, step.action_mask
+                    running += step.score
+                    lengths += 1 if step.resetting is None else ~step.resetting
+                    is_cut = (lengths >= cutoff) & ~step.ended & is_playing
+                    counted = step.ended & is_playing | is_cut
+                    scores += running[counted].tolist()
+                    running[step.ended] = lengths[step.ended] = 0
+                    episodes_left -= counted
+                    is_playing &= ~(counted & (episodes_left <= 0) & (played >= steps) | is_cut)
+                    if is_cut.any():
+                        _warn_of_cutoff(task)
+                    check_stop()
+        except FaultyEnvironmentError as fault:
+            fault.locate(f"step {played // count:,} of the evaluation")
+            raise
     return np.array(scores)
+
+
+def _warn_of_cutoff(task: HostTask) -> None:
+    warnings.warn(
+        f"{task.name} declares no time limit, and an evaluation episode was cut off after "
+        f"{task.evaluation_cutoff:,} steps, with its return so far. To choose the limit, give "
+        "gymnasium.make the option max_episode_steps, or use the wrapper TimeLimit",
+        stacklevel=2,
+    )
+
+
+def _rows(masks: np.ndarray | None, indices: np.ndarray) -> np.ndarray | None:
+    return None if masks is None else masks[indices]
 
 
 @jax.jit
 def _act(
-    agent: DeepAgent, state: AgentState, seed: Array, step: Array, stacks: Array, episodes: Array
+    agent: DeepAgent, state: AgentState, seed: Array, counters: Array, stacks: Array, masks: Any
 ) -> Array:
-    act = functools.partial(trainer.act, agent, state, stream_keys(seed), step)
-    return jax.vmap(act)(jnp.arange(len(stacks)), as_observations(stacks, state.spec), episodes)
+    (steps, turns), episodes = counters[:2].astype(jnp.int32), counters[2]
+    act = functools.partial(trainer.act, agent, state, stream_keys(seed), steps[0])
+    return jax.vmap(act)(turns, as_observations(stacks, state.spec), episodes, masks)
 
 
 @jax.jit
 def _act_greedily(
-    agent: DeepAgent, state: AgentState, seeds: Array, stacks: Array, epsilon: ArrayLike
+    agent: DeepAgent, state: AgentState, epsilon: ArrayLike, seeds: Array, stacks: Array, masks: Any
 ) -> Array:
     """`seeds` holds a fresh random number for each environment."""
 
-    def act(seed: Array, observation: Array) -> Array:
+    def act(seed: Array, observation: Array, mask: Any) -> Array:
         key = stream_keys(seed)[Stream.EVALUATION]
-        return agent.greedy_action(key, state, observation, epsilon)
+        return trainer.act_greedily(agent, state, epsilon, key, observation, mask)
 
-    return jax.vmap(act)(seeds, as_observations(stacks, state.spec))
+    return jax.vmap(act)(seeds, as_observations(stacks, state.spec), masks)

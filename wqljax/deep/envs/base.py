@@ -32,6 +32,9 @@ class TimeStep(NamedTuple):
     # The legal actions at each of the two observations, as booleans. None unless `Spec.masked`.
     action_mask: Any = None
     final_action_mask: Any = None
+    # Only for a host's vector environment that resets in the step after an episode's end instead:
+    # which of its environments did that. They made no transition.
+    resetting: Any = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -85,8 +88,16 @@ class FrameStack(NamedTuple):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class HostTask(Task, abc.ABC):
     frames: FrameStack
-    # How many emulator frames one step lasts. Progress is reported in frames.
-    frames_per_step: int = 1
+    # For an emulator, how many of its frames one step lasts. Progress is then reported in frames.
+    frames_per_step: int | None = None
+    # For a vector environment, the only `count` that it can be opened with.
+    num_envs: int | None = None
+    # The time limit, if it is known.
+    max_episode_steps: int | None = None
+    # If an episode may never end: the steps after which an evaluation cuts it off.
+    evaluation_cutoff: int | None = None
+    # Whether it draws every step in a window. An evaluation then plays one episode at a time.
+    has_window: bool = False
 
     @abc.abstractmethod
     def open(
