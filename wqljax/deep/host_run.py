@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,12 @@ from jax import Array, lax
 from wqljax.deep import trainer
 from wqljax.deep.agents.base import AgentState, DeepAgent
 from wqljax.deep.envs.base import HostTask
-from wqljax.deep.replay import FrameReplay, Transitions
+from wqljax.deep.n_step import WINDOW_STEP_BYTES
+from wqljax.deep.priorities import SumTree, importance_weights
+from wqljax.deep.replay import FramePriorities, FrameReplay, Slots, Transitions, slot_dtype
 from wqljax.deep.spec import Batch, Spec
 from wqljax.deep.trainer import stream_keys
+from wqljax.engines.processors import on_cpu
 
 
 class HostStream(enum.IntEnum):
@@ -69,89 +72,149 @@ class HostRun:
     counts: Counts = dataclasses.field(default_factory=Counts)
     sums: Sums = dataclasses.field(default_factory=Sums)
 
+    @functools.cached_property
+    def priorities(self) -> FramePriorities | None:
+        prioritized = self.agent.prioritized_replay
+        return None if prioritized is None else FramePriorities(self.replay, prioritized)
+
     def posterior_std(self) -> float:
         random = generator(self.seed, HostStream.POSTERIOR_STD, self.counts.steps)
         frames = self.replay.sample(random, (self.agent.batch_size,)).frames
         return float(_measure(self.agent, self.state, frames[:, :-1])["spread"])
 
 
+class _Round(NamedTuple):
+    """The minibatches for the updates after one step of all environments."""
+
+    slots: Slots
+    batches: Transitions
+
+
 class Learner:
     """Makes the updates that are due. The device computes them while the environments step."""
 
     def __init__(self, run: HostRun, num_envs: int) -> None:
-        self._run, self._num_envs = run, num_envs
+        self._run, self._shape = run, round_shape(run.agent, num_envs)
         # Copied to the device once, and not at every call.
         self.agent, self.seed = jax.device_put((run.agent, np.uint32(run.seed)))
-        self._batches: Transitions | None = None
-        self._loss: Any = None
+        self._learn = learn if on_cpu() else learn_with_constant_count
+        self._next: _Round | None = None
+        # The slots of the updates under way, the sum of their losses, and their TD errors.
+        self._under_way: tuple[Slots, Array, Any] | None = None
 
     def start_updates(self) -> None:
         """Start the updates that are due, and sample the next batches meanwhile."""
         self.wait()
         if self._start_updates():
-            self._batches = self._sample()
+            self._next = self._sample()
 
     def finish_updates(self) -> None:
         """Make the updates that are due after the latest step, and wait for them."""
         self.wait()
         if self._start_updates():
-            self._batches = None
+            self._next = None
             self.wait()
 
     def wait(self) -> None:
-        """Wait for the updates under way, and count their loss."""
-        if self._loss is not None:
-            counts, loss, self._loss = self._run.counts, float(self._loss), None
-            self._run.sums.loss += loss
-            if not math.isfinite(loss):
-                counts.nan_step = counts.nan_step or counts.steps
+        """Wait for the updates under way, count their loss, and set their priorities."""
+        if self._under_way is None:
+            return
+        run, ((envs, numbers), total, errors), self._under_way = self._run, self._under_way, None
+        run.sums.loss += (loss := float(total))
+        if not math.isfinite(loss):
+            run.counts.nan_step = run.counts.nan_step or run.counts.steps
+        if run.priorities is not None:
+            run.priorities.update(envs, numbers, np.asarray(errors)[: len(envs)])
 
     def _start_updates(self) -> bool:
         run, agent = self._run, self._run.agent
         # The first update follows `learning_starts` by `steps_per_update` steps. In the device
         # loop it comes at `learning_starts`. Each rule is released, and decides what a seed gives.
-        due = max(0, run.counts.steps - agent.learning_starts) // agent.steps_per_update
+        periods = max(0, run.counts.steps - agent.learning_starts) // agent.steps_per_update
+        due = periods * agent.updates_per_step
         if run.counts.steps <= run.counts.refilled_at:
             run.counts.updates = due
         if not (count := due - run.counts.updates):
             return False
-        batches = self._sample() if self._batches is None else self._batches
-        run.state, self._loss = learn(self.agent, run.state, self.seed, batches, np.int32(count))
+        (envs, numbers), batches = self._next or self._sample()
+        step = None if run.priorities is None else np.int32(run.counts.steps)
+        run.state, outputs = self._learn(
+            self.agent, run.state, self.seed, batches, np.int32(count), step
+        )
+        self._under_way = ((envs[:count], numbers[:count]), *outputs)
         run.counts.updates += count
         run.sums.updates += count
         return True
 
-    def _sample(self) -> Transitions:
-        """As many batches as can be due after one step of all environments."""
+    def _sample(self) -> _Round:
         run, agent = self._run, self._run.agent
-        shape = (math.ceil(self._num_envs / agent.steps_per_update), agent.batch_size)
         random = generator(run.seed, HostStream.REPLAY, run.counts.updates)
-        return jax.device_put(run.replay.sample(random, shape))
+        if run.priorities is None:
+            slots, priority = run.replay.draw(random, self._shape), None
+        else:
+            slots, priority = run.priorities.draw(random, self._shape)
+        batches = run.replay.read(*slots, agent.n_step, agent.discount)
+        return _Round(slots, jax.device_put(batches._replace(priority=priority)))
+
+
+def round_shape(agent: DeepAgent, num_envs: int) -> tuple[int, int]:
+    """The most updates that can be due after one step of all environments, and the batch size."""
+    return math.ceil(num_envs / agent.steps_per_update) * agent.updates_per_step, agent.batch_size
+
+
+def sampling_bytes(agent: DeepAgent, task: HostTask, num_envs: int, slots: int) -> int:
+    """The memory for minibatches and priorities, beside a replay of this many slots."""
+    depth, frame = task.frames.depth, slot_dtype(task.frames, task.spec.num_actions).itemsize
+    transition = (depth + 1) * frame
+    if agent.n_step > 1:
+        transition = 2 * depth * frame + WINDOW_STEP_BYTES * agent.n_step
+    # One round is being learned, and the next is on the host and on the device.
+    size = 3 * math.prod(round_shape(agent, num_envs)) * transition
+    # A save or a resume also holds a few indices for each slot.
+    return size if agent.prioritized_replay is None else size + 16 * SumTree.bytes_for(slots)
 
 
 initial_state = jax.jit(trainer.initial_state, static_argnums=1)
 
 
-@functools.partial(jax.jit, donate_argnums=1)
-def learn(
-    agent: DeepAgent, state: AgentState, seed: Array, batches: Transitions, count: Array
-) -> tuple[AgentState, Array]:
-    """An update on each of the first `count` batches, and the sum of their losses.
+def _learn(
+    agent: DeepAgent,
+    state: AgentState,
+    seed: Array,
+    batches: Transitions,
+    count: Any,
+    step: Any = None,
+) -> tuple[AgentState, tuple[Array, Any]]:
+    """An update on each of the first `count` batches. Also returns the sum of their losses.
 
     One call makes them all, because on a CPU each call allocates its scratch memory anew.
+    Prioritised replay needs the run's `step`, and gets the TD errors as well.
     """
-    keys = stream_keys(seed)
+    keys, prioritized = stream_keys(seed), agent.prioritized_replay
 
-    def update(index: Array, carry: tuple[AgentState, Array]) -> tuple[AgentState, Array]:
-        state, total = carry
-        frames, action, reward, terminated, masks = jax.tree.map(lambda x: x[index], batches)
-        before, after = (as_observations(x, state.spec) for x in (frames[:, :-1], frames[:, 1:]))
-        action = action.astype(jnp.int32)
-        batch = Batch(before, action, reward, after, terminated, next_action_mask=masks)
+    def update(index: Array, carry: tuple[AgentState, Any]) -> tuple[AgentState, Any]:
+        state, (total, errors) = carry
+        sampled = jax.tree.map(lambda x: x[index], batches)
+        before, after = (as_observations(x, state.spec) for x in sampled.stacks)
+        batch = Batch(
+            *(before, sampled.action.astype(jnp.int32), sampled.reward, after, sampled.terminated),
+            discount=sampled.discount,
+            next_action_mask=sampled.next_action_mask,
+        )
+        if prioritized is not None:
+            batch = batch._replace(weight=importance_weights(prioritized, sampled.priority, step))
+            errors = errors.at[index].set(trainer.td_errors(agent, state, keys, batch))
         state, loss = trainer.learn(agent, state, keys, batch)
-        return state, total + loss
+        return state, (total + loss, errors)
 
-    return lax.fori_loop(0, count, update, (state, jnp.float32(0)))
+    errors = None if prioritized is None else jnp.zeros(batches.action.shape)
+    return lax.fori_loop(0, count, update, (state, (jnp.float32(0), errors)))
+
+
+learn = jax.jit(_learn, donate_argnums=1)
+# Unless a loop's length is a constant, a GPU waits for the host after each iteration. A run has at
+# most three different counts, and each is compiled.
+learn_with_constant_count = jax.jit(_learn, donate_argnums=1, static_argnums=4)
 
 
 def as_observations(stacks: Array, spec: Spec) -> Array:

@@ -1,4 +1,4 @@
-"""Replay buffers with uniform sampling.
+"""Replay buffers.
 
 `Replay` is a pytree on the device, for the device loop. `FrameReplay` is in host memory, for the
 host loop. It holds each frame of a stack once, and is saved in chunks.
@@ -6,54 +6,126 @@ host loop. It holds each frame of a stack once, and is saved in chunks.
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from wqljax.core.rng import random_indices
 from wqljax.deep.envs.base import FrameStack
+from wqljax.deep.n_step import Window, n_step_window
+from wqljax.deep.priorities import PrioritizedReplay, SumTree
 from wqljax.deep.spec import Batch
+
+# Slots of a `FrameReplay`: the ring of each, and its number among all that the ring was ever given.
+Slots = tuple[np.ndarray, np.ndarray]
 
 
 class Replay(NamedTuple):
+    """One ring for all environments, which take turns. Checkpoints store the field names."""
+
     transitions: Batch
     # How many were ever added.
     added: Array
+    # Only for n-step targets: whether each transition ended its episode.
+    ended: Any = None
+    # Only for prioritised replay: a `SumTree`.
+    priorities: Any = None
 
     @classmethod
-    def empty(cls, like: Batch, capacity: int) -> "Replay":
+    def empty(
+        cls, like: Batch, capacity: int, n_step: int = 1, prioritized: bool = False
+    ) -> "Replay":
         """A buffer for transitions of the shapes and dtypes of the batch `like`."""
-        slots = jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape[1:]), x.dtype), like)
-        return cls(slots, jnp.zeros((), jnp.int32))
+        return cls(
+            jax.tree.map(lambda x: jnp.zeros((capacity, *x.shape[1:]), x.dtype), like),
+            jnp.zeros((), jnp.int32),
+            jnp.zeros(capacity, bool) if n_step > 1 else None,
+            SumTree.empty(capacity, jnp) if prioritized else None,
+        )
 
     @property
     def capacity(self) -> int:
         return len(self.transitions.action)
 
-    def add(self, batch: Batch) -> "Replay":
+    def add(self, batch: Batch, ended: Any = None) -> "Replay":
+        """A step of every environment."""
         count = len(batch.action)
-        places = (self.added + jnp.arange(count)) % self.capacity
+        # Of more than it can hold it takes the last, so that no slot is written twice.
+        kept = slice(-self.capacity, None)
+        places = (self.added + jnp.arange(count)[kept]) % self.capacity
 
         def write(slots: Array, new: Array) -> Array:
-            return slots.at[places].set(new, mode="promise_in_bounds", unique_indices=True)
+            return slots.at[places].set(new[kept], mode="promise_in_bounds", unique_indices=True)
 
-        return Replay(jax.tree.map(write, self.transitions, batch), self.added + count)
+        tree = self.priorities
+        return Replay(
+            jax.tree.map(write, self.transitions, batch),
+            self.added + count,
+            None if self.ended is None else write(self.ended, ended),
+            None if tree is None else tree.with_priorities(places, tree.highest),
+        )
 
     def sample(self, key: Array, count: int) -> Batch:
-        places = random_indices(key, (count,), jnp.minimum(self.added, self.capacity))
-        return jax.tree.map(lambda x: x.at[places].get(mode="promise_in_bounds"), self.transitions)
+        """Single steps, uniformly and with replacement."""
+        return _take(self.transitions, self._draw_uniformly(key, count))
+
+    def draw(self, key: Array, count: int) -> Array:
+        """The places of a minibatch, by their priorities if there are any."""
+        if self.priorities is None:
+            return self._draw_uniformly(key, count)
+        return self.priorities.draw(jax.random.uniform(key, (len(self.priorities.levels), count)))
+
+    def read(self, places: Array, num_envs: int, n_step: int, discount: ArrayLike) -> Batch:
+        """The transitions of up to `n_step` steps that begin at these places."""
+        first = _take(self.transitions, places)
+        if n_step == 1:
+            return first
+        # How many later steps of the same environment have been added.
+        later = ((self.added - 1 - places) % self.capacity // num_envs)[:, None]
+        steps = jnp.arange(n_step)
+        # Counting back from the ring's end cannot overflow.
+        ahead = places[:, None] - self.capacity + jnp.minimum(steps, later) * num_envs
+        ahead %= self.capacity
+        must_stop = _take(self.ended, ahead) | (steps >= later)
+        window = n_step_window(_take(self.transitions.reward, ahead), must_stop, discount)
+        return _take(self.transitions, ahead[jnp.arange(len(places)), window.last])._replace(
+            observation=first.observation,
+            action=first.action,
+            reward=window.reward,
+            discount=window.discount,
+        )
+
+    def _draw_uniformly(self, key: Array, count: int) -> Array:
+        return random_indices(key, (count,), jnp.minimum(self.added, self.capacity))
+
+
+def _take(slots: Any, places: Array) -> Any:
+    return jax.tree.map(lambda x: x.at[places].get(mode="promise_in_bounds"), slots)
 
 
 class Transitions(NamedTuple):
-    # [..., depth + 1, *shape]: the observation is all but the last, and the next all but the first.
+    """What a `FrameReplay` gives. The optional fields are as in `Batch`."""
+
+    # [..., frames, *shape]: the first `depth` are the observation, and the last `depth` the next.
+    # After a single step the two overlap, and there are `depth + 1` in all.
     frames: np.ndarray
     action: np.ndarray
     reward: np.ndarray
     terminated: np.ndarray
     next_action_mask: np.ndarray | None = None
+    discount: np.ndarray | None = None
+    priority: np.ndarray | None = None
+
+    @property
+    def stacks(self) -> tuple[Any, Any]:
+        """The observations and the next ones, of one minibatch."""
+        count = self.frames.shape[1]
+        depth = count - 1 if self.discount is None else count // 2
+        return self.frames[:, :depth], self.frames[:, -depth:]
 
 
 def slot_dtype(frames: FrameStack, num_actions: int, masked: bool = False) -> np.dtype:
@@ -94,7 +166,7 @@ class FrameReplay:
         self.length = ring_length(capacity, num_envs, frames.depth)
         self.slots = np.zeros((num_envs, self.length), slot_dtype(frames, num_actions, masked))
         self.written = np.zeros(num_envs, np.int64)
-        self._depth, self._pads_with_zeros = frames.depth, frames.pads_with_zeros
+        self.depth, self._pads_with_zeros = frames.depth, frames.pads_with_zeros
         self._masked = masked
 
     def begin_episodes(
@@ -112,27 +184,48 @@ class FrameReplay:
     ) -> None:
         """A step of every environment, and the frames and action masks at which it arrived."""
         envs = np.arange(len(self.slots))
-        age = np.minimum(self.slots["age"][envs, (self.written - 1) % self.length] + 1, self._depth)
+        age = np.minimum(self.slots["age"][envs, (self.written - 1) % self.length] + 1, self.depth)
         self._append(
             envs, masks, frame=frames, reward=reward, action=action, terminated=terminated, age=age
         )
 
     def sample(self, random: np.random.Generator, shape: tuple[int, ...]) -> Transitions:
-        """Uniformly, with replacement. There must have been a step."""
-        envs, numbers = self._draw(random, math.prod(shape))
-        return self.read(envs.reshape(shape), numbers.reshape(shape))
+        """Single steps, uniformly and with replacement."""
+        return self.read(*self.draw(random, shape))
 
-    def read(self, envs: np.ndarray, numbers: np.ndarray) -> Transitions:
-        """The transitions that led to these slots, counted from each ring's first."""
-        where = (envs, numbers % self.length)
-        back, age = np.arange(self._depth, -1, -1), self.slots["age"][where][..., None]
-        places = (numbers[..., None] - np.minimum(back, age)) % self.length
-        frames = self.slots["frame"][envs[..., None], places]
-        if self._pads_with_zeros:
-            frames[back > age] = 0
-        step = (self.slots[name][where] for name in ("action", "reward", "terminated"))
-        masks = self.slots["action_mask"][where] if self._masked else None
-        return Transitions(frames, *step, next_action_mask=masks)
+    def draw(self, random: np.random.Generator, shape: tuple[int, ...]) -> Slots:
+        """Uniformly, among the slots that hold a transition. There must have been a step."""
+        envs, numbers = np.empty((2, count := math.prod(shape)), np.int64)
+        longest, left = (self.written - self.oldest).max(), np.arange(count)
+        while left.size:
+            envs[left] = env = random.integers(len(self.slots), size=left.size)
+            back = random.integers(longest, size=left.size)
+            numbers[left] = number = self.written[env] - 1 - back
+            left = left[~self.holds_transition(env, number)]
+        return envs.reshape(shape), numbers.reshape(shape)
+
+    def holds_transition(self, envs: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        """Whether a step led to each of these slots, and none of its frames is overwritten."""
+        age = self.slots["age"][envs, numbers % self.length]
+        return (age > 0) & (numbers - age >= self.oldest[envs])
+
+    def read(
+        self, envs: np.ndarray, numbers: np.ndarray, n_step: int = 1, discount: float = 1.0
+    ) -> Transitions:
+        """The transitions of up to `n_step` steps, whose first steps led to these slots."""
+        first = (envs, numbers % self.length)
+        if n_step == 1:
+            last, reward, discounts = first, self.slots["reward"][first], None
+            frames = self._frames(envs, numbers, np.arange(self.depth, -1, -1))
+        else:
+            window = self._window(envs, numbers, n_step, discount)
+            ends, back = numbers + window.last, np.arange(self.depth - 1, -1, -1)
+            last, reward, discounts = (envs, ends % self.length), window.reward, window.discount
+            stacks = [self._frames(envs, numbers, back + 1), self._frames(envs, ends, back)]
+            frames = np.concatenate(stacks, axis=envs.ndim)
+        action, terminated = self.slots["action"][first], self.slots["terminated"][last]
+        masks = self.slots["action_mask"][last] if self._masked else None
+        return Transitions(frames, action, reward, terminated, masks, discounts)
 
     @property
     def oldest(self) -> np.ndarray:
@@ -166,13 +259,81 @@ class FrameReplay:
             self.slots[name][envs, self.written[envs] % self.length] = values
         self.written[envs] += 1
 
-    def _draw(self, random: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
-        envs, numbers = np.empty((2, count), np.int64)
-        oldest, left = self.oldest, np.arange(count)
-        while left.size:
-            envs[left] = env = random.integers(len(self.slots), size=left.size)
-            back = random.integers((self.written - oldest).max(), size=left.size)
-            numbers[left] = number = self.written[env] - 1 - back
-            age = self.slots["age"][env, number % self.length]
-            left = left[(age == 0) | (number - age < oldest[env])]
-        return envs, numbers
+    def _frames(self, envs: np.ndarray, numbers: np.ndarray, back: np.ndarray) -> np.ndarray:
+        """The frames that came these many steps before each slot, padded at an episode's start."""
+        age = self.slots["age"][envs, numbers % self.length][..., None]
+        places = (numbers[..., None] - np.minimum(back, age)) % self.length
+        frames = self.slots["frame"][envs[..., None], places]
+        if self._pads_with_zeros:
+            frames[back > age] = 0
+        return frames
+
+    def _window(self, envs: np.ndarray, numbers: np.ndarray, n: int, discount: float) -> Window:
+        envs, ahead = envs[..., None], numbers[..., None] + np.arange(n)
+        steps, following = (envs, ahead % self.length), (envs, (ahead + 1) % self.length)
+        # A lost life is terminal with no reset. After a truncation or a resume the age is 0.
+        must_stop = self.slots["terminated"][steps] | (self.slots["age"][following] == 0)
+        must_stop |= ahead + 1 >= self.written[envs]
+        return n_step_window(self.slots["reward"][steps], must_stop, np.float32(discount))
+
+
+class FramePriorities:
+    """The priorities of a `FrameReplay`'s transitions. Each method first notes its new slots."""
+
+    def __init__(self, replay: FrameReplay, prioritized: PrioritizedReplay) -> None:
+        self._replay, self._prioritized = replay, jax.tree.map(float, prioritized)
+        self._tree = SumTree.empty(replay.slots.size, np)
+        # The replay's `written`, as far as the tree has it.
+        self._noted = np.zeros_like(replay.written)
+
+    def draw(self, random: np.random.Generator, shape: tuple[int, ...]) -> tuple[Slots, np.ndarray]:
+        """Slots in proportion to their priorities, and those priorities."""
+        self._note_new_slots()
+        uniforms = random.random((len(self._tree.levels), math.prod(shape)), np.float32)
+        places = self._tree.draw(uniforms).reshape(shape)
+        envs, length = places // self._replay.length, self._replay.length
+        newest = self._replay.written[envs] - 1
+        return (envs, newest - (newest - places) % length), self._tree.at(places)
+
+    def update(self, envs: np.ndarray, numbers: np.ndarray, errors: np.ndarray) -> None:
+        """With the TD errors of drawn slots, but for those that have been overwritten since."""
+        self._note_new_slots()
+        is_held = self._replay.holds_transition(envs, numbers)
+        places = self._places(envs, numbers)[is_held]
+        self._tree = self._tree.with_errors(self._prioritized, places, errors[is_held])
+
+    def saved(self) -> dict[str, np.ndarray]:
+        """Oldest first in each ring, since a run that grows gets longer rings."""
+        self._note_new_slots()
+        values = self._tree.at(self._places(*self._slots_since(0)))
+        return {"values": values, "highest": self._tree.highest}
+
+    def restore(self, saved: dict[str, np.ndarray]) -> None:
+        """After the replay is restored."""
+        tree = self._tree.with_priorities(self._places(*self._slots_since(0)), saved["values"])
+        self._tree = tree._replace(highest=saved["highest"])
+        self._noted = self._replay.written.copy()
+
+    def _note_new_slots(self) -> None:
+        replay = self._replay
+        if np.array_equal(replay.written, self._noted):
+            return
+        # A stack reaches `depth` slots back, so each ring's oldest slots may have lost a frame.
+        oldest = self._slots_since(0, most=replay.depth)
+        lost = self._places(*oldest)[~replay.holds_transition(*oldest)]
+        new = self._slots_since(self._noted)
+        places = np.concatenate([self._places(*new), lost])
+        priorities = np.zeros(len(places), np.float32)
+        priorities[: len(new[0])] = self._tree.highest * replay.holds_transition(*new)
+        self._tree = self._tree.with_priorities(places, priorities)
+        self._noted = replay.written.copy()
+
+    def _slots_since(self, written: np.ndarray | int, most: int = 2**62) -> Slots:
+        """The slots that were added since the rings had `written`, up to `most` of each ring."""
+        first = np.maximum(self._replay.oldest, written)
+        counts = self._replay.written - first
+        envs, offsets = np.nonzero(np.arange(min(counts.max(), most)) < counts[:, None])
+        return envs, first[envs] + offsets
+
+    def _places(self, envs: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        return envs * self._replay.length + numbers % self._replay.length
