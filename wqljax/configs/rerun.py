@@ -35,7 +35,7 @@ class NotBuiltInError(ValueError):
 def rerun(source: Source, /, **overrides: Any) -> Any:
     """Run a stored sweep or training again, or the one in a config file, and return its results.
 
-    With the same versions, engine and kind of hardware, they equal the stored results bit for bit.
+    With the same versions, engine and kind of CPU, they equal the stored results bit for bit.
     Other versions give a warning. Only built-in classes and tasks are ever built from a file.
 
     Args:
