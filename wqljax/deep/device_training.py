@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -19,7 +18,7 @@ from wqljax.checks import check_count
 from wqljax.core.rng import GENERATOR
 from wqljax.deep.agents.base import AgentState, DeepAgent
 from wqljax.deep.device_loop import WRAPPER_RULE, Loop, Run, mean_return, play, uniform_policy
-from wqljax.deep.envs.base import DeviceTask
+from wqljax.deep.envs.base import DeviceTask, Task
 from wqljax.deep.experiment import Training, TrainingJob
 from wqljax.deep.spec import ENCODING_REQUIREMENTS
 from wqljax.engines.processors import on_cpu
@@ -124,7 +123,7 @@ class DeviceTraining(Training):
         tasks, steps = self.tasks.values(), check_count("steps", self.steps)
         cycle = math.lcm(*(_cycle_steps(variant, self.num_envs) for variant in self.variants))
         epoch_steps = _epoch_steps(steps, self.epoch_steps, cycle, self.num_envs, tasks)
-        tracked = _checked_observations(self.tracked, tasks)
+        tracked = checked_observations(self.tracked, tasks)
         # About ten numbers for each epoch, and as many for each tracked posterior.
         pairs = 0 if tracked is None else len(tracked) * max(x.spec.num_actions for x in tasks)
         numbers = 10 * (1 + pairs) * self.runs * (steps // epoch_steps)
@@ -234,13 +233,17 @@ def _epoch_steps(
     if given is not None:
         check_whole_epochs(steps, lengths["epoch_steps"])
         return lengths["epoch_steps"]
-    # Long enough, if it can be, that every epoch ends an episode.
     longest = num_envs * max(task.max_episode_steps for task in tasks)
+    return default_epoch_steps(steps, cycle, longest)
+
+
+def default_epoch_steps(steps: int, cycle: int, longest: int) -> int:
+    """A multiple of `cycle`. If it can be, it is at least `longest`, and so ends an episode."""
     most = int(np.clip(steps // longest, 1, _DEFAULT_EPOCHS))
     return steps // max(count for count in range(1, most + 1) if steps // cycle % count == 0)
 
 
-def _checked_observations(given: Any, tasks: Iterable[DeviceTask]) -> np.ndarray | None:
+def checked_observations(given: Any, tasks: Iterable[Task]) -> np.ndarray | None:
     if given is None:
         return None
     observations = np.asarray(given)

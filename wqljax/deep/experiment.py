@@ -101,7 +101,7 @@ class Training(Experiment):
     eval_episodes: int
     eval_epsilon: float
     best_returns: list[float | None]
-    # Only the host loop has the first, and only the device loop the second.
+    # Only the host loop has it.
     eval_steps: int
     tracked: Any
     # For the host loop: whether the checkpoint keeps the replay of a finished run.
@@ -113,7 +113,7 @@ class Training(Experiment):
 
     @property
     @abc.abstractmethod
-    def uniform_episodes(self) -> int: ...
+    def uniform_episodes(self) -> int | str: ...
 
     @abc.abstractmethod
     def uniform_return(self, task: Any) -> float:

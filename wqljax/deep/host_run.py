@@ -17,7 +17,7 @@ from wqljax.deep.envs.base import HostTask
 from wqljax.deep.n_step import WINDOW_STEP_BYTES
 from wqljax.deep.priorities import SumTree, importance_weights
 from wqljax.deep.replay import FramePriorities, FrameReplay, Slots, Transitions, slot_dtype
-from wqljax.deep.spec import Batch, Spec
+from wqljax.deep.spec import Batch, Bits, OneHot, Spec
 from wqljax.deep.trainer import stream_keys
 from wqljax.engines.processors import on_cpu
 
@@ -77,10 +77,10 @@ class HostRun:
         prioritized = self.agent.prioritized_replay
         return None if prioritized is None else FramePriorities(self.replay, prioritized)
 
-    def posterior_std(self) -> float:
+    def measure(self, tracked: Any = None) -> dict[str, np.ndarray]:
         random = generator(self.seed, HostStream.POSTERIOR_STD, self.counts.steps)
         frames = self.replay.sample(random, (self.agent.batch_size,)).frames
-        return float(_measure(self.agent, self.state, frames[:, :-1])["spread"])
+        return jax.device_get(_measure(self.agent, self.state, frames[:, :-1], tracked))
 
 
 class _Round(NamedTuple):
@@ -195,7 +195,7 @@ def _learn(
     def update(index: Array, carry: tuple[AgentState, Any]) -> tuple[AgentState, Any]:
         state, (total, errors) = carry
         sampled = jax.tree.map(lambda x: x[index], batches)
-        before, after = (as_observations(x, state.spec) for x in sampled.stacks)
+        before, after = (as_observations(x, state.spec, agent.encoding) for x in sampled.stacks)
         batch = Batch(
             *(before, sampled.action.astype(jnp.int32), sampled.reward, after, sampled.terminated),
             discount=sampled.discount,
@@ -217,12 +217,17 @@ learn = jax.jit(_learn, donate_argnums=1)
 learn_with_constant_count = jax.jit(_learn, donate_argnums=1, static_argnums=4)
 
 
-def as_observations(stacks: Array, spec: Spec) -> Array:
+def as_observations(stacks: Array, spec: Spec, encoding: str = "raw") -> Any:
     """From [batch, depth, *frame] to what the agent sees, which has the newest frame last."""
+    if encoding == "binary" and not spec.discrete:
+        return Bits(packed=stacks[:, 0], shape=spec.observation_shape)
+    if encoding == "one_hot" and not spec.discrete:
+        return OneHot(index=stacks[:, 0], shape=spec.observation_shape)
     shape = () if spec.discrete else spec.observation_shape
     return jnp.moveaxis(stacks, 1, -1).reshape(len(stacks), *shape)
 
 
 @jax.jit
-def _measure(agent: DeepAgent, state: AgentState, stacks: Array) -> dict[str, Array]:
-    return trainer.measure(agent, state, as_observations(stacks, state.spec))
+def _measure(agent: DeepAgent, state: AgentState, stacks: Array, tracked: Any) -> dict[str, Array]:
+    replayed = as_observations(stacks, state.spec, agent.encoding)
+    return trainer.measure(agent, state, replayed, tracked)

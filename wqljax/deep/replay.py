@@ -181,10 +181,12 @@ class FrameReplay:
         reward: np.ndarray,
         terminated: np.ndarray,
         masks: np.ndarray | None = None,
+        envs: np.ndarray | None = None,
     ) -> None:
-        """A step of every environment, and the frames and action masks at which it arrived."""
-        envs = np.arange(len(self.slots))
-        age = np.minimum(self.slots["age"][envs, (self.written - 1) % self.length] + 1, self.depth)
+        """A step of `envs`, by default all, and the frames and action masks at which it arrived."""
+        envs = np.arange(len(self.slots)) if envs is None else envs
+        newest = (self.written[envs] - 1) % self.length
+        age = np.minimum(self.slots["age"][envs, newest] + 1, self.depth)
         self._append(
             envs, masks, frame=frames, reward=reward, action=action, terminated=terminated, age=age
         )
