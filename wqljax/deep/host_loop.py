@@ -4,6 +4,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -166,7 +167,8 @@ def _act(
 ) -> Array:
     (steps, turns), episodes = counters[:2].astype(jnp.int32), counters[2]
     act = functools.partial(trainer.act, agent, state, stream_keys(seed), steps[0])
-    return jax.vmap(act)(turns, as_observations(stacks, state.spec), episodes, masks)
+    observations = as_observations(stacks, state.spec, agent.encoding)
+    return jax.vmap(act)(turns, observations, episodes, masks)
 
 
 @jax.jit

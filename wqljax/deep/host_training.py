@@ -10,9 +10,9 @@ import itertools
 import math
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -21,22 +21,33 @@ from jax import Array
 from wqljax.checks import check_count
 from wqljax.deep import trainer
 from wqljax.deep.agents.base import AgentState, DeepAgent
+from wqljax.deep.device_training import checked_observations, default_epoch_steps
 from wqljax.deep.envs.base import HostTask
+from wqljax.deep.envs.encoded import encoded
 from wqljax.deep.experiment import Training, TrainingJob
-from wqljax.deep.host_loop import Stepper, greedy_player, play
+from wqljax.deep.host_loop import Stepper, greedy_player, play, uniform_player
 from wqljax.deep.host_run import Counts, HostRun, HostStream, Sums, generator, initial_state
 from wqljax.deep.replay import FrameReplay, ring_length, slot_dtype
-from wqljax.deep.status import StatusLine
+from wqljax.deep.status import Status, StatusLine
+from wqljax.environments.faults import FaultyEnvironmentError
 from wqljax.experiments.archives import Arrays, flatten, part, prefixed, read_archive, unflatten
-from wqljax.experiments.experiment import BatchPlan, Job, RunBatch, RunOptions, Snapshot
+from wqljax.experiments.experiment import (
+    BatchPlan,
+    Job,
+    RunBatch,
+    RunOptions,
+    Snapshot,
+    check_whole_epochs,
+)
+from wqljax.experiments.identity import describe_for_resuming
 from wqljax.experiments.metrics import Metrics
 from wqljax.experiments.resources import Requirements, bytes_of
 from wqljax.memory import size_text
 
 MOST_ENVS, MOST_EPOCHS, MOST_STEPS = 1_024, 10_000, 2_000_000_000
-_DEFAULT_EPOCH_STEPS = 250_000
-# For compiled code, activations and emulators.
-_WORKING_BYTES = 10**9
+_EMULATOR_EPOCH_STEPS = 250_000
+# The uniform policy plays rounds of this many episodes, up to the most episodes or steps.
+_UNIFORM_ROUND, _MOST_UNIFORM_EPISODES, _MOST_UNIFORM_STEPS = 16, 128, 10_000
 # The agent's state, its gradients, and a copy that is being saved.
 _STATE_COPIES = 3
 
@@ -52,7 +63,9 @@ class HostJob(TrainingJob):
     def state_bytes(self) -> int:
         # The runs share the working memory, and that of the run under way is counted already.
         others = (self.training.runs - 1) / self.training.runs
-        return math.ceil(others * (self.training.requirements.per_run - _WORKING_BYTES))
+        return math.ceil(
+            others * (self.training.requirements.per_run - self.training.working_bytes)
+        )
 
     @property
     def steps_at_once(self) -> int:
@@ -66,38 +79,45 @@ class HostBatch(RunBatch):
     """A batch of one run. Each `advance` is one step, or the evaluation that ends an epoch."""
 
     def __init__(self, job: HostJob, number: int, saved: Snapshot | None) -> None:
-        training, task = job.training, job.task
-        agent, seed = job.agent(number), int(job.identify(number)[1])
+        training, agent, seed = job.training, job.agent(number), int(job.identify(number)[1])
+        task = encoded(job.task, agent.encoding)
         sizes = (training.capacity(agent), training.num_envs)
         replay = FrameReplay(*sizes, task.frames, task.spec.num_actions, task.spec.masked)
         state = initial_state(agent, task.spec, np.uint32(seed))
         run = HostRun(task=task, agent=agent, seed=seed, state=state, replay=replay)
-        self._training, self._run = training, run
+        self._training, self._run, self._raw_task = training, run, job.task
+        self._label = job.label(number)
         # The replay's saved chunks, and how far each ring had been written at the end of each.
         self._chunks: list[tuple[Path, np.ndarray]] = []
         if saved is not None:
             self._restore(saved)
         self._saved_steps = run.counts.steps
         with contextlib.ExitStack() as stack:
-            self._status = StatusLine(job.label(number), run, training, job.shows_progress)
+            self._status = training.status(self._label, run, job.shows_progress)
             stack.callback(self._status.close)
             if run.counts.steps:
-                self._status.say(f"resuming at {self._status.frames()} frames, with new games")
+                self._status.resumed()
             random = generator(seed, HostStream.TRAINING, run.counts.steps)
-            self._stepper = Stepper(run, stack.enter_context(task.open(training.num_envs, random)))
+            with _locating_faults(f"{self._label}, step {run.counts.steps:,}"):
+                envs = stack.enter_context(task.open(training.num_envs, random))
+                self._stepper = Stepper(run, envs)
             self._resources = stack.pop_all()
 
     def advance(self, seconds: float, check_stop: Callable[[], None]) -> Arrays:
         counts = self._run.counts
         if counts.steps < (counts.epochs + 1) * self._training.epoch_steps and not counts.nan_step:
-            self._status.stepped(self._stepper.step())
+            try:
+                self._status.stepped(self._stepper.step())
+            except FaultyEnvironmentError as fault:
+                fault.locate(f"{self._label}, step {counts.steps + 1 + (fault.copy or 0):,}")
+                raise
             unsaved = counts.steps - self._saved_steps
             self.needs_save = unsaved >= most_unsaved_steps(self._run.replay.slots.size)
             return {}
         self._stepper.learner.finish_updates()
         if not trainer.is_finite(self._run.state.params):
             counts.nan_step = counts.nan_step or counts.steps
-        self.needs_save = True
+        self.needs_save = self._training.saves_every_epoch
         return self._give_up() if counts.nan_step else self._end_epoch(check_stop)
 
     def snapshot(self, write_chunk: Callable[[Arrays], Path]) -> Snapshot:
@@ -122,7 +142,7 @@ class HostBatch(RunBatch):
 
     def close(self, saved_early: bool) -> None:
         if saved_early:
-            self._status.say(f"saved at {self._status.frames()} frames")
+            self._status.saved()
         self._resources.close()
 
     def _restore(self, saved: Snapshot) -> None:
@@ -134,8 +154,8 @@ class HostBatch(RunBatch):
             run.counts.refilled_at = run.counts.steps + run.agent.learning_starts
             if not run.counts.nan_step:
                 warnings.warn(
-                    "a finished run keeps its replay only with keep_replay=True. This one goes on "
-                    "from its last network, and fills a new replay for "
+                    f"a finished run keeps its replay only with {self._training.replay_option}"
+                    "=True. This one goes on from its last network, and fills a new replay for "
                     f"{run.agent.learning_starts:,} steps before it learns again",
                     stacklevel=2,
                 )
@@ -146,11 +166,11 @@ class HostBatch(RunBatch):
 
     def _end_epoch(self, check_stop: Callable[[], None]) -> Arrays:
         training, run, sums = self._training, self._run, self._run.sums
-        metrics = {
+        metrics: dict[str, Any] = {
             "online_return": sums.score / sums.games if sums.games else math.nan,
             "episodes": sums.games,
             "loss": sums.loss / sums.updates if sums.updates else math.nan,
-            "spread": run.posterior_std(),
+            **run.measure(training.tracked),
         }
         if training.eval_episodes:
             self._status.evaluating()
@@ -158,14 +178,18 @@ class HostBatch(RunBatch):
             random = generator(run.seed, HostStream.EVALUATION, run.counts.epochs)
             player = greedy_player(run.agent, run.state, training.eval_epsilon, random)
             length = (training.eval_episodes, training.eval_steps)
-            metrics["greedy_return"] = play(run.task, player, random, *length, check_stop).mean()
+            with _locating_faults(f"{self._label}, after step {run.counts.steps:,}"):
+                scores = play(self._raw_task, player, random, *length, check_stop)
+            metrics["greedy_return"] = scores.mean()
             self._status.evaluated(time.monotonic() - began)
         run.counts.epochs, run.sums = run.counts.epochs + 1, Sums()
         self._status.epoch_ended(metrics)
         curves = training.blank_curves(1, 1)
-        curves |= {name: np.full_like(curves[name], x) for name, x in metrics.items()}
-        own = _own_metrics(training.metrics, run.agent, run.state)
-        return curves | {name: np.asarray(x)[None, None] for name, x in own.items()}
+        curves |= {
+            name: np.full_like(x, metrics[name]) for name, x in curves.items() if name in metrics
+        }
+        metrics |= _own_metrics(training.metrics, run.agent, run.state)
+        return {name: np.asarray(x)[None, None] for name, x in metrics.items()} | curves
 
     def _give_up(self) -> Arrays:
         """After a NaN, more steps would teach the agent nothing, and might take days."""
@@ -180,22 +204,55 @@ class HostBatch(RunBatch):
 class HostTraining(Training):
     job_class = HostJob
     most_runs = 1_000
-    writes_results_so_far, has_progress_bar = True, False
+    # For compiled code, activations and environments.
+    working_bytes: ClassVar[int] = 10**8
+    # The first observation of an episode takes a slot of its own.
+    slots_per_step: ClassVar[float] = 2
+    saves_every_epoch: ClassVar[bool] = False
+    # The argument that keeps a finished run's replay, and the word for what a replay holds.
+    replay_option: ClassVar[str] = "keep_states"
+    replay_unit: ClassVar[str] = "observations"
 
     def checked(self) -> Self:
-        task, steps = (
-            next(iter(self.tasks.values())),
-            check_count("steps", self.steps, 1, MOST_STEPS),
-        )
-        check_count("num_envs", self.num_envs, 1, MOST_ENVS)
+        steps, num_envs = check_count("steps", self.steps, 1, MOST_STEPS), self._checked_num_envs()
         if self.eval_steps and not self.eval_episodes:
             raise ValueError("eval_steps needs eval_episodes of at least 1")
-        if self.tracked is not None:
-            raise ValueError(f"track_observations does not work on {task.name}, which is not JAX")
-        for encoding in {variant.encoding for variant in self.variants} - {"raw"}:
-            raise ValueError(f"on {task.name} the encoding must be 'raw', got {encoding!r}")
-        epoch_steps = _epoch_steps(task, steps, self.epoch_steps, self.num_envs)
-        return dataclasses.replace(self, steps=steps, epoch_steps=epoch_steps)
+        for task in (task for task in self.tasks.values() if task.has_window):
+            warnings.warn(
+                f"{task.name} has render_mode='human', so training draws every step and is slow",
+                stacklevel=4,
+            )
+        epoch_steps = self._checked_epoch_steps(steps, num_envs)
+        if epoch_steps < num_envs:
+            raise ValueError(
+                f"an epoch of {epoch_steps:,} steps is shorter than num_envs ({num_envs:,})"
+            )
+        if steps // epoch_steps > MOST_EPOCHS:
+            raise ValueError(
+                f"this would be {steps // epoch_steps:,} epochs; the limit is {MOST_EPOCHS:,}. "
+                "Raise epoch_steps"
+            )
+        tracked = checked_observations(self.tracked, self.tasks.values())
+        lengths = {"steps": steps, "epoch_steps": epoch_steps, "num_envs": num_envs}
+        return dataclasses.replace(self, **lengths, tracked=tracked)  # type: ignore[arg-type]
+
+    def _checked_num_envs(self) -> int:
+        """At its default of 1, `num_envs` follows a vector environment."""
+        vectors = [task for task in self.tasks.values() if task.num_envs]
+        count = vectors[0].num_envs if vectors and self.num_envs == 1 else self.num_envs
+        for task in (task for task in vectors if task.num_envs != count):
+            raise ValueError(
+                f"{task.name} is a vector of {task.num_envs} environments, and num_envs is "
+                f"{count}. Leave num_envs out, or pass a single environment to be copied"
+            )
+        return check_count("num_envs", count, 1, MOST_ENVS)
+
+    def _checked_epoch_steps(self, steps: int, num_envs: int) -> int:
+        if self.epoch_steps is None:
+            longest = max(task.max_episode_steps or 1 for task in self.tasks.values())
+            return default_epoch_steps(steps, 1, num_envs * longest)
+        check_whole_epochs(steps, length := check_count("epoch_steps", self.epoch_steps))
+        return length
 
     def describe_tasks(self) -> dict[str, Any]:
         records = super().describe_tasks()
@@ -206,7 +263,10 @@ class HostTraining(Training):
 
     def describe_options(self) -> dict[str, Any]:
         names = ("num_envs", "eval_episodes", "eval_steps", "eval_epsilon")
-        return {name: getattr(self, name) for name in names}
+        options = {name: getattr(self, name) for name in names}
+        if self.tracked is not None:
+            options["track_observations"] = describe_for_resuming(self.tracked)
+        return options
 
     def capacity(self, agent: DeepAgent) -> int:
         """The replay need not outgrow the run. Resets take slots too, hence the margin."""
@@ -214,12 +274,16 @@ class HostTraining(Training):
 
     @functools.cached_property
     def requirements(self) -> Requirements:
-        tasks, capacity = self.tasks.values(), max(map(self.capacity, self.variants))
+        encodings, capacity = (
+            {x.encoding for x in self.variants},
+            max(map(self.capacity, self.variants)),
+        )
+        tasks = [encoded(task, x) for task in self.tasks.values() for x in encodings]
         slot = max(slot_dtype(x.frames, x.spec.num_actions, x.spec.masked).itemsize for x in tasks)
         depth = max(task.frames.depth for task in tasks)
         slots = self.num_envs * ring_length(capacity, self.num_envs, depth)
-        # Slots that are never written take no memory. The extra tenth allows for resets.
-        ever_written = math.ceil(1.1 * self.steps)
+        # Slots that are never written take no memory.
+        ever_written = math.ceil(self.slots_per_step * self.steps)
         held = min(slots, ever_written)
         # At the peak, the disk has two extra chunks: one partly overwritten, and one being written.
         on_disk = min(held + 2 * min(held, most_unsaved_steps(slots)), ever_written)
@@ -227,8 +291,8 @@ class HostTraining(Training):
         needs = self.final_state_needs()
         requirements = Requirements(
             **needs,
-            per_run=held * slot + _STATE_COPIES * state + _WORKING_BYTES,
-            run_text=f"a replay of {held:,} frames takes {size_text(held * slot)}",
+            per_run=held * slot + _STATE_COPIES * state + self.working_bytes,
+            run_text=f"a replay of {held:,} {self.replay_unit} takes {size_text(held * slot)}",
             run_advice="Lower replay_capacity, or free that much",
             job_runs=[self.runs],
             is_on_host=True,
@@ -247,7 +311,67 @@ class HostTraining(Training):
     def run(self, options: RunOptions) -> tuple[Any, Any]:
         if options.batch_width not in (None, 1):
             raise ValueError("runs on the host take turns, so batch_width can only be 1")
+        if self.replay_option == "keep_states" and self.keep_replay != options.keep_states:
+            return dataclasses.replace(self, keep_replay=bool(options.keep_states)).run(options)
         return super().run(options)
+
+    def status(self, label: str, run: HostRun, show: bool | None) -> Status:
+        return Status()
+
+    @property
+    def uniform_episodes(self) -> int | str:
+        return f"{_UNIFORM_ROUND} to {_MOST_UNIFORM_EPISODES}"
+
+    def uniform_return(self, task: HostTask) -> float:
+        # An environment that never ends has no return.
+        if not self.eval_episodes and (task.max_episode_steps or math.inf) > self.steps:
+            return math.nan
+        random, steps, scores = generator(0, HostStream.UNIFORM, 0), 0, []
+        uniform = uniform_player(task.spec.num_actions, random)
+
+        def player(stacks: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
+            nonlocal steps
+            steps += len(stacks)
+            return uniform(stacks, masks)
+
+        with _locating_faults("the uniform policy, after all runs"):
+            while len(scores) < _MOST_UNIFORM_EPISODES and steps < _MOST_UNIFORM_STEPS:
+                scores += play(task, player, random, _UNIFORM_ROUND).tolist()
+        return float(np.mean(scores))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EmulatorTraining(HostTraining):
+    """Its runs take days. Each reports its own progress, in frames, and saves after every epoch."""
+
+    writes_results_so_far, has_progress_bar, saves_every_epoch = True, False, True
+    working_bytes, slots_per_step = 10**9, 1.1
+    replay_option, replay_unit = "keep_replay", "frames"
+
+    def checked(self) -> Self:
+        name = next(iter(self.tasks.values())).name
+        if self.tracked is not None:
+            raise ValueError(f"track_observations does not work on {name}, which is not JAX")
+        for encoding in {variant.encoding for variant in self.variants} - {"raw"}:
+            raise ValueError(f"on {name} the encoding must be 'raw', got {encoding!r}")
+        return super().checked()
+
+    def _checked_epoch_steps(self, steps: int, num_envs: int) -> int:
+        task, given = next(iter(self.tasks.values())), self.epoch_steps
+        length = (
+            min(steps, _EMULATOR_EPOCH_STEPS)
+            if given is None
+            else check_count("epoch_steps", given)
+        )
+        if steps % length:
+            raise ValueError(
+                f"{length_text(task, steps)} do not fill whole epochs of "
+                f"{length_text(task, length)}; change the length of the run or of an epoch"
+            )
+        return length
+
+    def status(self, label: str, run: HostRun, show: bool | None) -> Status:
+        return StatusLine(label, run, self, show)
 
     def frames(self, task_number: int, steps: Any) -> dict[str, Any]:
         return {"frames": list(self.tasks.values())[task_number].frames_per_step * steps}
@@ -260,10 +384,7 @@ class HostTraining(Training):
         if not self.eval_episodes:
             return math.nan
         random = generator(0, HostStream.UNIFORM, 0)
-
-        def player(stacks: np.ndarray) -> np.ndarray:
-            return random.integers(task.spec.num_actions, size=len(stacks))
-
+        player = uniform_player(task.spec.num_actions, random)
         return play(task, player, random, self.eval_episodes).mean()
 
 
@@ -272,7 +393,7 @@ def most_unsaved_steps(capacity: int) -> int:
     return max(capacity // 10, 50_000)
 
 
-def length_text(task: HostTask, steps: int) -> str:
+def length_text(task: Any, steps: int) -> str:
     return f"{task.frames_per_step * steps:,} frames ({steps:,} steps)"
 
 
@@ -281,20 +402,10 @@ def _own_metrics(metrics: Metrics, agent: DeepAgent, state: AgentState) -> dict[
     return metrics(agent, state)
 
 
-def _epoch_steps(task: HostTask, steps: int, given: int | None, num_envs: int) -> int:
-    length = (
-        min(steps, _DEFAULT_EPOCH_STEPS) if given is None else check_count("epoch_steps", given)
-    )
-    if steps % length:
-        raise ValueError(
-            f"{length_text(task, steps)} do not fill whole epochs of "
-            f"{length_text(task, length)}; change the length of the run or of an epoch"
-        )
-    if length < num_envs:
-        raise ValueError(f"an epoch of {length:,} steps is shorter than num_envs ({num_envs:,})")
-    if steps // length > MOST_EPOCHS:
-        raise ValueError(
-            f"this would be {steps // length:,} epochs; the limit is {MOST_EPOCHS:,}. "
-            "Raise epoch_steps"
-        )
-    return length
+@contextlib.contextmanager
+def _locating_faults(place: str) -> Iterator[None]:
+    try:
+        yield
+    except FaultyEnvironmentError as fault:
+        fault.locate(place)
+        raise

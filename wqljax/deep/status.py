@@ -1,4 +1,4 @@
-"""The progress of a run on the host loop: a live line on a terminal, or plain lines in a log."""
+"""The progress of a run on an emulator: a live line on a terminal, or plain lines in a log."""
 
 import collections
 import datetime
@@ -16,7 +16,27 @@ _RECENT_EPISODES = 20
 _RECENT_SECONDS = 120
 
 
-class StatusLine:
+class Status:
+    """It shows nothing, for a training that has one progress bar for all its runs."""
+
+    def close(self) -> None: ...
+
+    def say(self, line: str) -> None: ...
+
+    def resumed(self) -> None: ...
+
+    def saved(self) -> None: ...
+
+    def stepped(self, scores: np.ndarray) -> None: ...
+
+    def evaluating(self) -> None: ...
+
+    def evaluated(self, seconds: float) -> None: ...
+
+    def epoch_ended(self, metrics: dict[str, float]) -> None: ...
+
+
+class StatusLine(Status):
     """It writes to stderr. With `show` None, it does so only if that is a terminal.
 
     `run` is a `HostRun`, which is only read.
@@ -43,6 +63,12 @@ class StatusLine:
 
     def say(self, line: str) -> None:
         self._console.print(Text(f"{self._label}: {line}"))
+
+    def resumed(self) -> None:
+        self.say(f"resuming at {self.frames()} frames, with new games")
+
+    def saved(self) -> None:
+        self.say(f"saved at {self.frames()} frames")
 
     def stepped(self, scores: np.ndarray) -> None:
         self._scores.extend(scores)
@@ -97,7 +123,7 @@ class StatusLine:
             f"{self.frames()} of {run.task.frames_per_step * self._training.steps:,} frames, "
             f"{run.task.frames_per_step * rate:,.0f} frames/s, {left}, "
             f"score {_number(np.mean(self._scores) if self._scores else math.nan)}, "
-            f"posterior std {run.posterior_std():.3g}"
+            f"posterior std {run.measure()['spread']:.3g}"
         )
 
 

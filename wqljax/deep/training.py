@@ -13,7 +13,7 @@ from wqljax.deep.device_training import DeviceTraining
 from wqljax.deep.envs import make_task
 from wqljax.deep.envs.base import HostTask, Task
 from wqljax.deep.experiment import Training
-from wqljax.deep.host_training import HostTraining
+from wqljax.deep.host_training import EmulatorTraining, HostTraining
 from wqljax.experiments.checkpoint import stored_epoch_steps
 from wqljax.experiments.distributed import process_group
 from wqljax.experiments.experiment import (
@@ -27,6 +27,8 @@ from wqljax.experiments.experiment import (
 from wqljax.experiments.grid import GridArgument, SettingsArgument
 from wqljax.experiments.metrics import Metric
 from wqljax.experiments.runner import fixed_numerics
+
+_OPTIONS_BY_LABEL = ". With labelled environments, give options as {label: {name: value}}"
 
 
 def train(
@@ -61,15 +63,19 @@ def train(
     Args:
         agent: a deep agent, or {label: agent} for an `agent` dim.
         env: a gymnax environment with discrete actions; or `lambda key: env`, for one instance per
-            seed; or an Atari `Game`; or {label: any of these} for a `task` dim.
-        env_params: by default the environment's own. With labels, it may be a dict too.
+            seed; or a Gymnasium environment, vector environment or id, or a function of no
+            arguments that makes one; or a `FiniteMDP`; or an Atari `Game`; or {label: any of
+            these} for a `task` dim.
+        env_params: gymnax's, by default the environment's own; or a dict of options for a Gymnasium
+            id or function. With labels, it may be {label: either}.
         steps: environment steps in each run, summed over `num_envs`; a whole number of epochs.
         epoch_steps: the steps between evaluations. By default the checkpoint's, or up to 20 epochs.
         seeds: a count, meaning 0, 1, ..., or the seeds themselves.
         grid: {hyperparameter: values}, as in `wq.sweep`. "regularizer.weight" names a nested one.
             {label: grid} gives each agent its own.
         settings: in place of `grid`, a list of {hyperparameter: value} on one `setting` dim.
-        num_envs: copies of the environment in each run. The updates per step stay as set.
+        num_envs: copies of the environment in each run. The updates per step stay as set. A vector
+            environment brings its own number.
         eval_episodes: greedy episodes after each epoch, apart from training; 0 for none.
         eval_epsilon: the chance of a random action in them.
         best_return: the best return, if you know it. Without it `wq.score` is NaN.
@@ -78,13 +84,16 @@ def train(
             is recorded under that name after each epoch.
         checkpoint: a folder for the whole state. The same call resumes from it, a call with more
             steps, seeds, hyperparameter values, agents or environments runs only what it lacks,
-            and `load_policy` reads it. Ctrl-C and SIGTERM save before they stop the program.
+            and `load_policy` reads it. Ctrl-C and SIGTERM save before they stop the program, and
+            so does a fault in a Gymnasium environment. Such an environment is not saved, so a
+            resumed run starts new episodes.
         checkpoint_seconds: the time between saves. On gymnax, a save waits for the epoch's end.
         tensorboard: a folder for TensorBoard logs.
         batch_width: how many runs are vmapped together on a device. By default, chosen to fit.
         progress: whether to show a bar. By default, only on a terminal.
         keep_states: False leaves a finished run's replay and environments out of the checkpoint,
-            so that more steps start again. Its networks are always kept.
+            so that more steps start again, or on Gymnasium fill a new replay. Its networks are
+            always kept.
         callback: a function that gets the results so far after each epoch. If it returns True, the
             runs are saved and stop there.
 
@@ -156,11 +165,9 @@ def plan_training(
         if not isinstance(subject, DeepAgent):
             raise TypeError(f"expected a deep agent, such as wq.deep.PDQN(), got {subject!r:.80}")
     tasks = _tasks(env, env_params)
-    kind, *others = {
-        HostTraining if isinstance(x, HostTask) else DeviceTraining for x in tasks.values()
-    }
+    kind, *others = set(map(_training_class, tasks.values()))
     if others:
-        raise ValueError("JAX environments and those that run on the host need separate trainings")
+        raise ValueError("JAX environments, Gymnasium's and Atari games need separate trainings")
     best_returns = _per_task("best_return", best_return, tasks).values()
     for best in best_returns:
         check_number("best_return", 0 if best is None else best)
@@ -183,19 +190,29 @@ def plan_training(
         keep_replay=bool(keep_replay),
     ).checked()
     for variant in training.variants:
-        _check_learning(variant, training.num_envs, training.steps)
+        _check_learning(variant, training)
     return training
 
 
-def _check_learning(agent: DeepAgent, num_envs: int, steps: int) -> None:
+def _training_class(task: Task) -> type[Training]:
+    if not isinstance(task, HostTask):
+        return DeviceTraining
+    return EmulatorTraining if task.frames_per_step else HostTraining
+
+
+def _check_learning(agent: DeepAgent, training: Training) -> None:
+    num_envs, steps = training.num_envs, training.steps
     if agent.replay_capacity < num_envs:
         raise ValueError(
             f"replay_capacity ({agent.replay_capacity}) is below num_envs ({num_envs})"
         )
-    if agent.learning_starts > steps:
+    # On the host, the first update comes `steps_per_update` steps after `learning_starts`.
+    delay = agent.steps_per_update if isinstance(training, HostTraining) else 0
+    if agent.learning_starts + delay > steps:
+        first = f", so its first update is at step {agent.learning_starts + delay:,}"
         warnings.warn(
             f"nothing will be learned: steps is {steps:,}, and the agent's learning_starts is "
-            f"{agent.learning_starts:,}",
+            f"{agent.learning_starts:,}{first if delay else ''}",
             stacklevel=4,
         )
 
@@ -204,7 +221,11 @@ def _tasks(env: Any, env_params: Any) -> dict[str, Task]:
     if isinstance(env, tuple) and len(env) == 2:
         raise TypeError("gymnax.make returns two things: pass them apart, as env and env_params")
     envs = by_label("task", env, "")
-    params = _per_task("env_params", env_params, envs)
+    if has_labels(env):
+        params = _per_task("env_params", env_params, envs, _OPTIONS_BY_LABEL)
+    else:
+        # A dict is then the options of a Gymnasium id or function.
+        params = {"": env_params}
     for label in [
         label for label, given in envs.items() if type(given) is tuple and len(given) == 2
     ]:
@@ -216,10 +237,10 @@ def _tasks(env: Any, env_params: Any) -> dict[str, Task]:
     return tasks if has_labels(env) else {task.name: task for task in tasks.values()}
 
 
-def _per_task(name: str, given: Any, labels: Mapping[str, Any]) -> dict[str, Any]:
+def _per_task(name: str, given: Any, labels: Mapping[str, Any], advice: str = "") -> dict[str, Any]:
     """One value for all tasks, or a dict by their labels, in which None fills the gaps."""
     if not isinstance(given, dict):
         return dict.fromkeys(labels, given)
     for label in given.keys() - labels.keys():
-        raise ValueError(f"{name} is a dict, but its key {label!r} labels no environment")
+        raise ValueError(f"{name} is a dict, but its key {label!r} labels no environment{advice}")
     return {label: given.get(label) for label in labels}
