@@ -96,6 +96,7 @@ RELEASED = {
     "deep.Preset": "* env env_params agents options note",
     "deep.Preset.train": "self agent",
     "deep.PriorPull": "* weight observations count",
+    "deep.PrioritizedReplay": "* alpha beta epsilon",
     "deep.Spec": "* observation_shape num_actions low high discrete",
     "deep.atari.Game": "name * sticky emulator max_steps",
     "deep.atari.Preset": "* game agents options",

@@ -63,6 +63,7 @@ REBUILT_CLASSES = {
         Entry("schedules:Linear"),
         Entry("schedules:Polynomial"),
         Entry("deep.agents.regularizer:PriorPull"),
+        Entry("deep.priorities:PrioritizedReplay"),
         Entry("deep.networks:MLP"),
         Entry("deep.networks:MinAtar"),
         Entry("deep.networks:Nature"),

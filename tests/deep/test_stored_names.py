@@ -27,6 +27,7 @@ FIELDS = {
     "MinAtar": "filters features parent name",
     "Nature": "parent name",
     "PriorPull": "weight observations count",
+    "PrioritizedReplay": "alpha beta epsilon",
 }
 
 
@@ -44,7 +45,7 @@ def test_the_state_of_a_run_on_the_device():
     names = {name for name in layout_of(job.run_shapes) if "env_state." not in name}
     transition = ("observation", "action", "reward", "next_observation", "terminated")
     assert names == {
-        *("seed", "nan_step", "faults.misfit", "faults.stale_final", "replay.added"),
+        *("seed", "nan_step", "faults", "replay.added"),
         *("actors.observation", "actors.episodes", "actors.return_so_far", "agent.updates"),
         "actors.return_error",
         *(f"replay.transitions.{name}" for name in transition),

@@ -17,6 +17,7 @@ from wqljax.deep.agents.regularizer import PriorPull
 from wqljax.deep.networks import MLP, MinAtar, MultiHead, Nature
 from wqljax.deep.policy import Policy, evaluate, load_policy
 from wqljax.deep.presets import Preset, preset
+from wqljax.deep.priorities import PrioritizedReplay
 from wqljax.deep.spec import Batch, Spec
 from wqljax.deep.training import train
 
@@ -35,6 +36,7 @@ __all__ = [
     "Policy",
     "Preset",
     "PriorPull",
+    "PrioritizedReplay",
     "Spec",
     "atari",
     "bootstrapped_dqn_loss",

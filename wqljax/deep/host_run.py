@@ -170,8 +170,8 @@ def sampling_bytes(agent: DeepAgent, task: HostTask, num_envs: int, slots: int) 
         transition = 2 * depth * frame + WINDOW_STEP_BYTES * agent.n_step
     # One round is being learned, and the next is on the host and on the device.
     size = 3 * math.prod(round_shape(agent, num_envs)) * transition
-    # A save or a resume also holds a few indices for each slot.
-    return size if agent.prioritized_replay is None else size + 16 * SumTree.bytes_for(slots)
+    # A resume sets every priority at once, which takes a node's children for each.
+    return size if agent.prioritized_replay is None else size + 50 * SumTree.bytes_for(slots)
 
 
 initial_state = jax.jit(trainer.initial_state, static_argnums=1)

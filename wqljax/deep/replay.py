@@ -54,12 +54,10 @@ class Replay(NamedTuple):
     def add(self, batch: Batch, ended: Any = None) -> "Replay":
         """A step of every environment."""
         count = len(batch.action)
-        # Of more than it can hold it takes the last, so that no slot is written twice.
-        kept = slice(-self.capacity, None)
-        places = (self.added + jnp.arange(count)[kept]) % self.capacity
+        places = (self.added + jnp.arange(count)) % self.capacity
 
         def write(slots: Array, new: Array) -> Array:
-            return slots.at[places].set(new[kept], mode="promise_in_bounds", unique_indices=True)
+            return slots.at[places].set(new, mode="promise_in_bounds", unique_indices=True)
 
         tree = self.priorities
         return Replay(
