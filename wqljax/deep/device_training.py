@@ -7,21 +7,22 @@ stored depends on the number of devices.
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from wqljax.checks import check_count
 from wqljax.core.rng import GENERATOR
 from wqljax.deep.agents.base import AgentState, DeepAgent
-from wqljax.deep.device_loop import WRAPPER_RULE, Loop, Run, mean_return, play, uniform_policy
+from wqljax.deep.device_faults import NO_FAULTS, check_faults
+from wqljax.deep.device_loop import Loop, Run, mean_return, play, uniform_policy
 from wqljax.deep.envs.base import DeviceTask
 from wqljax.deep.experiment import Training, TrainingJob
-from wqljax.deep.spec import ENCODING_REQUIREMENTS
+from wqljax.deep.n_step import WINDOW_STEP_BYTES
 from wqljax.engines.processors import on_cpu
 from wqljax.experiments.archives import Arrays, flatten, part, prefixed, unflatten
 from wqljax.experiments.batching import Skeleton
@@ -72,9 +73,11 @@ class DeviceJob(TrainingJob):
 
 
 class DeviceBatch(RunBatch):
+    errors_spoil_state = True
+
     def __init__(self, job: DeviceJob, plan: BatchPlan) -> None:
         (runs, size, epochs, saved, device), self._code = plan, (job.loop, job.group.skeleton)
-        self._job, self._runs, self._epochs = job, runs, epochs
+        self._job, self._runs, self._epochs, self._has_warned = job, runs, epochs, False
         # A short batch is padded, because another size would round differently.
         rows = plan.padded_rows
         inputs = (*job.inputs(runs[rows]), job.training.tracked)
@@ -85,30 +88,42 @@ class DeviceBatch(RunBatch):
             arrays = part("state", saved.arrays) | prefixed("agent", part("agent", saved.arrays))
             # Before version 0.4, a return was a single number.
             arrays.setdefault("actors.return_error", np.zeros_like(arrays["actors.return_so_far"]))
+            arrays["faults"] = np.tile(NO_FAULTS, (len(runs), 1))
             padded = {name: values[rows] for name, values in arrays.items()}
             self._states = jax.device_put(unflatten(padded, job.run_shapes, (size,)), device)
 
     def advance(self, seconds: float, check_stop: Callable[[], None]) -> Arrays:
-        arguments = (self._tracked, self._numbers, self._states, np.int32(self._epochs))
+        loop, agent = self._job.loop, self._job.agent(self._runs[0])
+        # Unless a loop's length is a constant, a GPU waits for the host after each iteration. That
+        # takes up to three programs. A CPU does not wait, so it is spared their compiling.
+        warm_up = None if on_cpu() else loop.warm_up_cycles(agent, self._epochs)
+        arguments = (self._tracked, self._numbers, self._states, np.int32(self._epochs), warm_up)
         self._states, metrics = _advance(*self._code, *arguments)
         self._epochs += 1
-        task, faults = self._job.task, self._on_host(self._states.faults)
-        if faults["stale_final"].any():
-            raise ValueError(f"{task.name} gave two different next observations: {WRAPPER_RULE}")
-        if faults["misfit"].any():
-            encoding = "raw" if task.spec.discrete else self._job.agent(self._runs[0]).encoding
-            raise ValueError(
-                f"with encoding={encoding!r} an observation must hold "
-                f"{ENCODING_REQUIREMENTS[encoding]}, and one of {task.name}'s did not"
-            )
+        self._check_faults("raw" if loop.task.spec.discrete else agent.encoding)
         return {name: np.asarray(x)[: len(self._runs), None] for name, x in metrics.items()}
 
     def snapshot(self, write_chunk: Any) -> Snapshot:
-        rest = prefixed("state", self._on_host(self._states._replace(agent=None)))
-        return Snapshot(rest, self._epochs * self._job.epoch_steps)
+        rest = self._on_host(self._states._replace(agent=None, faults=None))
+        # The format has these two flags, though no run is saved after a fault.
+        rest |= dict.fromkeys(
+            ["faults.misfit", "faults.stale_final"], np.zeros(len(self._runs), bool)
+        )
+        return Snapshot(prefixed("state", rest), self._epochs * self._job.epoch_steps)
 
     def final_values(self) -> Arrays:
         return self._on_host(self._states.agent)
+
+    def close(self, saved_early: bool) -> None:
+        self._states = None
+
+    def _check_faults(self, encoding: str) -> None:
+        job, runs = self._job, self._runs
+        faults = np.asarray(self._states.faults)[: len(runs)]
+        warning = check_faults(faults, lambda row: job.label(runs[row]), job.task.name, encoding)
+        if warning and not self._has_warned:
+            warnings.warn(warning, stacklevel=2)
+            self._has_warned = True
 
     def _on_host(self, tree: Any) -> Arrays:
         return {name: values[: len(self._runs)] for name, values in flatten(tree).items()}
@@ -142,9 +157,10 @@ class DeviceTraining(Training):
     @functools.cached_property
     def requirements(self) -> Requirements:
         run = max((job.run_shapes for job in self.training_jobs), key=bytes_of)
+        window_steps = max(x.batch_size * (x.n_step - 1) for x in self.variants)
         needs = Requirements(
             **self.final_state_needs(),
-            per_run=math.ceil(bytes_of(run) / _STATE_SHARE),
+            per_run=math.ceil(bytes_of(run) / _STATE_SHARE) + WINDOW_STEP_BYTES * window_steps,
             run_text=f"a replay of {run.replay.capacity:,} transitions takes "
             f"{size_text(bytes_of(run.replay))}, and the networks {size_text(bytes_of(run.agent))}",
             run_advice="Lower replay_capacity, or set encoding to binary or one_hot if the "
@@ -185,12 +201,18 @@ def _start(loop: Loop, skeleton: Skeleton, numbers: Any, seeds: Array) -> Any:
     return jax.tree.map(lambda x: x.astype(x.dtype) if jax.typeof(x).weak_type else x, states)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=4)
+@functools.partial(jax.jit, static_argnums=(0, 1, 6), donate_argnums=4)
 def _advance(
-    loop: Loop, skeleton: Skeleton, tracked: Any, numbers: Any, states: Any, epoch: Array
+    loop: Loop,
+    skeleton: Skeleton,
+    tracked: Any,
+    numbers: Any,
+    states: Any,
+    epoch: Array,
+    warm_up: int | None,
 ) -> tuple[Any, Any]:
     def one_run(numbers: Any, state: Any) -> tuple[Any, Any]:
-        return loop.advance(tracked, skeleton.fill(numbers), state, epoch)
+        return loop.advance(tracked, skeleton.fill(numbers), state, epoch, warm_up)
 
     return _for_each_run(one_run, numbers, states)
 

@@ -24,7 +24,15 @@ from wqljax.deep.agents.base import AgentState, DeepAgent
 from wqljax.deep.envs.base import HostTask
 from wqljax.deep.experiment import Training, TrainingJob
 from wqljax.deep.host_loop import Stepper, greedy_player, play
-from wqljax.deep.host_run import Counts, HostRun, HostStream, Sums, generator, initial_state
+from wqljax.deep.host_run import (
+    Counts,
+    HostRun,
+    HostStream,
+    Sums,
+    generator,
+    initial_state,
+    sampling_bytes,
+)
 from wqljax.deep.replay import FrameReplay, ring_length, slot_dtype
 from wqljax.deep.status import StatusLine
 from wqljax.experiments.archives import Arrays, flatten, part, prefixed, read_archive, unflatten
@@ -114,6 +122,8 @@ class HostBatch(RunBatch):
         self._saved_steps, self.needs_save = run.counts.steps, False
         state = prefixed("counts", vars(run.counts)) | prefixed("sums", vars(run.sums))
         state["chunk_ends"] = np.array([ends for _, ends in self._chunks], np.int64)
+        if run.priorities is not None and self._chunks:
+            state |= prefixed("priorities", run.priorities.saved())
         arrays = prefixed("state", {name: np.asarray(x)[None] for name, x in state.items()})
         return Snapshot(arrays, run.counts.steps, tuple(file for file, _ in self._chunks))
 
@@ -143,6 +153,8 @@ class HostBatch(RunBatch):
         self._chunks = list(zip(saved.chunks, arrays["state.chunk_ends"], strict=True))
         slots = itertools.chain.from_iterable(map(read_archive, saved.chunks))
         run.replay.restore(slots, written=self._chunks[-1][1])
+        if run.priorities is not None:
+            run.priorities.restore(part("state.priorities", arrays))
 
     def _end_epoch(self, check_stop: Callable[[], None]) -> Arrays:
         training, run, sums = self._training, self._run, self._run.sums
@@ -224,10 +236,13 @@ class HostTraining(Training):
         # At the peak, the disk has two extra chunks: one partly overwritten, and one being written.
         on_disk = min(held + 2 * min(held, most_unsaved_steps(slots)), ever_written)
         state = max(bytes_of(job.agent_shapes) for job in self.training_jobs)
+        sampling = max(
+            sampling_bytes(x, y, self.num_envs, held) for x in self.variants for y in tasks
+        )
         needs = self.final_state_needs()
         requirements = Requirements(
             **needs,
-            per_run=held * slot + _STATE_COPIES * state + _WORKING_BYTES,
+            per_run=held * slot + sampling + _STATE_COPIES * state + _WORKING_BYTES,
             run_text=f"a replay of {held:,} frames takes {size_text(held * slot)}",
             run_advice="Lower replay_capacity, or free that much",
             job_runs=[self.runs],

@@ -99,12 +99,18 @@ class BatchPlan(NamedTuple):
 
 
 class ResumableError(Exception):
-    """`RunBatch.advance` may raise it wherever `snapshot` is valid. The batch is then saved."""
+    """`RunBatch.advance` may raise it wherever `snapshot` is valid. The batch is then saved.
+
+    A batch that has `errors_spoil_state` may raise it anywhere.
+    """
 
 
 class RunBatch(abc.ABC):
     # Set it to ask for a save before `checkpoint_seconds` have passed.
     needs_save = False
+    # If so, after a `ResumableError` the runner repeats the epochs since the last save, and saves
+    # those. Keeping a copy of every epoch's state would double the memory.
+    errors_spoil_state = False
 
     @abc.abstractmethod
     def advance(self, seconds: float, check_stop: Callable[[], None]) -> Arrays:

@@ -38,7 +38,7 @@ from wqljax.experiments.experiment import (
 from wqljax.experiments.identity import engine_attribute, oldest_version_attribute
 from wqljax.experiments.reporting import progress_bar
 from wqljax.experiments.resources import check_disk, widest_batch
-from wqljax.experiments.saved_runs import SavedRuns, advising_deletion
+from wqljax.experiments.saved_runs import SavedRuns, Shard, advising_deletion
 from wqljax.experiments.signals import Stopped, deferred_signals
 
 # Python runs a signal's handler only when the main thread wakes.
@@ -275,12 +275,13 @@ class _RunningBatch:
         report: Any,
         device: Any,
     ) -> None:
-        self._buffer, saved, self._runs, size = pending
+        self._buffer, saved, self._runs, self._size = pending
         self.job, self._store, self._options, self._report = saved.job, store, options, report
         self._shards = saved.owned_by(self._runs)
-        plan = BatchPlan(self._runs, size, self.epochs, saved.snapshot(self._runs), device)
-        with advising_deletion(*(shard.path for shard in saved.shards_of(self._runs))):
-            self._batch = self.job.start(plan)
+        # Where the runs began, and their latest save since.
+        self._began_at, self._device = saved, device
+        self._last_shard: Shard | None = None
+        self._start_from(saved)
         self._saved_at, self._is_saved, self._was_stopped = time.monotonic(), True, False
         # Whether the buffer has the final values of the batch as it is now.
         self._has_finals = False
@@ -306,6 +307,8 @@ class _RunningBatch:
             try:
                 curves = self._batch.advance(seconds_per_call, save_if_stopped)
             except ResumableError:
+                if self._store and self._batch.errors_spoil_state:
+                    self._repeat_unsaved_epochs()
                 self.stop()
                 raise
             epochs = self._buffer.append(self._runs, curves)
@@ -331,6 +334,26 @@ class _RunningBatch:
     def close(self) -> None:
         self._batch.close(saved_early=self._was_stopped and self._store is not None)
 
+    def _start_from(self, saved: SavedRuns) -> None:
+        runs = self._runs
+        plan = BatchPlan(
+            runs, self._size, int(saved.epochs[runs[0]]), saved.snapshot(runs), self._device
+        )
+        with advising_deletion(*(shard.path for shard in saved.shards_of(runs))):
+            self._batch = self.job.start(plan)
+
+    def _repeat_unsaved_epochs(self) -> None:
+        """Bring the batch back to its last whole epoch, in under `checkpoint_seconds`."""
+        saved = SavedRuns(self.job, [self._last_shard]) if self._last_shard else self._began_at
+        # Until then there is nothing that may be saved.
+        self._is_saved = True
+        if unsaved := self.epochs - int(saved.epochs[self._runs[0]]):
+            self._batch.close(saved_early=False)
+            self._start_from(saved)
+            for _ in range(unsaved):
+                self._batch.advance(0, lambda: None)
+            self._is_saved = False
+
     def _save(self) -> None:
         job, store = self.job, self._store
         if store is None or self._is_saved:
@@ -343,7 +366,7 @@ class _RunningBatch:
                 snapshot = Snapshot({}, self.epochs * job.epoch_steps)
             self.record_finals()
             snapshot = snapshot._replace(arrays=self._buffer.rows(self._runs) | snapshot.arrays)
-            shard = store.write_shard(job, self._runs, self.epochs, snapshot)
+            shard = self._last_shard = store.write_shard(job, self._runs, self.epochs, snapshot)
         # Runs that had to start again keep their longer shards until they catch up.
         older = [x for x in self._shards if x.length <= shard.length]
         self._shards = [shard, *(x for x in self._shards if x not in older)]
