@@ -3,12 +3,13 @@
 A value that JAX is tracing cannot be inspected, so the checks of numbers let it pass.
 """
 
+import contextlib
 import difflib
 import inspect
 import math
 import numbers
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -125,3 +126,17 @@ def check_index(name: str, value: Any, size: int) -> None:
     index = np.asarray(value)
     if index.ndim or index.dtype.kind not in "iu" or not 0 <= index < size:
         raise ValueError(f"{name} must be one integer from 0 to {size - 1}, got {value!r}")
+
+
+@contextlib.contextmanager
+def rule(text: str) -> Iterator[None]:
+    """For `check_agent`: report any error within as an AssertionError that names the rule."""
+    try:
+        yield
+    except Exception as error:
+        raise AssertionError(f"broken rule: {text}. {error}") from error
+
+
+def expect(holds: Any, complaint: str) -> None:
+    if not holds:
+        raise AssertionError(complaint)

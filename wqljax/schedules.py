@@ -5,6 +5,11 @@ The count is a number of steps, or the visits to a state-action pair starting fr
 not be stored with the results or compared with another schedule.
 """
 
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -13,6 +18,8 @@ from wqljax.checks import check_number
 from wqljax.pytrees import frozen
 
 __all__ = ["Linear", "Polynomial"]
+
+Schedule = Callable[[ArrayLike], Array]
 
 
 @frozen
@@ -56,3 +63,15 @@ class Linear:
     def __call__(self, step: ArrayLike) -> Array:
         left = jnp.maximum(1 - jnp.divide(step, self.steps), 0)
         return self.end + left * (self.start - self.end)
+
+
+def check_schedule(name: str, schedule: Any, low: float) -> None:
+    """Refuse a plain function, and a `Linear` that goes below `low`."""
+    if not dataclasses.is_dataclass(schedule) or jax.tree_util.all_leaves([schedule]):
+        raise TypeError(
+            f"{name} must be a number or a schedule, such as wq.schedules.Linear(start=1e-3, "
+            "end=0, steps=100_000). A plain function or an optax schedule cannot be stored or "
+            "swept: call it from the __call__(self, step) of a @wq.frozen class"
+        )
+    for value in (schedule.start, schedule.end) if isinstance(schedule, Linear) else ():
+        check_number(name, value, low)

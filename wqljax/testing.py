@@ -1,13 +1,12 @@
-"""Check that a tabular agent or a posterior family, built in or your own, keeps to its protocol."""
+"""Check that an agent or a posterior family, built in or your own, keeps to its protocol."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from wqljax.checks import expect, rule
 from wqljax.core.particles import Particles
 from wqljax.core.posterior import Posterior
 from wqljax.core.wtd import barycenter, wasserstein_squared, wtd_target
@@ -29,41 +28,48 @@ _EDGES = np.sin(np.linspace(0, np.pi / 2, 2_001)) ** 2
 _LEVELS = np.clip((_EDGES[1:] + _EDGES[:-1]) / 2, 1e-7, 1 - 1e-7).astype(np.float32)
 
 
-def check_agent(agent: Agent, mdp: FiniteMDP | None = None) -> None:
+def check_agent(agent: Any, mdp: Any = None) -> None:
     """Raise AssertionError, naming the rule, if `agent` breaks the agent protocol.
 
     This does not check how well the agent learns. Pass `mdp` if the agent's hyperparameters fit
     only one task, as a prior for each state-action pair does.
 
+    A deep agent goes to `wq.deep.check_agent`, with a `wq.deep.Spec` in place of `mdp`.
+
     >>> import wqljax as wq
     >>> wq.testing.check_agent(wq.WQL())
     """
+    # By name, so that a tabular agent does not load Flax.
+    if any(kind.__module__ == "wqljax.deep.agents.base" for kind in type(agent).__mro__):
+        from wqljax.deep import testing
+
+        return testing.check_agent(agent, mdp)
     mdp = _default_task() if mdp is None else mdp
-    with _rule("an agent has init, act, update and q_values"):
+    with rule("an agent has init, act, update and q_values"):
         check_protocol(agent)
     if hasattr(agent, "validate"):
-        with _rule("the agent's hyperparameters fit the task; pass mdp= to use another task"):
+        with rule("the agent's hyperparameters fit the task; pass mdp= to use another task"):
             agent.validate(mdp.spec)
     with fixed_numerics():
-        with _rule("the methods trace, with the right shapes"):
+        with rule("the methods trace, with the right shapes"):
             check_shapes(group_variants([agent])[0], mdp.spec)
-        with _rule("the methods are pure: they change no argument, and equal calls agree"):
+        with rule("the methods are pure: they change no argument, and equal calls agree"):
             fresh, trained = _check_purity(agent, mdp)
-        with _rule("act picks a legal action"):
+        with rule("act picks a legal action"):
             _check_actions(agent, [fresh, trained], mdp)
-        with _rule("q_values are finite"):
+        with rule("q_values are finite"):
             for state in (fresh, trained):
-                _expect(np.isfinite(agent.q_values(state)).all(), "some are NaN or infinite")
-        with _rule("update does not bootstrap from a terminal state"):
+                expect(np.isfinite(agent.q_values(state)).all(), "some are NaN or infinite")
+        with rule("update does not bootstrap from a terminal state"):
             if_terminated = _bootstraps(agent, trained, mdp, terminated=True)
-            _expect(not if_terminated, "the value depends on the next state")
-        with _rule("update bootstraps through a time limit, if it does through other steps"):
+            expect(not if_terminated, "the value depends on the next state")
+        with rule("update bootstraps through a time limit, if it does through other steps"):
             if_truncated = _bootstraps(agent, trained, mdp, terminated=False, truncated=True)
             otherwise = _bootstraps(agent, trained, mdp, terminated=False)
-            _expect(if_truncated or not otherwise, "it treats truncated as terminated")
-    with _rule("the agent runs in a sweep, reproducibly"):
+            expect(if_truncated or not otherwise, "it treats truncated as terminated")
+    with rule("the agent runs in a sweep, reproducibly"):
         first, second = (sweep(agent, mdp, steps=_STEPS, epoch_steps=50, seeds=2) for _ in range(2))
-        _expect(first.equals(second), "the same sweep gave two results")
+        expect(first.equals(second), "the same sweep gave two results")
 
 
 def check_posterior(family: type[Posterior] | Posterior) -> None:
@@ -75,26 +81,26 @@ def check_posterior(family: type[Posterior] | Posterior) -> None:
     >>> import wqljax as wq
     >>> wq.testing.check_posterior(wq.Gaussian)
     """
-    with _rule("a family subclasses wq.LocationScale or wq.Posterior"):
+    with rule("a family subclasses wq.LocationScale or wq.Posterior"):
         kind = family if isinstance(family, type) else type(family)
-        _expect(issubclass(kind, Posterior), f"{kind.__name__} does not")
-        _expect(kind is not Particles, "wq.Particles has closed forms of its own")
+        expect(issubclass(kind, Posterior), f"{kind.__name__} does not")
+        expect(kind is not Particles, "wq.Particles has closed forms of its own")
         if kind._is_built_in:
             WQL(family=kind)
     with fixed_numerics():
-        with _rule("the quantile function is linear in a location and scales, and never decreases"):
+        with rule("the quantile function is linear in a location and scales, and never decreases"):
             given = isinstance(family, Posterior)
             q: Any = family if given else kind.prior(-1.0, 3.0)
-        with _rule("prior(q_min, q_max) is of the family, and shifts and scales with its range"):
-            _expect(type(q) is kind, f"it is a {type(q).__name__}")
+        with rule("prior(q_min, q_max) is of the family, and shifts and scales with its range"):
+            expect(type(q) is kind, f"it is a {type(q).__name__}")
             if not given:
                 _expect_same_quantiles(kind.prior(8.0, 16.0), 10 + 2 * _quantiles(q))
         _check_members(q[(0,) * len(q.shape)])
-    with _rule("WQL runs with the family in a sweep, and its values stay finite"):
+    with rule("WQL runs with the family in a sweep, and its values stay finite"):
         options: Any = {"prior": q[(0,) * len(q.shape)]} if given else {"family": kind}
         agent = WQL(exploration="posterior", **options)
         results = sweep(agent, _default_task(), steps=_STEPS, epoch_steps=50, posteriors=True)
-        _expect(np.isfinite(results["q_mean"] + results["q_std"]).all(), "some are NaN or infinite")
+        expect(np.isfinite(results["q_mean"] + results["q_std"]).all(), "some are NaN or infinite")
 
 
 def _check_members(q: Posterior) -> None:
@@ -104,38 +110,38 @@ def _check_members(q: Posterior) -> None:
     changed = [location + 1, *(x * (0.5 + 0.01 * k) for k, x in enumerate(scales))]
     other = jax.tree.unflatten(jax.tree.structure(q), changed)
     pair = jax.tree.map(lambda *x: jnp.stack(x), q, other)
-    with _rule("quantile(p) broadcasts, traces, and never decreases as p grows"):
+    with rule("quantile(p) broadcasts, traces, and never decreases as p grows"):
         quantiles = np.asarray(jax.jit(lambda x, p: x.quantile(p))(pair, _LEVELS[:, None]), float).T
-        _expect(quantiles.shape == (2, len(_LEVELS)), f"got shape {list(quantiles.shape[::-1])}")
-        _expect(np.isfinite(quantiles).all(), "some quantiles are not finite in float32")
+        expect(quantiles.shape == (2, len(_LEVELS)), f"got shape {list(quantiles.shape[::-1])}")
+        expect(np.isfinite(quantiles).all(), "some quantiles are not finite in float32")
         means = quantiles @ np.diff(_EDGES)
         stds = np.sqrt((quantiles - means[:, None]) ** 2 @ np.diff(_EDGES))
-        _expect(stds[0] > 0, "the posterior is a point mass, which shows nothing")
-        _expect(np.diff(quantiles[0]).min() >= -1e-4 * stds[0], "it decreases")
-    with _rule("a barycenter averages the quantiles, and r + γ·Q shifts and scales them"):
+        expect(stds[0] > 0, "the posterior is a point mass, which shows nothing")
+        expect(np.diff(quantiles[0]).min() >= -1e-4 * stds[0], "it decreases")
+    with rule("a barycenter averages the quantiles, and r + γ·Q shifts and scales them"):
         _expect_same_quantiles(barycenter(pair, [0.25, 0.75]), [0.25, 0.75] @ quantiles)
         _expect_same_quantiles(wtd_target(q, -2.0, 0.5), 0.5 * quantiles[0] - 2)
-    with _rule("mean and std are those of the quantile function"):
+    with rule("mean and std are those of the quantile function"):
         _expect_close("the mean", pair.mean, means, 0.01 * stds)
         _expect_close("the std", pair.std, stds, 0.02 * stds)
-    with _rule("upper_bound(delta) is quantile(1 - delta)"):
+    with rule("upper_bound(delta) is quantile(1 - delta)"):
         for delta in (0.5, 0.1, 0.001):
             bound = pair.upper_bound(delta)
             _expect_close(f"the bound at {delta}", bound, pair.quantile(1 - delta), 0.01 * stds)
-    with _rule("wasserstein_squared is the integral of the squared gap between the quantiles"):
+    with rule("wasserstein_squared is the integral of the squared gap between the quantiles"):
         integral = np.diff(quantiles, axis=0)[0] ** 2 @ np.diff(_EDGES)
         _expect_close("it", wasserstein_squared(q, other), integral, 0.02 * integral)
-    with _rule("sample(key) draws independently from each posterior's quantile function"):
+    with rule("sample(key) draws independently from each posterior's quantile function"):
         copies = jax.tree.map(lambda x: jnp.broadcast_to(x, _SAMPLES), q)
         draws = np.asarray(copies.sample(jax.random.key(0)))
-        _expect(draws.shape == (_SAMPLES,), f"{_SAMPLES:,} posteriors gave shape {draws.shape}")
+        expect(draws.shape == (_SAMPLES,), f"{_SAMPLES:,} posteriors gave shape {draws.shape}")
         ordered = np.sort(draws)
         below = np.searchsorted(ordered, quantiles[0] - 1e-4 * stds[0]) / _SAMPLES
         up_to = np.searchsorted(ordered, quantiles[0] + 1e-4 * stds[0], "right") / _SAMPLES
         # A correct sampler strays this far with a probability below 1e-6.
         gap = np.maximum(below - _LEVELS, _LEVELS - up_to).max()
-        _expect(gap < 0.02, f"the draws' distribution function is off by {gap:.2f}")
-    with _rule("with its scales at 0, a posterior is a point mass at its location"):
+        expect(gap < 0.02, f"the draws' distribution function is off by {gap:.2f}")
+    with rule("with its scales at 0, a posterior is a point mass at its location"):
         point = wtd_target(q, 3.0, 0.0)
         values = [
             point.mean,
@@ -152,26 +158,13 @@ def _quantiles(q: Posterior) -> np.ndarray:
 
 def _expect_same_quantiles(q: Posterior, expected: np.ndarray) -> None:
     tolerance = 1e-3 * np.std(expected) + 1e-5 * abs(expected)
-    _expect(np.all(abs(_quantiles(q) - expected) <= tolerance), "the quantiles differ")
+    expect(np.all(abs(_quantiles(q) - expected) <= tolerance), "the quantiles differ")
 
 
 def _expect_close(name: str, value: Any, expected: Any, tolerance: Any) -> None:
     value, expected = np.asarray(value), np.asarray(expected)
     is_close = value.shape == expected.shape and np.all(abs(value - expected) <= tolerance)
-    _expect(is_close, f"{name} should be {expected}, and is {value}")
-
-
-@contextlib.contextmanager
-def _rule(rule: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise AssertionError(f"broken rule: {rule}. {error}") from error
-
-
-def _expect(holds: Any, complaint: str) -> None:
-    if not holds:
-        raise AssertionError(complaint)
+    expect(is_close, f"{name} should be {expected}, and is {value}")
 
 
 def _default_task() -> FiniteMDP:
@@ -209,7 +202,7 @@ def _check_purity(agent: Agent, mdp: FiniteMDP) -> tuple[Any, Any]:
     keys, outcomes = jax.random.split(jax.random.key(0), _STEPS), mdp._outcomes
     picks = np.random.default_rng(0).integers(len(outcomes.state), size=_STEPS)
     fresh = state = agent.init(keys[0], mdp.spec)
-    _expect(_snapshot(fresh) == _snapshot(agent.init(keys[0], mdp.spec)), "init is not pure")
+    expect(_snapshot(fresh) == _snapshot(agent.init(keys[0], mdp.spec)), "init is not pure")
     # A built-in agent compiles its own update.
     compiled = jax.jit(lambda *arguments: agent.update(*arguments))
     fast_update = agent.update if isinstance(agent, BuiltInAgent) else compiled
@@ -223,10 +216,10 @@ def _check_purity(agent: Agent, mdp: FiniteMDP) -> tuple[Any, Any]:
         if count % 25 == 0:
             before = _snapshot(state)
             updates = [_snapshot(agent.update(key, state, step)) for _ in range(2)]
-            _expect(updates[0] == updates[1] and _snapshot(state) == before, "update is not pure")
+            expect(updates[0] == updates[1] and _snapshot(state) == before, "update is not pure")
             keywords = time_keyword(agent.act, step.time)
             actions = {int(agent.act(key, state, step.observation, **keywords)) for _ in range(4)}
-            _expect(len(actions) == 1 and _snapshot(state) == before, "act is not pure")
+            expect(len(actions) == 1 and _snapshot(state) == before, "act is not pure")
         state = fast_update(key, state, step)
     return fresh, state
 
@@ -249,8 +242,8 @@ def _check_actions(agent: Agent, states: list[Any], mdp: FiniteMDP) -> None:
     )
     for state in states:
         free, masked = map(np.asarray, act_in_each(state, keys, observations, masks))
-        _expect(np.isin([free, masked], range(mdp.num_actions)).all(), "it picked one out of range")
-        _expect(masks[np.arange(_DRAWS), masked].all(), "it ignored the mask")
+        expect(np.isin([free, masked], range(mdp.num_actions)).all(), "it picked one out of range")
+        expect(masks[np.arange(_DRAWS), masked].all(), "it ignored the mask")
 
 
 def _bootstraps(agent: Agent, state: Any, mdp: FiniteMDP, **flags: bool) -> bool:

@@ -18,6 +18,7 @@ from wqljax.deep.networks import MLP, MinAtar, MultiHead, Nature
 from wqljax.deep.policy import Policy, evaluate, load_policy
 from wqljax.deep.presets import Preset, preset
 from wqljax.deep.spec import Batch, Spec
+from wqljax.deep.testing import check_agent
 from wqljax.deep.training import train
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "Spec",
     "atari",
     "bootstrapped_dqn_loss",
+    "check_agent",
     "deep_sea_cells",
     "double_dqn_loss",
     "evaluate",

@@ -3,12 +3,13 @@
 `MultiHead` is the whole network. `MLP`, `MinAtar` and `Nature` are the built-in torsos.
 """
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -30,6 +31,8 @@ class MultiHead(nn.Module):
             with a hidden layer have Glorot-uniform initial weights, as in the paper.
         shared_torso: False gives each head a torso of its own, which makes an ensemble.
         torso_gradient: a factor on the gradient that flows from the heads into the torso.
+        dueling: each head adds a state value to advantages that are centred over the actions (Wang
+            et al. 2016). With `head_features`, the value has a hidden layer of its own.
     """
 
     torso: nn.Module
@@ -38,18 +41,29 @@ class MultiHead(nn.Module):
     head_features: int = 0
     shared_torso: bool = True
     torso_gradient: float = 1.0
+    dueling: bool = dataclasses.field(default=False, kw_only=True, metadata={"before": False})
 
     @nn.compact
     def __call__(self, observations: Any) -> Array:
         x = self._features(observations if isinstance(self.torso, MLP) else decode(observations))
         if self.torso_gradient != 1:
             x = lax.stop_gradient(x) + self.torso_gradient * (x - lax.stop_gradient(x))
-        init = nn.initializers.lecun_normal
-        if self.head_features:
-            x = nn.relu(_HiddenLayers(self.num_heads, self.head_features, name="hidden")(x))
-            init = nn.initializers.glorot_uniform
-        output = _OutputLayers(self.num_heads, self.num_actions, init, name="output")
-        return jnp.moveaxis(output(x), 0, -1)
+        heads, actions = self.num_heads, self.num_actions
+        init = (
+            nn.initializers.glorot_uniform if self.head_features else nn.initializers.lecun_normal
+        )
+
+        def stream(prefix: str, size: int, init: Any) -> Array:
+            y = x
+            if self.head_features:
+                y = nn.relu(_HiddenLayers(heads, self.head_features, name=f"{prefix}hidden")(x))
+            return _OutputLayers(heads, size, init, name=f"{prefix}output")(y)
+
+        q = stream("", actions, init)
+        if self.dueling:
+            value = stream("value_", 1, functools.partial(_mean_of_draws, init, actions))
+            q = value + (q - q.mean(-1, keepdims=True))
+        return jnp.moveaxis(q, 0, -1)
 
     def _features(self, observations: Any) -> Array:
         """The torso's output: [batch, features], or [heads, batch, features] for an ensemble."""
@@ -61,7 +75,7 @@ class MultiHead(nn.Module):
         if self.shared_torso:
             return flat(self.torso, observations)
         each: Callable[..., Array] = nn.vmap(
-            flat, {"params": 0}, {"params": True}, in_axes=None, axis_size=self.num_heads
+            flat, {True: 0}, {True: True}, in_axes=None, axis_size=self.num_heads
         )
         return each(self.torso, observations)
 
@@ -120,22 +134,16 @@ class Nature(nn.Module):
         return x
 
 
-def initial_params(network: MultiHead, key: Array, shape: tuple[int, ...]) -> Any:
-    """Random parameters, for observations of this shape."""
-    variables = network.init(key, jnp.zeros((1, *shape)))
-    others = sorted(set(variables) - {"params"})
-    if others and jax.tree.leaves([variables[name] for name in others]):
-        raise ValueError(
-            f"the torso keeps {others[0]!r}, but only parameters are trained; "
-            "use a layer with no state, such as LayerNorm in place of BatchNorm"
-        )
-    return variables["params"]
+def has_output_bias(network: nn.Module, params: Any) -> bool:
+    return isinstance(network, MultiHead) and "output" in params
 
 
 def with_output_bias(params: Any, bias: Array) -> Any:
     """`MultiHead` parameters in which head j has the output bias `bias[j]` for every action."""
-    output = params["output"]
-    return {**params, "output": {**output, "bias": jnp.zeros_like(output["bias"]) + bias[:, None]}}
+    # Centring would remove it from the advantages.
+    name = "value_output" if "value_output" in params else "output"
+    layer = params[name]
+    return {**params, name: {**layer, "bias": jnp.zeros_like(layer["bias"]) + bias[:, None]}}
 
 
 def sort_heads(heads: Array) -> Particles:
@@ -147,6 +155,15 @@ def sort_heads(heads: Array) -> Particles:
     own, other, places = heads[..., :, None], heads[..., None, :], jnp.arange(count)
     ranks = jnp.where(places < places[:, None], other <= own, other < own).sum(-1)
     return Particles(jnp.where(ranks[..., None, :] == places[:, None], other, 0).sum(-1))
+
+
+def _mean_of_draws(initializer: Any, count: int, **axes: int) -> Any:
+    """Initialise a value's weights as the mean of `count` actions' weights.
+
+    Dueling heads then start with the variance of plain heads, so a prior keeps its scale.
+    """
+    draw = initializer(**axes)
+    return lambda key, shape: draw(key, (*shape[:-1], count)).mean(-1, keepdims=True)
 
 
 class _FlatDense(nn.Module):

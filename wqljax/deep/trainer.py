@@ -13,8 +13,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from wqljax.core.particles import Particles
+from wqljax.core.policies import legal_mask
 from wqljax.core.rng import GENERATOR, step_keys
-from wqljax.deep.agents.base import AgentState, DeepAgent
+from wqljax.deep.agents.base import AgentState, DeepAgent, accepts
 from wqljax.deep.spec import Batch, Spec
 
 
@@ -50,18 +51,29 @@ def act(
     """The exploring action of one environment. No two episodes of a run share an `episode`."""
     key = step_keys(keys[Stream.ACTION], step + env_index)
     episode_key = step_keys(keys[Stream.EPISODE], episode)
-    return agent.act(key, state, observation, step=step, episode_key=episode_key, **_given(mask))
+    return _legal(agent, "act", mask, key, state, observation, step=step, episode_key=episode_key)
 
 
 def act_greedily(
     agent: DeepAgent, state: AgentState, epsilon: Any, key: Array, observation: Any, mask: Any
 ) -> Array:
-    return agent.greedy_action(key, state, observation, epsilon, **_given(mask))
+    return _legal(agent, "greedy_action", mask, key, state, observation, epsilon)
 
 
-def _given(mask: Any) -> dict[str, Any]:
-    """A user's methods need a `mask` parameter only for environments that have one."""
-    return {} if mask is None else {"mask": mask}
+def own_action(agent: DeepAgent, name: str, mask: Any, *args: Any, **keywords: Any) -> Array:
+    """Call the method `name`. A user's override of it need not take a mask."""
+    method = getattr(agent, name)
+    is_given = mask is not None and accepts(method, "mask")
+    return method(*args, **keywords, **({"mask": mask} if is_given else {}))
+
+
+def _legal(agent: DeepAgent, name: str, mask: Any, *args: Any, **keywords: Any) -> Array:
+    """The method's action. If an override chooses an illegal one, `DeepAgent`'s method chooses."""
+    action, inherited = own_action(agent, name, mask, *args, **keywords), getattr(DeepAgent, name)
+    if mask is None or getattr(type(agent), name) is inherited:
+        return action
+    is_legal = legal_mask(mask, jnp.shape(mask))[action]
+    return jnp.where(is_legal, action, inherited(agent, *args, **keywords, mask=mask))
 
 
 def learn(

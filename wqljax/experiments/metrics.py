@@ -28,6 +28,8 @@ class Metrics:
     functions: tuple[tuple[str, Metric], ...] = ()
     # Their description. As a field, it keeps `jax.jit` from reusing code whose data has changed.
     record: str = ""
+    # The names in the `extra_metrics` of any agent. An agent's description covers their code.
+    agent_names: tuple[str, ...] = ()
 
     @classmethod
     def checked(cls, given: Mapping[str, Metric] | None, swept: Iterable[str]) -> "Metrics":
@@ -37,29 +39,51 @@ class Metrics:
         if not isinstance(given, Mapping) or not all(map(callable, given.values())):
             raise TypeError(f"metrics must be {{name: function(agent, state)}}, got {given!r:.80}")
         for name in given:
-            if not isinstance(name, str) or not re.fullmatch(r"[^\W\d]\w*", name):
-                raise ValueError(f"a metric's name must be letters, digits and _, got {name!r}")
-            if name in RESERVED_NAMES or name in swept or _TAKEN.fullmatch(name):
-                raise ValueError(f"results already use the name {name!r}; rename that metric")
+            _check_name(name, swept)
         return cls(tuple(given.items()), json.dumps(describe_with_data(given)))
+
+    def with_agent_names(self, names: Iterable[str], swept: Iterable[str]) -> "Metrics":
+        """These metrics, and those that the agents give in `extra_metrics`."""
+        names, taken = tuple(dict.fromkeys(names)), [*swept, *dict(self.functions)]
+        for name in names:
+            _check_name(name, taken)
+        return dataclasses.replace(self, agent_names=names)
 
     @property
     def names(self) -> list[str]:
-        return [name for name, _ in self.functions]
+        return [*dict(self.functions), *self.agent_names]
 
     def __call__(self, agent: Any, state: Any) -> dict[str, Array]:
         """Each value as a float32 array, so that a run which diverged or is missing can be NaN."""
-        return {name: _value(name, function, agent, state) for name, function in self.functions}
+        values = {name: _value(name, _call(name, f, agent, state)) for name, f in self.functions}
+        return values | (agent_metrics(agent, state) if self.agent_names else {})
 
 
-def _value(name: str, function: Metric, agent: Any, state: Any) -> Array:
+def agent_metrics(agent: Any, state: Any) -> dict[str, Array]:
+    values = _call("extra_metrics", type(agent).extra_metrics, agent, state)
+    if not isinstance(values, Mapping):
+        raise TypeError(f"extra_metrics must return {{name: value}}, got a {type(values).__name__}")
+    return {name: _value(name, value) for name, value in values.items()}
+
+
+def _check_name(name: Any, taken: Iterable[str]) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"[^\W\d]\w*", name):
+        raise ValueError(f"a metric's name must be letters, digits and _, got {name!r}")
+    if name in RESERVED_NAMES or name in taken or _TAKEN.fullmatch(name):
+        raise ValueError(f"results already use the name {name!r}; rename that metric")
+
+
+def _call(name: str, function: Metric, agent: Any, state: Any) -> Any:
     try:
-        value = function(agent, state)
+        return function(agent, state)
     except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
         raise TypeError(
             f"the metric {name!r} runs in compiled code, so it must use jax.numpy and must not "
             "turn an array into a Python or NumPy value"
         ) from error
+
+
+def _value(name: str, value: Any) -> Array:
     if not jax.tree_util.all_leaves([value]) or isinstance(value, str):
         raise TypeError(
             f"the metric {name!r} must return one number or array, got a {type(value).__name__}"

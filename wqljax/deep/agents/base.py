@@ -9,6 +9,7 @@ To add a built-in agent, subclass `DeepAgent` in a new file of this folder, and 
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -23,7 +24,8 @@ from wqljax.checks import check_choice, check_flag, check_index, check_number, s
 from wqljax.core.numerics import as_floats, computed_once
 from wqljax.core.policies import take_at_argmax
 from wqljax.core.posterior import Posterior
-from wqljax.deep.networks import MLP, MultiHead, initial_params
+from wqljax.deep import flax_modules
+from wqljax.deep.networks import MLP, MultiHead
 from wqljax.deep.priorities import PrioritizedReplay
 from wqljax.deep.spec import (
     ENCODING_REQUIREMENTS,
@@ -36,7 +38,7 @@ from wqljax.deep.spec import (
     encode,
 )
 from wqljax.pytrees import assemble, frozen, static
-from wqljax.schedules import Linear
+from wqljax.schedules import Linear, Schedule, check_schedule
 
 Optimizer = Callable[[Any], optax.GradientTransformation]
 
@@ -56,8 +58,11 @@ class AgentState:
 
     Attributes:
         params, target_params: the parameters of the online network and of the target network.
-        prior_params: Bootstrapped DQN's randomised prior network. It is None for PDQN.
+            They include any other Flax collections, such as BatchNorm's statistics.
+        prior_params: Bootstrapped DQN's randomised prior network. For PDQN it is None, or with a
+            network other than `MultiHead`, the prior that is added to its outputs.
         updates: the number of gradient steps so far.
+        extra: any pytree of arrays, for the state that a user's agent keeps beside its networks.
     """
 
     params: Any
@@ -66,6 +71,7 @@ class AgentState:
     optimizer_state: Any
     updates: Array
     spec: Spec = static()
+    extra: Any = None
 
 
 @frozen
@@ -73,12 +79,14 @@ class DeepAgent:
     """The base class of the deep agents. Its fields are hyperparameters, and its methods are pure.
 
     A subclass defines `network`, `posteriors_of` and `losses`. It may override `action_scores`
-    to explore in its own way.
+    to explore in its own way, `init` and `update` to keep state in `AgentState.extra`, and
+    `extra_metrics` to record more.
 
     Attributes:
         torso: a `flax.linen` module from a batch of observations to a batch of features.
         head_features: the width of each head's own hidden layer; 0 makes the heads linear.
         rescale: map each bounded feature of an observation onto [-1, 1] before the torso.
+        learning_rate: a number, or a schedule over environment steps, as for `epsilon`.
         optimizer: "adam", "rmsprop", "sgd", or a function from a learning rate to an optax
             optimiser.
         max_grad_norm: clip the gradient to this global norm.
@@ -86,7 +94,7 @@ class DeepAgent:
             threshold it is half the squared error.
         epsilon: the probability of a random action: a number, or a `wq.schedules.Linear` over
             environment steps.
-        target_period: the gradient steps between copies of the online to the target network.
+        target_period: the gradient steps between updates of the target network.
         steps_per_update: the environment steps for each gradient step.
         learning_starts: the environment steps before the first gradient step.
         replay_capacity: the transitions that the replay buffer holds.
@@ -96,13 +104,16 @@ class DeepAgent:
         updates_per_step: the gradient steps that are made every `steps_per_update` steps.
         prioritized_replay: a `PrioritizedReplay` samples transitions by their TD errors. None
             samples them uniformly.
+        dueling: each head is a state value plus centred advantages.
+        target_update_rate: every `target_period` gradient steps, move the target network this share
+            of the way to the online network (τ). None copies it, and so does 1.
     """
 
     torso: nn.Module = static(default=MLP())
     head_features: int = static(default=0)
     rescale: bool = static(default=False)
     discount: float = 0.99
-    learning_rate: float = 1e-3
+    learning_rate: float | Schedule = 1e-3
     optimizer: str | Optimizer = static(default="adam")
     max_grad_norm: float | None = None
     huber: float | None = None
@@ -118,10 +129,11 @@ class DeepAgent:
     prioritized_replay: PrioritizedReplay | None = dataclasses.field(
         default=None, metadata={"before": None}
     )
+    dueling: bool = static(default=False, metadata={"before": False})
+    target_update_rate: float | None = dataclasses.field(default=None, metadata={"before": None})
 
     def __post_init__(self) -> None:
-        if not isinstance(self.torso, nn.Module):
-            raise TypeError(f"torso must be a flax.linen module, like MLP(), got {self.torso!r}")
+        flax_modules.check_module("torso", self.torso)
         if isinstance(self.optimizer, optax.GradientTransformation):
             raise TypeError(
                 "optimizer must be a function of the learning rate, so that the rate can be "
@@ -130,9 +142,15 @@ class DeepAgent:
         if not callable(self.optimizer):
             check_choice("optimizer", self.optimizer, _OPTIMIZERS)
         check_flag("rescale", self.rescale)
+        check_flag("dueling", self.dueling)
         check_choice("encoding", self.encoding, ENCODING_REQUIREMENTS)
         check_number("discount", self.discount, 0, 1)
-        check_number("learning_rate", self.learning_rate, low=0)
+        if callable(self.learning_rate):
+            check_schedule("learning_rate", self.learning_rate, low=0)
+        else:
+            check_number("learning_rate", self.learning_rate, low=0)
+        if self.target_update_rate is not None:
+            check_number("target_update_rate", self.target_update_rate, 0, 1, "(]")
         for name in ("max_grad_norm", "huber"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name), low=0, ends="()")
@@ -157,8 +175,8 @@ class DeepAgent:
         # The limit is loose, because training checks the buffer's size against the free memory.
         store_count(self, "replay_capacity", maximum=2**50)
 
-    def network(self, spec: Spec) -> MultiHead:
-        """The Q-network: a module from observations to outputs [batch, actions, heads]."""
+    def network(self, spec: Spec) -> nn.Module:
+        """The Q-network: any linen module from observations to outputs [batch, actions, heads]."""
         raise NotImplementedError
 
     def posteriors_of(self, outputs: Array) -> Posterior:
@@ -177,6 +195,10 @@ class DeepAgent:
         """The scores [actions] that `greedy_action` maximises: by default, the posterior means."""
         return self.posteriors_of(outputs).mean
 
+    def extra_metrics(self, state: AgentState) -> dict[str, ArrayLike]:
+        """Numbers or arrays by name, which a training records at the end of each epoch."""
+        return {}
+
     def init(self, key: Array, spec: Spec) -> AgentState:
         """The state of a new run. The target network starts as a copy of the online network."""
         params, prior_params = self._initial_params(key, spec)
@@ -184,7 +206,7 @@ class DeepAgent:
             params=params,
             target_params=jax.tree.map(jnp.copy, params),
             prior_params=prior_params,
-            optimizer_state=self._optimizer().init(params),
+            optimizer_state=self._optimizer().init(flax_modules.split(params)[0]),
             updates=jnp.zeros((), jnp.int32),
             spec=spec,
         )
@@ -238,14 +260,17 @@ class DeepAgent:
             losses = self.losses(key, params, state, batch)
             return (losses if batch.weight is None else batch.weight * losses).mean()
 
-        loss, gradients = jax.value_and_grad(mean_loss)(state.params)
-        changes, optimizer_state = self._optimizer().update(
-            gradients, state.optimizer_state, state.params
-        )
+        weights, collections = flax_modules.split(state.params)
+        objective = flax_modules.with_new_collections(mean_loss, collections)
+        (loss, collections), gradients = jax.value_and_grad(objective, has_aux=True)(weights)
+        optimizer = self._optimizer(state.updates)
+        changes, optimizer_state = optimizer.update(gradients, state.optimizer_state, weights)
         changes = jax.tree.map(functools.partial(_after_all_gradients, gradients), changes)
-        params, updates = optax.apply_updates(state.params, changes), state.updates + 1
+        params = flax_modules.joined(optax.apply_updates(weights, changes), collections)
+        updates = state.updates + 1
         is_due = updates % self.target_period == 0
-        target = jax.tree.map(functools.partial(_copy_if, is_due), params, state.target_params)
+        follow = functools.partial(_follow_if, is_due, self.target_update_rate)
+        target = jax.tree.map(follow, params, state.target_params)
         return dataclasses.replace(
             state,
             params=params,
@@ -263,12 +288,32 @@ class DeepAgent:
         batch = _with_one_hot_observations(batch, state.spec)
         return jnp.sqrt(self._with_squared_error_loss().losses(key, state.params, state, batch))
 
-    def outputs(self, params: Any, state: AgentState, observations: Any) -> Array:
-        """The outputs [batch, actions, heads] of the online or the target network's `params`."""
-        if self.rescale:
-            observations = state.spec.rescaled(decode(observations))
-        outputs: Any = self.network(state.spec).apply({"params": params}, observations)
-        return outputs
+    def outputs(
+        self,
+        params: Any,
+        state: AgentState,
+        observations: Any,
+        *,
+        training_key: Array | None = None,
+    ) -> Array:
+        """The outputs [batch, actions, heads] of the online or the target network's `params`.
+
+        With a `training_key` the network is in training mode: dropout is random, and BatchNorm uses
+        the batch's statistics.
+        """
+        network, inputs = self.network(state.spec), _as_one_hot(observations, state.spec)
+        # `MultiHead` reads the encodings itself, which can be faster.
+        if self.rescale or not isinstance(network, MultiHead):
+            inputs = _as_floats(self, state.spec, inputs)
+        outputs = flax_modules.apply(network, params, inputs, training_key)
+        heads = self._expected_heads()
+        if heads is None or isinstance(network, MultiHead) or is_overridden(self, "posteriors_of"):
+            return outputs
+        return _checked_shape(outputs, len(inputs), state.spec.num_actions, heads)
+
+    def network_inputs(self, state: AgentState, observations: Any) -> Array:
+        """A batch of observations in any encoding as a float32 array, after any `rescale`."""
+        return _as_floats(self, state.spec, _as_one_hot(observations, state.spec))
 
     def discounts(self, batch: Batch) -> Array:
         """Each transition's discount: γⁿ after n steps, or 0 if the next state is terminal."""
@@ -277,7 +322,11 @@ class DeepAgent:
 
     def _initial_params(self, key: Array, spec: Spec) -> tuple[Any, Any]:
         """The first `params` and `prior_params`."""
-        return initial_params(self.network(spec), key, spec.observation_shape), None
+        return flax_modules.initial_params(self.network(spec), key, spec.observation_shape), None
+
+    def _expected_heads(self) -> int | None:
+        """The heads that a user's network must have, or None if its shape is free."""
+        return None
 
     def _with_squared_error_loss(self) -> Self:
         return with_fields(self, huber=None)
@@ -297,11 +346,34 @@ class DeepAgent:
             )
         return self.outputs(state.params, state, jax.tree.map(lambda x: x[None], observation))[0]
 
-    def _optimizer(self) -> optax.GradientTransformation:
+    def _optimizer(self, updates: ArrayLike = 0) -> optax.GradientTransformation:
+        """The optimiser for the gradient step that follows `updates` others."""
         make = _OPTIMIZERS[self.optimizer] if isinstance(self.optimizer, str) else self.optimizer
+        rate: Any = self.learning_rate
+        if callable(rate):
+            steps_per_update = self.steps_per_update / self.updates_per_step
+            rate = rate(self.learning_starts + steps_per_update * jnp.asarray(updates, jnp.float32))
         if self.max_grad_norm is None:
-            return make(self.learning_rate)
-        return optax.chain(optax.clip_by_global_norm(self.max_grad_norm), make(self.learning_rate))
+            return make(rate)
+        return optax.chain(optax.clip_by_global_norm(self.max_grad_norm), make(rate))
+
+
+def in_mode(outputs: Callable[..., Array], training_key: Array | None) -> Callable[..., Array]:
+    """The method `outputs` with this key, unless it is an override that does not take one."""
+    if not accepts(outputs, "training_key"):
+        return outputs
+    return functools.partial(outputs, training_key=training_key)
+
+
+def is_overridden(agent: DeepAgent, method: str) -> bool:
+    """Whether the method is a user's."""
+    owner = next(kind for kind in type(agent).__mro__ if method in vars(kind))
+    return not owner.__module__.startswith("wqljax.")
+
+
+def accepts(method: Callable[..., Any], keyword: str) -> bool:
+    parameters = inspect.signature(method).parameters.values()
+    return any(x.name == keyword or x.kind is x.VAR_KEYWORD for x in parameters)
 
 
 def with_fields(agent: Any, **changes: Any) -> Any:
@@ -336,13 +408,34 @@ def check_outputs(axes: Sequence[str], action: ArrayLike, *outputs: ArrayLike) -
 
 
 def _with_one_hot_observations(batch: Batch, spec: Spec) -> Batch:
-    """Encode a discrete space's integers, which a user's own loop may pass as they are."""
-    if not spec.discrete or isinstance(batch.observation, OneHot):
-        return batch
-    one_hot = jax.vmap(lambda x: encode(x, spec, "raw")[0])
     return batch._replace(
-        observation=one_hot(batch.observation), next_observation=one_hot(batch.next_observation)
+        observation=_as_one_hot(batch.observation, spec),
+        next_observation=_as_one_hot(batch.next_observation, spec),
     )
+
+
+def _as_one_hot(observations: Any, spec: Spec) -> Any:
+    """Encode a discrete space's integers, which a loop may pass as they are."""
+    if not spec.discrete or isinstance(observations, OneHot) or jnp.ndim(observations) != 1:
+        return observations
+    return jax.vmap(lambda x: encode(x, spec, "raw")[0])(jnp.asarray(observations))
+
+
+def _as_floats(agent: DeepAgent, spec: Spec, observations: Any) -> Array:
+    return spec.rescaled(decode(observations)) if agent.rescale else decode(observations)
+
+
+def _checked_shape(outputs: Any, rows: int, actions: int, heads: int) -> Array:
+    """A user's network's outputs. One with a single head may leave out the last axis."""
+    shape = getattr(outputs, "shape", None)
+    if shape == (rows, actions) and heads == 1:
+        return outputs[..., None]
+    if shape != (rows, actions, heads):
+        raise ValueError(
+            f"the network must return [batch, actions, heads], here [{rows}, {actions}, "
+            f"{heads}], got {type(outputs).__name__ if shape is None else list(shape)}"
+        )
+    return outputs
 
 
 def _after_all_gradients(gradients: Any, change: Array) -> Array:
@@ -356,11 +449,18 @@ def _after_all_gradients(gradients: Any, change: Array) -> Array:
     return change + 0 * sum(x.ravel()[0] for x in jax.tree.leaves(gradients) if x.size)
 
 
-def _copy_if(is_due: Array, new: Array, old: Array) -> Array:
+def _follow_if(is_due: Array, rate: ArrayLike | None, new: Array, old: Array) -> Array:
+    """The target network's array `old`, moved towards the online network's if that is due."""
+
+    def moved(old: Array) -> Array:
+        if rate is None or not jnp.issubdtype(new.dtype, jnp.floating):
+            return new
+        return jnp.where(rate == 1, new, old + rate * (new - old)).astype(new.dtype)
+
     if new.size < _LARGE_ARRAY:
-        return lax.select(is_due, new, old)
+        return lax.select(is_due, moved(old), old)
     # A loop of zero iterations touches no memory, but `select` and `cond` copy the whole array.
-    return lax.fori_loop(0, is_due.astype(jnp.int32), lambda *_: new, old)
+    return lax.fori_loop(0, is_due.astype(jnp.int32), lambda _, x: moved(x), old)
 
 
 def _check_observation(observation: Any, spec: Spec) -> None:

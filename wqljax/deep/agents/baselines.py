@@ -11,6 +11,7 @@ Double DQN has one head. Bootstrapped DQN has several, and each head forms its o
 import functools
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -22,7 +23,13 @@ from wqljax.core.particles import MAX_PARTICLES, Particles
 from wqljax.core.policies import greedy_policy, legal_mask, mean_policy
 from wqljax.core.rng import random_indices
 from wqljax.core.wtd import v_posterior, wtd_target
-from wqljax.deep.agents.base import AgentState, DeepAgent, check_outputs, squared_or_huber
+from wqljax.deep.agents.base import (
+    AgentState,
+    DeepAgent,
+    check_outputs,
+    in_mode,
+    squared_or_huber,
+)
 from wqljax.deep.networks import MultiHead, sort_heads
 from wqljax.deep.spec import Batch, Spec
 from wqljax.pytrees import frozen, static
@@ -33,7 +40,7 @@ from wqljax.schedules import Linear
 class _DoubleTargets(DeepAgent):
     def losses(self, key: Array, params: Any, state: AgentState, batch: Batch) -> Array:
         return jax.vmap(functools.partial(bootstrapped_dqn_loss, huber=self.huber))(
-            self.outputs(params, state, batch.observation),
+            in_mode(self.outputs, key)(params, state, batch.observation),
             batch.action,
             batch.reward,
             self.discounts(batch),
@@ -52,12 +59,15 @@ class DoubleDQN(_DoubleTargets):
 
     epsilon: float | Linear = 0.05
 
-    def network(self, spec: Spec) -> MultiHead:
-        return MultiHead(self.torso, spec.num_actions, 1, self.head_features)
+    def network(self, spec: Spec) -> nn.Module:
+        return MultiHead(self.torso, spec.num_actions, 1, self.head_features, dueling=self.dueling)
 
     def posteriors_of(self, outputs: Array) -> Gaussian:
         """Point estimates, as Gaussians with a standard deviation of 0."""
         return Gaussian(outputs[..., 0], 0.0)
+
+    def _expected_heads(self) -> int:
+        return 1
 
 
 @frozen
@@ -86,18 +96,30 @@ class BootstrappedDQN(_DoubleTargets):
         if self.prior_scale is not None:
             check_number("prior_scale", self.prior_scale, low=0)
 
-    def network(self, spec: Spec) -> MultiHead:
+    def network(self, spec: Spec) -> nn.Module:
         heads, shared = self.num_heads, self.shared_torso
         scale = 1 / heads if shared else 1.0
-        return MultiHead(self.torso, spec.num_actions, heads, self.head_features, shared, scale)
+        sizes = (spec.num_actions, heads, self.head_features)
+        return MultiHead(self.torso, *sizes, shared, scale, dueling=self.dueling)
+
+    def _expected_heads(self) -> int:
+        return self.num_heads
 
     def _initial_params(self, key: Array, spec: Spec) -> tuple[Any, Any]:
         key, prior_key = jax.random.split(key)
         draw = super()._initial_params
         return draw(key, spec)[0], None if self.prior_scale is None else draw(prior_key, spec)[0]
 
-    def outputs(self, params: Any, state: AgentState, observations: Any) -> Array:
-        learned = super().outputs(params, state, observations)
+    def outputs(
+        self,
+        params: Any,
+        state: AgentState,
+        observations: Any,
+        *,
+        training_key: Array | None = None,
+    ) -> Array:
+        """The learned network's outputs plus the prior network's, which is never in training mode."""
+        learned = in_mode(super().outputs, training_key)(params, state, observations)
         if self.prior_scale is None:
             return learned
         return learned + self.prior_scale * super().outputs(state.prior_params, state, observations)

@@ -29,6 +29,7 @@ step and the target network's update. Evaluation is greedy in the posterior mean
 import functools
 from typing import Any, Self
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -44,11 +45,12 @@ from wqljax.deep.agents.base import (
     AgentState,
     DeepAgent,
     check_outputs,
+    in_mode,
     squared_or_huber,
     with_fields,
 )
 from wqljax.deep.agents.regularizer import PriorPull
-from wqljax.deep.networks import MultiHead, sort_heads, with_output_bias
+from wqljax.deep.networks import MultiHead, has_output_bias, sort_heads, with_output_bias
 from wqljax.deep.spec import Batch, Spec
 from wqljax.pytrees import frozen, static
 
@@ -80,15 +82,34 @@ class WassersteinDQN(DeepAgent):
                 f"regularizer must be None or a PriorPull(weight=...), got {self.regularizer!r}"
             )
 
-    def network(self, spec: Spec) -> MultiHead:
+    def network(self, spec: Spec) -> nn.Module:
         """One head for each parameter of a posterior, on a shared torso."""
-        num_heads = len(self._prior_outputs())
-        return MultiHead(self.torso, spec.num_actions, num_heads, self.head_features)
+        sizes = (spec.num_actions, self._expected_heads(), self.head_features)
+        return MultiHead(self.torso, *sizes, dueling=self.dueling)
+
+    def _expected_heads(self) -> int:
+        return len(self._prior_outputs())
 
     def _initial_params(self, key: Array, spec: Spec) -> tuple[Any, Any]:
         """Random weights, with output biases that start every posterior near the prior."""
         params, _ = super()._initial_params(key, spec)
-        return with_output_bias(params, self._prior_outputs()), None
+        if has_output_bias(self.network(spec), params):
+            return with_output_bias(params, self._prior_outputs()), None
+        # A user's own network has no known output bias, so `outputs` adds the prior to it.
+        return params, {"output_offset": self._prior_outputs()}
+
+    def outputs(
+        self,
+        params: Any,
+        state: AgentState,
+        observations: Any,
+        *,
+        training_key: Array | None = None,
+    ) -> Array:
+        outputs = in_mode(super().outputs, training_key)(params, state, observations)
+        if isinstance(state.prior_params, dict) and "output_offset" in state.prior_params:
+            return outputs + state.prior_params["output_offset"]
+        return outputs
 
     def action_scores(self, key: Array, outputs: Array, episode_key: Array | None) -> Array:
         """An upper quantile of each action's posterior, or a draw from it. The highest wins."""
@@ -99,7 +120,7 @@ class WassersteinDQN(DeepAgent):
         """Each transition's W2² to its target, plus the prior regularisation if there is any."""
         options = {"estimator": self.estimator, "delta": self.delta, "huber": self.huber}
         td_losses = jax.vmap(functools.partial(self._td_loss, **options))(
-            self.outputs(params, state, batch.observation),
+            in_mode(self.outputs, key)(params, state, batch.observation),
             batch.action,
             batch.reward,
             self.discounts(batch),

@@ -1,0 +1,210 @@
+"""Find out, by tracing and without compiling, whether an agent's own code ignores something.
+
+A loss that ignores an n-step discount still trains, and learns wrong values. So before a training,
+each method is traced, and its result must depend on what the training supplies.
+"""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from wqljax.deep import flax_modules, trainer
+from wqljax.deep.agents.base import AgentState, DeepAgent, is_overridden, with_fields
+from wqljax.deep.agents.pdqn import WassersteinDQN
+from wqljax.deep.spec import Batch, Spec, encode
+from wqljax.experiments.metrics import agent_metrics
+
+# What it means if an update ignores each optional field of a `Batch`.
+IGNORED_FIELDS = {
+    "discount": "ignores Batch.discount, so its n-step targets would be discounted for one step. "
+    "Take each transition's discount from self.discounts(batch)",
+    "weight": "ignores Batch.weight, so prioritised replay would bias its values. Weight each "
+    "transition's loss, as DeepAgent.update does",
+    "next_action_mask": "ignores Batch.next_action_mask, so its targets include illegal actions. "
+    "Pass each row of it to the loss function, as next_action_mask",
+}
+_NEW_BATCH_ADVICE = "To change a batch, use batch._replace(...), which keeps that field"
+
+
+def check_before_training(agent: DeepAgent, spec: Spec) -> list[str]:
+    """Raise or warn if the agent ignores something. Returns the names of its own metrics."""
+    if not _has_users_code(agent):
+        return []
+    traces = Traces(agent, spec)
+    needed = {"discount": agent.n_step > 1, "weight": agent.prioritized_replay is not None}
+    for field in (field for field, is_needed in needed.items() if is_needed):
+        for fault in traces.ignored_field(field):
+            raise ValueError(fault)
+    # An agent from before action masks must still run where there is one.
+    mask_faults = [*traces.ignored_field("next_action_mask")] if spec.masked else []
+    for name in ("act", "greedy_action") if spec.masked else ():
+        mask_faults += [
+            f"{fault}. Wherever it chooses an illegal action, DeepAgent.{name} chooses instead"
+            for fault in traces.ignored_mask(name)
+        ]
+    for fault in (*mask_faults, *traces.ignored_settings(), *traces.ignored_training_mode()):
+        warnings.warn(fault, stacklevel=4)
+    return traces.metric_names()
+
+
+@dataclasses.dataclass
+class Traces:
+    """Questions about one agent. Those named `ignored_*` yield a message for each fault."""
+
+    agent: DeepAgent
+    spec: Spec
+
+    @property
+    def name(self) -> str:
+        return type(self.agent).__name__
+
+    @functools.cached_property
+    def key(self) -> Any:
+        return jax.eval_shape(trainer.stream_keys, jnp.uint32(0))[trainer.Stream.UPDATE]
+
+    @functools.cached_property
+    def state(self) -> AgentState:
+        return jax.eval_shape(lambda key: self.agent.init(key, self.spec), self.key)
+
+    @functools.cached_property
+    def observation(self) -> Any:
+        spec, encoding = self.spec, self.agent.encoding
+        shape, dtype = ((), jnp.int32) if spec.discrete else (spec.observation_shape, jnp.float32)
+        return jax.eval_shape(lambda: encode(jnp.zeros(shape, dtype), spec, encoding)[0])
+
+    def rows(self, dtype: Any, *shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.agent.batch_size, *shape), dtype)
+
+    @functools.cached_property
+    def batch(self) -> Batch:
+        seen = jax.tree.map(lambda x: self.rows(x.dtype, *x.shape), self.observation)
+        return Batch(seen, self.rows(jnp.int32), self.rows(jnp.float32), seen, self.rows(bool))
+
+    def metric_names(self) -> list[str]:
+        if not is_overridden(self.agent, "extra_metrics"):
+            return []
+        return list(jax.eval_shape(functools.partial(agent_metrics, self.agent), self.state))
+
+    def ignored_field(self, field: str) -> Iterator[str]:
+        # Prior regularisation reads the weights, which says nothing about the TD loss.
+        has_regularizer = isinstance(self.agent, WassersteinDQN)
+        agent = with_fields(self.agent, regularizer=None) if has_regularizer else self.agent
+        is_mask = field == "next_action_mask"
+        values = self.rows(bool, self.spec.num_actions) if is_mask else self.rows(jnp.float32)
+
+        def learned(values: Any, key: Any, state: AgentState, batch: Batch) -> Any:
+            return agent.update(key, state, batch._replace(**{field: values}))[0].params
+
+        if not _depends_on(learned, values, self.key, self.state, self.batch):
+            yield f"{self.name}'s update {IGNORED_FIELDS[field]}. {_NEW_BATCH_ADVICE}"
+
+    def ignored_mask(self, method: str) -> Iterator[str]:
+        def action(mask: Any, key: Any, state: AgentState, observation: Any) -> Any:
+            keywords = {"step": jnp.int32(0), "episode_key": key} if method == "act" else {}
+            arguments = (
+                (key, state, observation) if method == "act" else (key, state, observation, 0.0)
+            )
+            return trainer.own_action(self.agent, method, mask, *arguments, **keywords)
+
+        mask = jax.ShapeDtypeStruct((self.spec.num_actions,), bool)
+        if is_overridden(self.agent, method) and not _depends_on(
+            action, mask, self.key, self.state, self.observation
+        ):
+            yield f"{self.name}.{method} ignores the action mask: give it a keyword `mask=None`"
+
+    def ignored_settings(self) -> Iterator[str]:
+        agent, spec = self.agent, self.spec
+        plain = with_fields(agent, dueling=False)
+        if agent.dueling and agent.network(spec) == plain.network(spec):
+            yield f"dueling=True has no effect on {self.name}.network: pass it on to the module"
+        if callable(agent.learning_rate) and not self._update_reads("learning_rate", "params"):
+            yield (
+                f"the learning_rate schedule has no effect in {self.name}. An optimizer that "
+                "stores its rate, as optax.inject_hyperparams does, keeps the first one"
+            )
+        is_soft = agent.target_update_rate is not None
+        if is_soft and not self._update_reads("target_update_rate", "target_params"):
+            yield f"target_update_rate has no effect in {self.name}.update"
+        if isinstance(agent, WassersteinDQN) and is_overridden(agent, "network"):
+            if not _depends_on(self._first_posteriors, 0.0, self.key, self.observation):
+                yield (
+                    f"{self.name}'s posteriors do not start at the prior. For a network of your "
+                    "own, super().init and super().outputs add the prior, so call both"
+                )
+
+    def ignored_training_mode(self) -> Iterator[str]:
+        agent, seen = self.agent, list[nn.Module]()
+        is_own = _is_users(agent.torso) or is_overridden(agent, "network")
+        # An agent that overrides both may build and call its networks in any way.
+        if not is_own or (is_overridden(agent, "init") and is_overridden(agent, "outputs")):
+            return
+
+        def note(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+            if context.method_name == "__call__":
+                seen.append(context.module)
+            return call(*args, **kwargs)
+
+        def program(is_training: bool) -> str:
+            def outputs(params: Any, inputs: Any, key: Any) -> Any:
+                network = agent.network(self.spec)
+                return flax_modules.apply(network, params, inputs, key if is_training else None)
+
+            inputs = self.rows(jnp.float32, *self.spec.observation_shape)
+            return str(_live_code(outputs, self.state.params, inputs, self.key)[0])
+
+        with nn.intercept_methods(note):
+            evaluating, training = program(False), program(True)
+        if any(map(flax_modules.is_bridged, seen)) and "random_bits" in evaluating:
+            yield f"the nnx module's dropout stays on in evaluation: {flax_modules.MODE_ADVICE}"
+        if evaluating == training:
+            if any(isinstance(x, nn.Dropout) and x.rate for x in seen):
+                yield f"the network's dropout is never on: {flax_modules.MODE_ADVICE}"
+            return
+        seen.clear()
+        with nn.intercept_methods(note):
+            jax.eval_shape(lambda *x: agent.update(*x), self.key, self.state, self.batch)
+        if not any(x.scope is not None and x.has_rng("params") for x in seen):
+            yield (
+                f"{self.name}'s update never puts its network in training mode, so dropout stays "
+                "off and BatchNorm keeps its first statistics. In `losses`, pass training_key=key "
+                "to self.outputs for batch.observation. An override of `outputs` must pass it on"
+            )
+
+    def _update_reads(self, setting: str, part: str) -> bool:
+        """Whether a hyperparameter reaches this part of the next state."""
+
+        def updated(value: Any, *arguments: Any) -> Any:
+            given = (lambda _: value) if callable(getattr(self.agent, setting)) else value
+            return getattr(with_fields(self.agent, **{setting: given}).update(*arguments)[0], part)
+
+        return _depends_on(updated, 0.0, self.key, self.state, self.batch)
+
+    def _first_posteriors(self, q_max: Any, key: Any, observation: Any) -> Any:
+        agent = with_fields(self.agent, q_max=q_max)
+        return agent.posteriors(agent.init(key, self.spec), observation)
+
+
+def _has_users_code(agent: DeepAgent) -> bool:
+    return _is_users(agent) or _is_users(agent.torso) or callable(agent.optimizer)
+
+
+def _is_users(value: Any) -> bool:
+    return not type(value).__module__.startswith("wqljax.")
+
+
+def _live_code(function: Callable[..., Any], *arguments: Any) -> tuple[Any, list[bool]]:
+    """The operations that its result needs, and whether they read each leaf of the arguments."""
+    jaxpr = jax.make_jaxpr(function)(*arguments).jaxpr
+    return dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+
+
+def _depends_on(function: Callable[..., Any], first: Any, *others: Any) -> bool:
+    """Whether its result depends on its first argument, which is one array."""
+    return _live_code(function, first, *others)[1][0]
