@@ -19,6 +19,7 @@ from wqljax.deep.policy import Policy, evaluate, load_policy
 from wqljax.deep.presets import Preset, preset
 from wqljax.deep.priorities import PrioritizedReplay
 from wqljax.deep.spec import Batch, Spec
+from wqljax.deep.testing import check_agent
 from wqljax.deep.training import train
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "Spec",
     "atari",
     "bootstrapped_dqn_loss",
+    "check_agent",
     "deep_sea_cells",
     "double_dqn_loss",
     "evaluate",
