@@ -1,6 +1,7 @@
 """The agent-environment loop: one run of any agent on a finite task, an epoch at a time.
 
 These are pure functions of a single run. An engine compiles them and applies them to many runs.
+`simulated_loop.py` replaces the three methods that read a task's tables, for a task with none.
 """
 
 import dataclasses
@@ -37,7 +38,8 @@ class Task(NamedTuple):
     A table over state-action pairs is flat. A field is None if the run does not need it.
     """
 
-    simulator: Simulator
+    # A `Simulator`, or None if the task has no tables.
+    simulator: Any
     # v*(s) - q*(s, a), as [pairs], or as [horizon, pairs] under the finite-horizon criterion.
     regrets: Any
     # If a reward's last bit matters: for each pair, the mean of what its rewards lose in float32.
@@ -63,13 +65,15 @@ class Run(NamedTuple):
     episode_return_error: Array
     # [S, A] counts, if they are recorded.
     visits: Array | None = None
+    # The state of a task that has one beside the observation.
+    environment: Any = None
 
 
 # A key for each random stream, and the run.
 State = tuple[Array, Run]
 
 
-class _Sums(NamedTuple):
+class Sums(NamedTuple):
     """The sums behind an epoch's metrics."""
 
     # The rewards and, if the task has them, their rounding errors. Added to a large sum of rewards,
@@ -100,36 +104,40 @@ class Loop:
     calibration: float | None = None
     metrics: Metrics = dataclasses.field(default_factory=Metrics)
 
-    def start(self, context: tuple[TaskSpec, Task], agent: Agent, seed: Array) -> State:
+    def start(
+        self, context: tuple[TaskSpec, Task], agent: Agent, seed: Array, environment: Any = None
+    ) -> State:
         """Initialise the agent, and take the first action."""
         spec, task = context
         keys = jax.random.split(jax.random.key(seed, impl=GENERATOR), 3 + _STREAMS)
         state, (outcome_bits, start_bits) = agent.init(keys[0], spec), jax.random.key_data(keys[1])
-        observation, time = task.simulator.reset(start_bits), jnp.int32(0)
-        state = _observe_mask(task, agent, state, observation, time)
-        action = _act(keys[2], task, agent, state, observation, time)
-        noise_key = _noise_key(task, keys[1])
-        pending = _step_env(outcome_bits, noise_key, task.simulator, observation, action, time + 1)
+        bits, time = (outcome_bits, start_bits), jnp.int32(0)
+        observation, environment = self._observe(task, environment, bits, None, True)
+        mask = self._mask(task, environment, observation)
+        state = _observe_mask(agent, state, observation, mask, time)
+        action = _act(keys[2], agent, state, observation, mask, time)
+        noise = outcome_bits, _noise_key(task, keys[1])
+        pending, environment = self._take(task, environment, noise, observation, action, time + 1)
         visits = None if task.reachable is None else jnp.zeros(task.reachable.shape, jnp.uint32)
-        return keys[3:], Run(state, pending, time + 1, *Sum.zero(), visits)
+        return keys[3:], Run(state, pending, time + 1, *Sum.zero(), visits, environment)
 
     def advance(
         self, task: Task, agent: Agent, state: State, epoch: Array, steps: Any
     ) -> tuple[State, Any]:
         """Run one epoch of `steps` steps. Returns the new state and the epoch's metrics."""
         streams, run = state
-        task_key, *agent_keys = (jax.random.fold_in(key, epoch) for key in streams)
-        keys = (task_key, _noise_key(task, task_key), *agent_keys)
+        keys = epoch_keys(task, streams, epoch)
 
-        def add_step(step: Array, carry: tuple[Run, _Sums]) -> tuple[Run, _Sums]:
-            run, sums = carry
+        def add_step(step: Array, carry: tuple[Run, Sums]) -> tuple[Run, Sums]:
             forces_reset = (step == steps - 1) & self.reset_each_epoch
-            sums = _add_transition(task, sums, run.pending, run.episode_length)
-            if run.visits is not None:
-                run = run._replace(visits=count_visit(run.visits, *run.pending[:2])[0])
-            return self._step(task, agent, keys, step, forces_reset, run), sums
+            return self.step(task, agent, keys, step, forces_reset, *carry)
 
-        run, sums = lax.fori_loop(0, steps, add_step, (run, _zero_sums(task)))
+        run, sums = lax.fori_loop(0, steps, add_step, (run, zero_sums(task)))
+        run, report = self.end_epoch(task, agent, run, sums)
+        return (streams, run), report
+
+    def end_epoch(self, task: Task, agent: Agent, run: Run, sums: Sums) -> tuple[Run, Any]:
+        """The run as the next epoch takes it, and this epoch's metrics."""
         returns, rewards, unfinished = _split_rewards(
             sums, Sum(run.episode_return, run.episode_return_error)
         )
@@ -156,7 +164,7 @@ class Loop:
         if self.calibration is not None and hasattr(agent, "posteriors"):
             q = agent.posteriors(run.agent_state)
             report["calibration"] = _calibration(q, task.optimal_values, self.calibration)
-        return (streams, run), report | self.metrics(agent, run.agent_state)
+        return run, report | self.metrics(agent, run.agent_state)
 
     def finish(self, agent: Any, state: State) -> dict[str, Array]:
         """Whether the agent diverged, and on request its Q-posteriors or point estimates."""
@@ -166,45 +174,76 @@ class Loop:
             final |= {f"q_{name}": x for name, x in _estimates(agent, run.agent_state).items()}
         return final if run.visits is None else final | {"visits": run.visits}
 
-    def _step(
-        self, task: Task, agent: Agent, keys: Any, step: Array, forces_reset: Array, run: Run
-    ) -> Run:
+    def step(
+        self,
+        task: Task,
+        agent: Agent,
+        keys: Any,
+        step: Array,
+        forces_reset: Array,
+        run: Run,
+        sums: Sums,
+    ) -> tuple[Run, Sums]:
         """Learn from the pending transition, and then take the next action.
 
         In this order, every read of the agent's old table comes before the one write to it, so the
         table is updated in place and not copied.
         """
+        sums = _add_transition(task, sums, run.pending, run.episode_length)
+        if run.visits is not None:
+            run = run._replace(visits=count_visit(run.visits, *run.pending[:2])[0])
         task_key, noise_key, *agent_keys = keys
         act_key, update_key, next_action_key = (step_keys(key, step) for key in agent_keys)
         noise_key = None if noise_key is None else step_keys(noise_key, step)
-        outcome_bits, start_bits = step_bits(task_key, step)
+        bits = step_bits(task_key, step)
 
         # The agent sees a reset at the epoch's end as a truncation.
         taken, length = run.pending, run.episode_length
         taken = taken._replace(truncated=taken.truncated | (forces_reset & ~taken.terminated))
         ended = taken.terminated | taken.truncated
         time = jnp.where(ended, 0, jnp.minimum(length, _LONGEST_EPISODE - 1))
-        restart = functools.partial(task.simulator.reset, start_bits)
-        observation = lax.cond(ended, restart, lambda: taken.next_observation)
-        next_time = length
+        observation, environment = self._observe(task, run.environment, bits, taken, ended)
+        next_time, next_environment = length, run.environment
         if self.continues_after_termination:
-            never, next_time = jnp.zeros((), bool), time
+            never, next_time, next_environment = jnp.zeros((), bool), time, environment
             taken = taken._replace(next_observation=observation, terminated=never, truncated=ended)
 
-        next_mask = task.simulator.mask(taken.next_observation)
+        next_mask = self._mask(task, next_environment, taken.next_observation)
         taken = taken._replace(next_mask=next_mask, time=length - 1)
         if getattr(agent, "on_policy", False):
-            arguments = run.agent_state, taken.next_observation, next_time
-            taken = taken._replace(next_action=_act(next_action_key, task, agent, *arguments))
+            arguments = run.agent_state, taken.next_observation, next_mask, next_time
+            taken = taken._replace(next_action=_act(next_action_key, agent, *arguments))
         state = agent.update(update_key, run.agent_state, taken)
 
-        state = _observe_mask(task, agent, state, observation, time)
-        action = _act(act_key, task, agent, state, observation, time)
+        mask = self._mask(task, environment, observation)
+        state = _observe_mask(agent, state, observation, mask, time)
+        action = _act(act_key, agent, state, observation, mask, time)
         if taken.next_action is not None:
             is_reset = ended & (not self.continues_after_termination)
             action = jnp.where(is_reset, action, taken.next_action)
-        pending = _step_env(outcome_bits, noise_key, task.simulator, observation, action, time + 1)
-        return run._replace(agent_state=state, pending=pending, episode_length=time + 1)
+        noise = bits[0], noise_key
+        pending, environment = self._take(task, environment, noise, observation, action, time + 1)
+        run = run._replace(agent_state=state, pending=pending, episode_length=time + 1)
+        return run._replace(environment=environment), sums
+
+    def _observe(
+        self, task: Task, environment: Any, bits: Any, taken: Transition | None, ended: Any
+    ) -> tuple[Array, Any]:
+        """The state to act in after `taken`: a start state, if the episode ended or none began."""
+        restart = functools.partial(task.simulator.reset, bits[1])
+        if taken is None:
+            return restart(), None
+        return lax.cond(ended, restart, lambda: taken.next_observation), None
+
+    def _mask(self, task: Task, environment: Any, observation: Array) -> Array | None:
+        """The action mask of the latest observation, or None if the task has no illegal actions."""
+        return task.simulator.mask(observation)
+
+    def _take(
+        self, task: Task, environment: Any, noise: Any, observation: Array, action: Array, length: Any
+    ) -> tuple[Transition, Any]:
+        """Take the `length`-th step of an episode. `noise` is 32 random bits, and a key."""
+        return _step_env(*noise, task.simulator, observation, action, length), None
 
     def _tracked(self, estimates: dict[str, Array]) -> dict[str, Array]:
         places: Any = self.tracked_states
@@ -214,17 +253,26 @@ class Loop:
         return {f"tracked_{x}": jnp.stack([estimates[x][at] for at in places]) for x in names}
 
 
-def _zero_sums(task: Task) -> _Sums:
+def epoch_keys(task: Task, streams: Array, epoch: Array) -> tuple[Any, ...]:
+    """What `Loop.step` takes as `keys`."""
+    task_key, *agent_keys = (jax.random.fold_in(key, epoch) for key in streams)
+    return task_key, _noise_key(task, task_key), *agent_keys
+
+
+def zero_sums(task: Task) -> Sums:
     rewards = (Sum.zero(),) * (1 if task.reward_errors is None else 2)
     regret, loss = (None if table is None else Sum.zero() for table in (task.regrets, task.values))
-    return _Sums(rewards, rewards, jnp.int32(0), jnp.int32(0), regret, loss)
+    return Sums(rewards, rewards, jnp.int32(0), jnp.int32(0), regret, loss)
 
 
 @jax.jit
-def _add_transition(task: Task, sums: _Sums, taken: Transition, length: Array) -> _Sums:
+def _add_transition(task: Task, sums: Sums, taken: Transition, length: Array) -> Sums:
     """Count the `length`-th transition of an episode."""
     ended = taken.terminated | taken.truncated
-    pair = taken.observation * task.simulator.num_actions + taken.action
+    illegal_actions, pair = sums.illegal_actions, None
+    if task.simulator is not None:
+        pair = taken.observation * task.simulator.num_actions + taken.action
+        illegal_actions += task.simulator.is_illegal(taken.observation, taken.action)
     if task.reward_errors is None:
         rewards: tuple[Sum, ...] = (sums.rewards[0].add_roughly(taken.reward),)
     else:
@@ -242,13 +290,11 @@ def _add_transition(task: Task, sums: _Sums, taken: Transition, length: Array) -
         loss = loss.add_roughly(
             computed_once(entry(task.values, taken.observation) - weight * taken.reward)
         )
-    is_illegal = task.simulator.is_illegal(taken.observation, taken.action)
-    episodes, illegal_actions = sums.episodes + ended, sums.illegal_actions + is_illegal
-    return _Sums(rewards, at_end, episodes, illegal_actions, regret, loss)
+    return Sums(rewards, at_end, sums.episodes + ended, illegal_actions, regret, loss)
 
 
 @jax.jit
-def _split_rewards(sums: _Sums, earlier: Sum) -> tuple[Sum, Sum, Sum]:
+def _split_rewards(sums: Sums, earlier: Sum) -> tuple[Sum, Sum, Sum]:
     """The total return of the episodes that ended, the epoch's rewards, and the last episode's.
 
     `earlier` is what the epoch's first episode had earned before the epoch.
@@ -258,22 +304,20 @@ def _split_rewards(sums: _Sums, earlier: Sum) -> tuple[Sum, Sum, Sum]:
     return earlier.plus(at_end), rewards, unfinished
 
 
-def _observe_mask(task: Task, agent: Any, state: Any, observation: Array, time: Array) -> Any:
+def _observe_mask(agent: Any, state: Any, observation: Array, mask: Any, time: Array) -> Any:
     """Pass this state's action mask to the agent, as a start state may never be a next state."""
-    if task.simulator.available is None or not hasattr(agent, "observe_mask"):
+    if mask is None or not hasattr(agent, "observe_mask"):
         return state
-    keywords = time_keyword(agent.observe_mask, time)
-    return agent.observe_mask(state, observation, task.simulator.mask(observation), **keywords)
+    return agent.observe_mask(state, observation, mask, **time_keyword(agent.observe_mask, time))
 
 
-def _act(key: Array, task: Task, agent: Agent, state: Any, observation: Array, time: Any) -> Array:
-    mask = task.simulator.mask(observation)
+def _act(key: Array, agent: Agent, state: Any, observation: Array, mask: Any, time: Any) -> Array:
     keywords = time_keyword(agent.act, time) | ({} if mask is None else {"mask": mask})
     return jnp.asarray(agent.act(key, state, observation, **keywords), jnp.int32)
 
 
 def _noise_key(task: Task, task_key: Array) -> Array | None:
-    is_noisy = task.simulator.is_noisy
+    is_noisy = task.simulator is None or task.simulator.is_noisy
     return jax.random.fold_in(task_key, jnp.uint32(_NOISE_BRANCH)) if is_noisy else None
 
 
@@ -286,12 +330,16 @@ def _step_env(
     return Transition(state, action, reward, next_state, terminated, truncated)
 
 
-def _is_greedy(agent: Any, state: Any, available: Any) -> Array:
-    """Booleans in the shape of `q_values` that mark each state's best legal actions."""
+def greedy_scores(agent: Any, state: Any, available: Any) -> Array:
+    """What the greedy policy maximises, in the shape of `q_values`."""
     method = getattr(agent, "greedy_scores", agent.q_values)
     wants_mask = available is not None and hasattr(agent, "greedy_scores") and takes_mask(method)
-    keywords = {"mask": available} if wants_mask else {}
-    scores = computed_once(jnp.asarray(method(state, **keywords)))
+    return computed_once(jnp.asarray(method(state, **({"mask": available} if wants_mask else {}))))
+
+
+def _is_greedy(agent: Any, state: Any, available: Any) -> Array:
+    """Booleans in the shape of `q_values` that mark each state's best legal actions."""
+    scores = greedy_scores(agent, state, available)
     if available is None:
         return scores == scores.max(axis=-1, keepdims=True)
     best = jnp.where(available, scores, -jnp.inf).max(axis=-1, keepdims=True)
