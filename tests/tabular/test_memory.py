@@ -4,7 +4,7 @@ import pytest
 import wqljax as wq
 from tests.support import run_python
 from wqljax.experiments import resources
-from wqljax.tabular import scoring
+from wqljax.mdps import scoring
 
 pytestmark = pytest.mark.usefixtures("quick_kernels")
 

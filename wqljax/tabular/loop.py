@@ -17,6 +17,7 @@ from wqljax.core.particles import Particles
 from wqljax.core.rng import GENERATOR, step_bits, step_keys
 from wqljax.core.sums import Sum
 from wqljax.experiments.metrics import Metrics
+from wqljax.mdps.scoring import calibration, share
 from wqljax.mdps.simulator import Simulator
 from wqljax.mdps.spec import TaskSpec
 from wqljax.pytrees import entry
@@ -29,7 +30,6 @@ _STREAMS = 4
 _NOISE_BRANCH = 2**32 - 1
 # An episode's length stops here, so that it cannot wrap around in a continuing run.
 _LONGEST_EPISODE = 2**31 - 1
-_CALIBRATION_MARGIN = 1e-5
 
 
 class Task(NamedTuple):
@@ -160,10 +160,10 @@ class Loop:
         if self.tracked_states:
             report |= self._tracked(_estimates(agent, run.agent_state))
         if run.visits is not None:
-            report["coverage"] = _share(run.visits > 0, task.reachable)
+            report["coverage"] = share(run.visits > 0, task.reachable)
         if self.calibration is not None and hasattr(agent, "posteriors"):
             q = agent.posteriors(run.agent_state)
-            report["calibration"] = _calibration(q, task.optimal_values, self.calibration)
+            report["calibration"] = calibration(q, task.optimal_values, self.calibration)
         return run, report | self.metrics(agent, run.agent_state)
 
     def finish(self, agent: Any, state: State) -> dict[str, Array]:
@@ -240,7 +240,13 @@ class Loop:
         return task.simulator.mask(observation)
 
     def _take(
-        self, task: Task, environment: Any, noise: Any, observation: Array, action: Array, length: Any
+        self,
+        task: Task,
+        environment: Any,
+        noise: Any,
+        observation: Array,
+        action: Array,
+        length: Any,
     ) -> tuple[Transition, Any]:
         """Take the `length`-th step of an episode. `noise` is 32 random bits, and a key."""
         return _step_env(*noise, task.simulator, observation, action, length), None
@@ -344,19 +350,6 @@ def _is_greedy(agent: Any, state: Any, available: Any) -> Array:
         return scores == scores.max(axis=-1, keepdims=True)
     best = jnp.where(available, scores, -jnp.inf).max(axis=-1, keepdims=True)
     return available & (scores == best)
-
-
-def _calibration(q: Any, optimal_values: Array, probability: float) -> Array:
-    """The share of the reachable pairs whose q* is within the posterior's central interval."""
-    low, high = (q.quantile((1 + side * probability) / 2) for side in (-1, 1))
-    # A posterior that has shrunk onto q* must not miss it by the rounding of float32.
-    margin = _CALIBRATION_MARGIN * abs(optimal_values)
-    is_within = (low - margin <= optimal_values) & (optimal_values <= high + margin)
-    return _share(is_within, ~jnp.isnan(optimal_values))
-
-
-def _share(is_true: Array, among: Array) -> Array:
-    return (is_true & among).sum() / among.sum()
 
 
 def _estimates(agent: Any, state: Any) -> dict[str, Array]:

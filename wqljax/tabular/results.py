@@ -2,7 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ import xarray as xr
 from wqljax.experiments.archives import Arrays
 from wqljax.experiments.dataset import as_dataset
 from wqljax.experiments.runner import Outcome
+from wqljax.mdps.coordinates import common_names, coordinates
 from wqljax.tabular.experiment import Sweep
 from wqljax.tabular.random_tasks import RandomTask
 from wqljax.tabular.scoring import Scoring
@@ -162,45 +163,15 @@ def _with_names(results: xr.Dataset, sweep: Sweep) -> xr.Dataset:
     tasks = list(sweep.tasks.values())
     # Seeds that are added later may name the states of their own tasks differently.
     states = [None if isinstance(x, RandomTask) else x.mdp.state_names for x in sweep.sources]
-    actions = [_common({x.mdp.action_names for x in each}) for each in sweep.scorings]
+    actions = [common_names({x.mdp.action_names for x in each}) for each in sweep.scorings]
     coords: dict[str, Any] = {}
     for dim, names in (("state", states), ("action", actions)):
         if dim in results.dims:
             numbers = range(results.sizes[dim])
-            coords |= _coordinates(dim, names, [numbers] * len(tasks), numbers)
+            coords |= coordinates(dim, names, [numbers] * len(tasks), numbers)
     if sweep.has_random_tasks and any(isinstance(x, str) for x in sweep.track_states):
         coords["tracked_state"] = list(map(str, sweep.track_states))
     elif sweep.track_states:
         tracked = [sweep.tracked_in(mdp) for mdp in tasks]
-        coords |= _coordinates("tracked_state", states, tracked, sweep.track_states)
+        coords |= coordinates("tracked_state", states, tracked, sweep.track_states)
     return results.assign_coords(coords)
-
-
-def _common(names: set[tuple[str, ...] | None]) -> tuple[str, ...] | None:
-    return names.pop() if len(names) == 1 else None
-
-
-def _coordinates(
-    dim: str,
-    names: Sequence[tuple[str, ...] | None],
-    numbers: Sequence[Sequence[int]],
-    asked_for: Sequence[int | str],
-) -> dict[str, Any]:
-    """`names` and `numbers` have a row for each task."""
-    places = np.array(numbers)
-    if not any(names):
-        return {dim: places[0]}
-    words = np.array([[_word(x, at) for at in row] for x, row in zip(names, numbers, strict=True)])
-    same_places = (places == places[0]).all()
-    by_number = (dim, places[0]) if same_places else (("task", dim), places)
-    by_name = (("task", dim), words)
-    if all(names) and (words == words[0]).all():
-        return {dim: words[0], f"{dim}_number": by_number}
-    if same_places:
-        return {dim: places[0], f"{dim}_name": by_name}
-    return {dim: list(map(str, asked_for)), f"{dim}_number": by_number, f"{dim}_name": by_name}
-
-
-def _word(names: tuple[str, ...] | None, number: int) -> str:
-    """Empty if the task has no names, or is padded to the size of a larger one."""
-    return names[number] if names and number < len(names) else ""
