@@ -1,59 +1,53 @@
 """PDQN with an exploration bonus from random network distillation (Burda et al. 2019).
 
-A predictor learns to copy a fixed random network on replayed observations. Its error, which stays
-large where there is little data, is added to the reward.
-
-To train it, run `wqljax train CartPole-v1 --agent examples.rnd:RND`.
+The bonus is a predictor's error in copying a fixed random network, which shrinks only where there
+is data. To train it, run `wqljax train CartPole-v1 --agent examples.rnd:RND`.
 """
 
-import dataclasses
+from dataclasses import replace
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
 
 import wqljax as wq
+from wqljax.deep import MLP, PDQN, AgentState, Batch, Spec
 
-EMBEDDING = nn.Sequential([wq.deep.MLP((64,)), nn.Dense(16)])
+EMBEDDING, ADAM = nn.Sequential([MLP((64,)), nn.Dense(16)]), optax.adam(1e-3)
 
 
 @wq.frozen
-class RND(wq.deep.PDQN):
+class RND(PDQN):
     bonus_scale: float = 1.0
-    predictor_learning_rate: float = 1e-3
 
-    def init(self, key, spec):
-        agent_key, *keys = jax.random.split(key, 3)
-        fixed, predictor = (
-            EMBEDDING.init(k, jnp.zeros((1, *spec.observation_shape))) for k in keys
-        )
-        adam = optax.adam(self.predictor_learning_rate).init(predictor)
-        extra = {"fixed": fixed, "predictor": predictor, "adam": adam, "error": jnp.float32(0)}
-        return dataclasses.replace(super().init(agent_key, spec), extra=extra)
+    def init(self, key: Array, spec: Spec) -> AgentState:
+        (key, *keys), x = jax.random.split(key, 3), jnp.zeros((1, *spec.observation_shape))
+        fixed, predictor = (EMBEDDING.init(each, x) for each in keys)
+        extra = {"fixed": fixed, "predictor": predictor, "adam": ADAM.init(predictor)}
+        return replace(super().init(key, spec), extra=extra | {"error": jnp.float32(0)})
 
-    def errors(self, predictor, state, observations):
+    def errors(self, predictor: Any, state: AgentState, observations: Any) -> Array:
         x = self.network_inputs(state, observations)
-        gaps = EMBEDDING.apply(predictor, x) - EMBEDDING.apply(state.extra["fixed"], x)
-        return (gaps**2).mean(-1)
+        guess, truth = (EMBEDDING.apply(p, x) for p in (predictor, state.extra["fixed"]))
+        return optax.squared_error(guess, truth).mean(-1)
 
-    def losses(self, key, params, state, batch):
-        # Here, and not in `update`, so that the priorities include the bonus too.
+    def losses(self, key: Array, params: Any, state: AgentState, batch: Batch) -> Array:
+        # The bonus is added here, and not in `update`, so that priorities include it too.
         errors = self.errors(state.extra["predictor"], state, batch.next_observation)
         batch = batch._replace(reward=batch.reward + self.bonus_scale * errors)
         return super().losses(key, params, state, batch)
 
-    def update(self, key, state, batch):
-        def mean_error(predictor):
-            return self.errors(predictor, state, batch.next_observation).mean()
-
-        extra, optimizer = state.extra, optax.adam(self.predictor_learning_rate)
-        error, gradients = jax.value_and_grad(mean_error)(extra["predictor"])
-        changes, adam = optimizer.update(gradients, extra["adam"])
-        predictor = optax.apply_updates(extra["predictor"], changes)
-        extra = extra | {"predictor": predictor, "adam": adam, "error": error}
+    def update(self, key: Array, state: AgentState, batch: Batch) -> tuple[AgentState, Array]:
+        fit = jax.value_and_grad(lambda p: self.errors(p, state, batch.next_observation).mean())
+        error, gradients = fit(state.extra["predictor"])
+        changes, adam = ADAM.update(gradients, state.extra["adam"])
+        predictor = optax.apply_updates(state.extra["predictor"], changes)
+        extra = state.extra | {"predictor": predictor, "adam": adam, "error": error}
         state, loss = super().update(key, state, batch)
-        return dataclasses.replace(state, extra=extra), loss
+        return replace(state, extra=extra), loss
 
-    def extra_metrics(self, state):
+    def extra_metrics(self, state: AgentState) -> dict[str, Any]:
         return {"bonus": self.bonus_scale * state.extra["error"]}

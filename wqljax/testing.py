@@ -43,7 +43,8 @@ def check_agent(agent: Any, mdp: Any = None) -> None:
     if any(kind.__module__ == "wqljax.deep.agents.base" for kind in type(agent).__mro__):
         from wqljax.deep import testing
 
-        return testing.check_agent(agent, mdp)
+        testing.check_agent(agent, mdp)
+        return
     mdp = _default_task() if mdp is None else mdp
     with rule("an agent has init, act, update and q_values"):
         check_protocol(agent)

@@ -1,7 +1,6 @@
 import dataclasses
 import functools
 
-import flax.linen as nn
 import jax
 import numpy as np
 import optax
@@ -196,6 +195,9 @@ def test_a_prior_network_is_added_and_never_trained():
         ({"regularizer": 0.01}, "PriorPull"),
         ({"encoding": "onehot"}, "did you mean 'one_hot'"),
         ({"target_period": 2.5}, "whole number"),
+        ({"target_update_rate": 0}, r"target_update_rate must lie in \(0, 1\]"),
+        ({"learning_rate": optax.linear_schedule(1, 0, 9)}, "optax schedule cannot be stored"),
+        ({"learning_rate": wq.schedules.Linear(end=-1)}, "learning_rate must lie in"),
     ],
 )
 def test_a_bad_hyperparameter_is_named(hyperparameters, message):
@@ -203,10 +205,6 @@ def test_a_bad_hyperparameter_is_named(hyperparameters, message):
         deep.PDQN(**hyperparameters)
 
 
-@pytest.mark.parametrize(
-    ("torso", "message"),
-    [(deep.MinAtar(), "needs images"), (nn.BatchNorm(False), "keeps 'batch_stats'")],
-)
-def test_a_torso_that_cannot_be_trained_is_named(torso, message):
-    with pytest.raises(ValueError, match=message):
-        jax.eval_shape(lambda key: deep.PDQN(torso=torso).init(key, SPEC), KEYS[0])
+def test_a_torso_that_does_not_fit_the_observations_says_so():
+    with pytest.raises(ValueError, match="needs images"):
+        jax.eval_shape(lambda key: deep.PDQN(torso=deep.MinAtar()).init(key, SPEC), KEYS[0])

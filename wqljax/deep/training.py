@@ -14,6 +14,7 @@ from wqljax.deep.envs import make_task
 from wqljax.deep.envs.base import HostTask, Task
 from wqljax.deep.experiment import Training
 from wqljax.deep.host_training import HostTraining
+from wqljax.deep.preflight import with_checked_agents
 from wqljax.experiments.checkpoint import stored_epoch_steps
 from wqljax.experiments.distributed import process_group
 from wqljax.experiments.experiment import (
@@ -184,7 +185,7 @@ def plan_training(
     ).checked()
     for variant in training.variants:
         _check_learning(variant, training.num_envs, training.steps)
-    return training
+    return with_checked_agents(training)
 
 
 def _check_learning(agent: DeepAgent, num_envs: int, steps: int) -> None:

@@ -118,7 +118,7 @@ class BootstrappedDQN(_DoubleTargets):
         *,
         training_key: Array | None = None,
     ) -> Array:
-        """The learned network's outputs plus the prior network's, which is never in training mode."""
+        """The learned outputs plus the prior network's, which is never in training mode."""
         learned = in_mode(super().outputs, training_key)(params, state, observations)
         if self.prior_scale is None:
             return learned

@@ -6,9 +6,10 @@ each method is traced, and its result must depend on what the training supplies.
 
 import dataclasses
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import flax.linen as nn
 import jax
@@ -18,8 +19,12 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from wqljax.deep import flax_modules, trainer
 from wqljax.deep.agents.base import AgentState, DeepAgent, is_overridden, with_fields
 from wqljax.deep.agents.pdqn import WassersteinDQN
+from wqljax.deep.experiment import Training
 from wqljax.deep.spec import Batch, Spec, encode
 from wqljax.experiments.metrics import agent_metrics
+from wqljax.experiments.runner import fixed_numerics
+
+AnyTraining = TypeVar("AnyTraining", bound=Training)
 
 # What it means if an update ignores each optional field of a `Batch`.
 IGNORED_FIELDS = {
@@ -33,25 +38,48 @@ IGNORED_FIELDS = {
 _NEW_BATCH_ADVICE = "To change a batch, use batch._replace(...), which keeps that field"
 
 
-def check_before_training(agent: DeepAgent, spec: Spec) -> list[str]:
-    """Raise or warn if the agent ignores something. Returns the names of its own metrics."""
-    if not _has_users_code(agent):
-        return []
-    traces = Traces(agent, spec)
-    needed = {"discount": agent.n_step > 1, "weight": agent.prioritized_replay is not None}
-    for field in (field for field, is_needed in needed.items() if is_needed):
+def with_checked_agents(training: AnyTraining) -> AnyTraining:
+    """Raise or warn if an agent ignores something, and add the agents' own metrics."""
+    faults = [x for agent in training.variants for x in _slow_target(agent, training.steps)]
+    agents = [training.variants[group.positions[0]] for group in training.groups]
+    specs, names = dict.fromkeys(task.spec for task in training.tasks.values()), []
+    with fixed_numerics():
+        for agent, spec in itertools.product(filter(_has_users_code, agents), specs):
+            traces = Traces(agent, spec)
+            faults += _faults(traces)
+            names += traces.metric_names()
+    for fault in dict.fromkeys(faults):
+        warnings.warn(fault, stacklevel=4)
+    metrics = training.metrics.with_agent_names(names, [*training.dims, *training.grid.columns])
+    return dataclasses.replace(training, metrics=metrics)
+
+
+def _faults(traces: "Traces") -> Iterator[str]:
+    """Raises for those that make the values wrong, unless an earlier release ran such an agent."""
+    agent = traces.agent
+    is_given = {"discount": agent.n_step > 1, "weight": agent.prioritized_replay is not None}
+    for field in filter(is_given.get, is_given):
         for fault in traces.ignored_field(field):
             raise ValueError(fault)
-    # An agent from before action masks must still run where there is one.
-    mask_faults = [*traces.ignored_field("next_action_mask")] if spec.masked else []
-    for name in ("act", "greedy_action") if spec.masked else ():
-        mask_faults += [
-            f"{fault}. Wherever it chooses an illegal action, DeepAgent.{name} chooses instead"
-            for fault in traces.ignored_mask(name)
-        ]
-    for fault in (*mask_faults, *traces.ignored_settings(), *traces.ignored_training_mode()):
-        warnings.warn(fault, stacklevel=4)
-    return traces.metric_names()
+    if traces.spec.masked:
+        yield from traces.ignored_field("next_action_mask")
+        for name in ("act", "greedy_action"):
+            for fault in traces.ignored_mask(name):
+                yield f"{fault}. Where it picks an illegal action, DeepAgent.{name} picks instead"
+    yield from traces.ignored_settings()
+    yield from traces.ignored_training_mode()
+
+
+def _slow_target(agent: DeepAgent, steps: int) -> Iterator[str]:
+    """A rate that was meant for every update is too slow with the default `target_period`."""
+    rate, period = agent.target_update_rate, agent.target_period
+    updates = steps * agent.updates_per_step // agent.steps_per_update
+    if rate is not None and rate < 1 < period and period / rate > updates / 10:
+        yield (
+            f"the target network moves by target_update_rate={rate:g} only every "
+            f"target_period={period} updates, so it lags by about {period / rate:,.0f} of this "
+            f"training's {updates:,} updates. For a soft update every time, set target_period=1"
+        )
 
 
 @dataclasses.dataclass
@@ -132,12 +160,12 @@ class Traces:
         is_soft = agent.target_update_rate is not None
         if is_soft and not self._update_reads("target_update_rate", "target_params"):
             yield f"target_update_rate has no effect in {self.name}.update"
-        if isinstance(agent, WassersteinDQN) and is_overridden(agent, "network"):
-            if not _depends_on(self._first_posteriors, 0.0, self.key, self.observation):
-                yield (
-                    f"{self.name}'s posteriors do not start at the prior. For a network of your "
-                    "own, super().init and super().outputs add the prior, so call both"
-                )
+        needs_prior = isinstance(agent, WassersteinDQN) and is_overridden(agent, "network")
+        if needs_prior and not _depends_on(self._first_posteriors, 0.0, self.key, self.observation):
+            yield (
+                f"{self.name}'s posteriors do not start at the prior. For a network of your "
+                "own, super().init and super().outputs add the prior, so call both"
+            )
 
     def ignored_training_mode(self) -> Iterator[str]:
         agent, seen = self.agent, list[nn.Module]()

@@ -1,0 +1,113 @@
+"""Dueling heads, soft target updates and learning-rate schedules."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import wqljax as wq
+from tests.deep.probes import PROBE
+from tests.deep.test_agents import KEYS, SPEC, ZERO, linear, with_outputs
+from tests.deep.test_networks import filled
+from wqljax.deep.agents import base
+from wqljax.deep.training import plan_training
+
+deep = wq.deep
+TERMINAL = deep.Batch(ZERO[None], np.array([0]), np.array([8.0]), ZERO[None], np.array([True]))
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_dueling_head_is_a_value_plus_centred_advantages(shared):
+    network = deep.MultiHead(deep.MLP(()), 3, 2, 4, shared, dueling=True)
+    x = np.random.default_rng(1).random((5, 6), np.float32)
+    variables = filled(network, x)
+
+    def stream(prefix, head):
+        hidden, output = (variables["params"][prefix + name] for name in ("hidden", "output"))
+        features = np.maximum(x @ hidden["kernel"][head].T + hidden["bias"][head], 0)
+        return features @ output["kernel"][:, head] + output["bias"][head]
+
+    outputs = jax.jit(network.apply)(variables, x)
+    for head in range(2):
+        advantages = stream("", head)
+        expected = stream("value_", head) + advantages - advantages.mean(1, keepdims=True)
+        np.testing.assert_allclose(outputs[..., head], expected, atol=1e-6)
+
+
+def test_dueling_heads_start_at_the_prior_and_vary_as_plain_heads_do():
+    agent = linear(deep.PDQN, q_min=-1, q_max=3, num_particles=3, dueling=True)
+    spec, seen = deep.Spec(observation_shape=(2,), num_actions=4), np.array([[0, 0], [1, 1]])
+
+    def outputs(key):
+        state = agent.init(key, spec)
+        return agent.outputs(state.params, state, seen)
+
+    drawn = np.asarray(jax.jit(jax.vmap(outputs))(KEYS))
+    np.testing.assert_allclose(drawn[:, 0], np.broadcast_to([-1, 1, 3], (4_000, 4, 3)), atol=1e-6)
+    # With LeCun's initialisation, plain heads are independent, and have variance 1 at such an input.
+    np.testing.assert_allclose(np.cov(drawn[:, 1, :, 0].T), np.eye(4), atol=0.08)
+
+
+@pytest.mark.parametrize("name", ["GaussianDQN", "DoubleDQN", "BootstrappedDQN"])
+def test_every_agent_has_dueling_heads_only_on_request(name):
+    for dueling in (False, True):
+        state = jax.eval_shape(
+            lambda: linear(getattr(deep, name), dueling=dueling).init(KEYS[0], SPEC)
+        )  # noqa: B023
+        assert set(state.params) == {"output", "value_output" if dueling else "output"}
+
+
+def biases(agent, updates):
+    """Action 0's online and target values after each update towards 8, from 0."""
+
+    def step(state, _):
+        state, _ = agent.update(KEYS[0], state, TERMINAL)
+        return state, [x["output"]["bias"][0, 0] for x in (state.params, state.target_params)]
+
+    return jax.lax.scan(step, with_outputs(agent, [[0], [0]]), length=updates)[1]
+
+
+@pytest.mark.parametrize("large_array", [2**20, 1])
+def test_the_target_moves_by_its_rate_every_period(large_array, monkeypatch):
+    monkeypatch.setattr(base, "_LARGE_ARRAY", large_array)
+
+    def targets(rate, period):
+        agent = linear(deep.DoubleDQN, learning_rate=0.25, target_period=period)
+        return biases(dataclasses.replace(agent, target_update_rate=rate), 4)[1]
+
+    found = jax.jit(jax.vmap(targets))(np.array([1, 0.5, 0.5]), np.array([1, 1, 2]))
+    assert found.tolist() == [[4, 6, 7, 7.5], [2, 4, 5.5, 6.5], [0, 3, 3, 5.25]]
+
+
+def test_a_rate_of_1_is_an_exact_copy_whatever_the_target_was():
+    agent = linear(deep.DoubleDQN, target_period=1, target_update_rate=1)
+    far = with_outputs(agent, [[1e8], [1e8]]).params
+    state = dataclasses.replace(with_outputs(agent, [[0.1], [0.3]]), target_params=far)
+    state, _ = jax.jit(agent.update)(KEYS[0], state, TERMINAL)
+    np.testing.assert_equal(*jax.device_get([state.target_params, state.params]))
+
+
+def test_a_soft_update_that_would_hardly_move_the_target_warns():
+    with pytest.warns(UserWarning, match="lags by about 20,000 of this training's 50,000 updates"):
+        plan_training(deep.PDQN(target_update_rate=0.005), PROBE, steps=50_000)
+
+
+def test_a_learning_rate_schedule_counts_environment_steps():
+    agent = linear(
+        deep.DoubleDQN,
+        learning_rate=wq.schedules.Linear(start=0.5, end=0, steps=8),
+        learning_starts=4,
+        steps_per_update=4,
+        updates_per_step=2,
+    )
+    # At steps 4, 6 and 8 the rates are 1/4, 1/8 and 0. Each closes twice that share of the error.
+    assert jax.jit(biases, static_argnums=1)(agent, 3)[0].tolist() == [4, 5, 5]
+
+
+def test_an_optimizer_that_would_keep_the_first_rate_warns():
+    options = {"torso": deep.MLP(()), "learning_rate": wq.schedules.Linear()}
+    with pytest.warns(UserWarning, match="schedule has no effect"):
+        agent = deep.DoubleDQN(optimizer=optax.inject_hyperparams(optax.sgd), **options)
+        plan_training(agent, PROBE, steps=100)
