@@ -14,6 +14,7 @@ from wqljax.deep.envs import make_task
 from wqljax.deep.envs.base import HostTask, Task
 from wqljax.deep.experiment import Training
 from wqljax.deep.host_training import EmulatorTraining, HostTraining
+from wqljax.deep.preflight import with_checked_agents
 from wqljax.experiments.checkpoint import stored_epoch_steps
 from wqljax.experiments.distributed import process_group
 from wqljax.experiments.experiment import (
@@ -191,7 +192,7 @@ def plan_training(
     ).checked()
     for variant in training.variants:
         _check_learning(variant, training)
-    return training
+    return with_checked_agents(training)
 
 
 def _training_class(task: Task) -> type[Training]:
