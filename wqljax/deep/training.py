@@ -207,6 +207,13 @@ def _check_learning(agent: DeepAgent, training: Training) -> None:
         raise ValueError(
             f"replay_capacity ({agent.replay_capacity}) is below num_envs ({num_envs})"
         )
+    # The count of updates is an int32. On the host, the last epoch may run over by a step of each.
+    updates = (steps + num_envs - 1) // agent.steps_per_update * agent.updates_per_step
+    if agent.updates_per_step > 1 and updates >= 2**31:
+        raise ValueError(
+            f"a run would make about {updates:,} updates; the limit is {2**31 - 1:,}. Lower "
+            "updates_per_step or steps"
+        )
     # On the host, the first update comes `steps_per_update` steps after `learning_starts`.
     delay = agent.steps_per_update if isinstance(training, HostTraining) else 0
     if agent.learning_starts + delay > steps:

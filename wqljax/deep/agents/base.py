@@ -457,10 +457,17 @@ def _follow_if(is_due: Array, rate: ArrayLike | None, new: Array, old: Array) ->
             return new
         return jnp.where(rate == 1, new, old + rate * (new - old)).astype(new.dtype)
 
-    if new.size < _LARGE_ARRAY:
+    def by_select() -> Array:
         return lax.select(is_due, moved(old), old)
+
+    def by_loop() -> Array:
+        return lax.fori_loop(0, is_due.astype(jnp.int32), lambda _, x: moved(x), old)
+
+    if new.size < _LARGE_ARRAY:
+        return by_select()
     # A loop of zero iterations touches no memory, but `select` and `cond` copy the whole array.
-    return lax.fori_loop(0, is_due.astype(jnp.int32), lambda _, x: moved(x), old)
+    # A GPU would have to wait for the host to read the loop's length.
+    return lax.platform_dependent(cpu=by_loop, default=by_select)
 
 
 def _check_observation(observation: Any, spec: Spec) -> None:
