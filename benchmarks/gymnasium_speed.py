@@ -80,7 +80,9 @@ def main(words: list[str]) -> None:
     agents = (wq.deep.DoubleDQN, wq.deep.PDQN)
     print("| environments | steps an update | Stable-Baselines3 | Double DQN | PDQN |")
     print("|---|---|---|---|---|")
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as peer:
 
         def rates(steps: int, *case: int) -> list[float]:
             ours = [our_seconds(kind, steps, *case) for kind in agents]

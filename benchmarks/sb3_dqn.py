@@ -19,7 +19,9 @@ def main() -> None:
         settings = json.loads(line)
         steps, num_envs = settings.pop("steps"), settings.pop("num_envs")
         began = time.perf_counter(), time.process_time()
-        DQN("MlpPolicy", make_vec_env("CartPole-v1", num_envs), device="cpu", **settings).learn(steps)
+        DQN("MlpPolicy", make_vec_env("CartPole-v1", num_envs), device="cpu", **settings).learn(
+            steps
+        )
         print(time.perf_counter() - began[0], time.process_time() - began[1], flush=True)
 
 

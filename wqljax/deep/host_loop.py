@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from wqljax.deep import trainer
 from wqljax.deep.agents.base import AgentState, DeepAgent
 from wqljax.deep.envs.base import HostEnvs, HostTask, TimeStep
 from wqljax.deep.host_run import HostRun, Learner, as_observations
+from wqljax.deep.packing import Packed, pack, unpack
 from wqljax.deep.trainer import Stream, stream_keys
 from wqljax.environments.faults import FaultyEnvironmentError
 
@@ -44,8 +44,8 @@ class Stepper:
     def step(self) -> np.ndarray:
         """Step every environment. Returns the scores of the episodes that ended."""
         run, learner, self._steps[:] = self._run, self.learner, self._run.counts.steps
-        seen = (self._stacks, self._masks)
-        actions = np.asarray(_act(learner.agent, run.state, learner.seed, self._counters, *seen))
+        seen = (self._counters, self._stacks, self._masks)
+        actions = np.asarray(_act(learner.agent, run.stored_state, learner.seed, *seen))
         self._envs.send(actions)
         learner.start_updates()
         return self._record(actions, self._envs.receive())
@@ -87,9 +87,11 @@ class Stepper:
 def greedy_player(
     agent: DeepAgent, state: AgentState, epsilon: float, random: np.random.Generator
 ) -> Player:
+    packed = pack(jax.device_put((agent, state, float(epsilon))))
+
     def player(stacks: np.ndarray, masks: np.ndarray | None = None) -> np.ndarray:
         seeds = random.integers(2**32, size=len(stacks), dtype=np.uint32)
-        return np.asarray(_act_greedily(agent, state, float(epsilon), seeds, stacks, masks))
+        return np.asarray(_act_greedily(packed, seeds, stacks, masks))
 
     return player
 
@@ -110,13 +112,14 @@ def play(
     episodes: int,
     steps: int = 0,
     check_stop: Callable[[], None] = lambda: None,
+    most_envs: int = _MOST_EVALUATION_ENVS,
 ) -> np.ndarray:
     """The scores of at least `episodes` episodes, and of more until `steps` steps are played.
 
     Each environment has its share of both, and finishes the episode that it is in. Taking the first
     episodes to end would favour the short ones.
     """
-    most = 1 if task.has_window else _MOST_EVALUATION_ENVS
+    most = 1 if task.has_window else most_envs
     count = task.num_envs or math.ceil(episodes / math.ceil(episodes / most))
     episodes_left = (episodes + np.arange(count)) // count
     scores, played, cutoff = [], 0, task.evaluation_cutoff or math.inf
@@ -162,9 +165,8 @@ def _rows(masks: np.ndarray | None, indices: np.ndarray) -> np.ndarray | None:
 
 
 @jax.jit
-def _act(
-    agent: DeepAgent, state: AgentState, seed: Array, counters: Array, stacks: Array, masks: Any
-) -> Array:
+def _act(agent: Any, state: Any, seed: Array, counters: Array, stacks: Array, masks: Any) -> Array:
+    agent, state = unpack(agent), unpack(state)
     (steps, turns), episodes = counters[:2].astype(jnp.int32), counters[2]
     act = functools.partial(trainer.act, agent, state, stream_keys(seed), steps[0])
     observations = as_observations(stacks, state.spec, agent.encoding)
@@ -172,10 +174,9 @@ def _act(
 
 
 @jax.jit
-def _act_greedily(
-    agent: DeepAgent, state: AgentState, epsilon: ArrayLike, seeds: Array, stacks: Array, masks: Any
-) -> Array:
+def _act_greedily(packed: Packed, seeds: Array, stacks: Array, masks: Any) -> Array:
     """`seeds` holds a fresh random number for each environment."""
+    agent, state, epsilon = unpack(packed)
 
     def act(seed: Array, observation: Array, mask: Any) -> Array:
         key = stream_keys(seed)[Stream.EVALUATION]

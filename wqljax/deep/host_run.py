@@ -15,11 +15,16 @@ from wqljax.deep import trainer
 from wqljax.deep.agents.base import AgentState, DeepAgent
 from wqljax.deep.envs.base import HostTask
 from wqljax.deep.n_step import WINDOW_STEP_BYTES
+from wqljax.deep.packing import Packed, pack, unpack
 from wqljax.deep.priorities import SumTree, importance_weights
 from wqljax.deep.replay import FramePriorities, FrameReplay, Slots, Transitions, slot_dtype
 from wqljax.deep.spec import Batch, Bits, OneHot, Spec
 from wqljax.deep.trainer import stream_keys
 from wqljax.engines.processors import on_cpu
+
+_MOST_BATCHES_AHEAD, _MOST_BYTES_AHEAD = 64, 2**20
+# Minibatches that are sampled ahead miss the newest steps: at most one for this many in the replay.
+_HELD_PER_MISSED_STEP = 64
 
 
 class HostStream(enum.IntEnum):
@@ -57,20 +62,32 @@ class Sums:
     loss: float = 0.0
 
 
-@dataclasses.dataclass(kw_only=True)
 class HostRun:
     """The whole state of one run, but for its environments, which cannot be saved.
 
     Checkpoints store the field names of `Counts` and `Sums`.
     """
 
-    task: HostTask
-    agent: DeepAgent
-    seed: int
-    state: AgentState
-    replay: FrameReplay
-    counts: Counts = dataclasses.field(default_factory=Counts)
-    sums: Sums = dataclasses.field(default_factory=Sums)
+    def __init__(
+        self, *, task: HostTask, agent: DeepAgent, seed: int, state: AgentState, replay: FrameReplay
+    ) -> None:
+        self.task, self.agent, self.seed, self.replay = task, agent, seed, replay
+        self.counts, self.sums = Counts(), Sums()
+        # Beside an emulator's step, a call's overhead is small. Atari's runs also stay as released.
+        self.saves_calls = task.frames_per_step is None
+        self.state = state
+
+    @property
+    def state(self) -> AgentState:
+        return unpack(self.stored_state)
+
+    @state.setter
+    def state(self, state: AgentState) -> None:
+        self.stored_state = self.for_calls(state)
+
+    def for_calls(self, tree: Any) -> Any:
+        """`tree` on the device, in the form that the compiled calls of each step take."""
+        return pack(jax.device_put(tree)) if self.saves_calls else jax.device_put(tree)
 
     @functools.cached_property
     def priorities(self) -> FramePriorities | None:
@@ -84,19 +101,23 @@ class HostRun:
 
 
 class _Round(NamedTuple):
-    """The minibatches for the updates after one step of all environments."""
+    """The minibatches for the updates after one or more steps of all environments."""
 
     slots: Slots
     batches: Transitions
+    # Those from `first` to before `end` are still to be used.
+    first: int
+    end: int
 
 
 class Learner:
     """Makes the updates that are due. The device computes them while the environments step."""
 
     def __init__(self, run: HostRun, num_envs: int) -> None:
-        self._run, self._shape = run, round_shape(run.agent, num_envs)
+        self._run, (self._most_due, batch_size) = run, round_shape(run.agent, num_envs)
+        self._shape = (max(self._most_due, _batches_ahead(run)), batch_size)
         # Copied to the device once, and not at every call.
-        self.agent, self.seed = jax.device_put((run.agent, np.uint32(run.seed)))
+        self.agent, self.seed = run.for_calls(run.agent), jax.device_put(np.uint32(run.seed))
         self._learn = learn if on_cpu() else learn_with_constant_count
         self._next: _Round | None = None
         # The slots of the updates under way, the sum of their losses, and their TD errors.
@@ -105,7 +126,7 @@ class Learner:
     def start_updates(self) -> None:
         """Start the updates that are due, and sample the next batches meanwhile."""
         self.wait()
-        if self._start_updates():
+        if self._start_updates() and self._next is None:
             self._next = self._sample()
 
     def finish_updates(self) -> None:
@@ -120,7 +141,7 @@ class Learner:
         if self._under_way is None:
             return
         run, ((envs, numbers), total, errors), self._under_way = self._run, self._under_way, None
-        run.sums.loss += (loss := float(total))
+        run.sums.loss += (loss := np.asarray(total).item())
         if not math.isfinite(loss):
             run.counts.nan_step = run.counts.nan_step or run.counts.steps
         if run.priorities is not None:
@@ -136,12 +157,14 @@ class Learner:
             run.counts.updates = due
         if not (count := due - run.counts.updates):
             return False
-        (envs, numbers), batches = self._next or self._sample()
+        slots, batches, first, end = self._next or self._sample()
         step = None if run.priorities is None else np.int32(run.counts.steps)
-        run.state, outputs = self._learn(
-            self.agent, run.state, self.seed, batches, np.int32(count), step
+        run.stored_state, outputs = self._learn(
+            self.agent, run.stored_state, self.seed, batches, np.int32(count), step, np.int32(first)
         )
-        self._under_way = ((envs[:count], numbers[:count]), *outputs)
+        self._under_way = ((slots[0][:count], slots[1][:count]), *outputs)
+        has_more = first + count + self._most_due <= end
+        self._next = _Round(slots, batches, first + count, end) if has_more else None
         run.counts.updates += count
         run.sums.updates += count
         return True
@@ -153,8 +176,21 @@ class Learner:
             slots, priority = run.replay.draw(random, self._shape), None
         else:
             slots, priority = run.priorities.draw(random, self._shape)
-        batches = run.replay.read(*slots, agent.n_step, agent.discount)
-        return _Round(slots, jax.device_put(batches._replace(priority=priority)))
+        batches = run.replay.read(*slots, agent.n_step, agent.discount)._replace(priority=priority)
+        held = int((run.replay.written - run.replay.oldest).sum())
+        fresh = held // _HELD_PER_MISSED_STEP * agent.updates_per_step // agent.steps_per_update
+        end = max(self._most_due, min(self._shape[0], fresh))
+        # A compiled call takes small NumPy arrays sooner than `device_put` does.
+        is_used_once = run.saves_calls and end == self._most_due and on_cpu()
+        return _Round(slots, batches if is_used_once else jax.device_put(batches), 0, end)
+
+
+def _batches_ahead(run: HostRun) -> int:
+    """Sampling many small minibatches takes hardly longer than one. Priorities must be fresh."""
+    if not run.saves_calls or run.priorities is not None:
+        return 1
+    batch_bytes = 2 * run.agent.batch_size * run.replay.slots.itemsize
+    return min(_MOST_BATCHES_AHEAD, _MOST_BYTES_AHEAD // batch_bytes)
 
 
 def round_shape(agent: DeepAgent, num_envs: int) -> tuple[int, int]:
@@ -178,23 +214,25 @@ initial_state = jax.jit(trainer.initial_state, static_argnums=1)
 
 
 def _learn(
-    agent: DeepAgent,
-    state: AgentState,
+    agent: Any,
+    stored_state: Any,
     seed: Array,
     batches: Transitions,
     count: Any,
     step: Any = None,
-) -> tuple[AgentState, tuple[Array, Any]]:
-    """An update on each of the first `count` batches. Also returns the sum of their losses.
+    first: Any = 0,
+) -> tuple[Any, tuple[Array, Any]]:
+    """An update on each of `count` batches from `first` on. Also returns the sum of their losses.
 
     One call makes them all, because on a CPU each call allocates its scratch memory anew.
     Prioritised replay needs the run's `step`, and gets the TD errors as well.
     """
+    agent = unpack(agent)
     keys, prioritized = stream_keys(seed), agent.prioritized_replay
 
     def update(index: Array, carry: tuple[AgentState, Any]) -> tuple[AgentState, Any]:
         state, (total, errors) = carry
-        sampled = jax.tree.map(lambda x: x[index], batches)
+        sampled = jax.tree.map(lambda x: x[first + index], batches)
         before, after = (as_observations(x, state.spec, agent.encoding) for x in sampled.stacks)
         batch = Batch(
             *(before, sampled.action.astype(jnp.int32), sampled.reward, after, sampled.terminated),
@@ -208,7 +246,10 @@ def _learn(
         return state, (total + loss, errors)
 
     errors = None if prioritized is None else jnp.zeros(batches.action.shape)
-    return lax.fori_loop(0, count, update, (state, (jnp.float32(0), errors)))
+    state, outputs = lax.fori_loop(
+        0, count, update, (unpack(stored_state), (jnp.float32(0), errors))
+    )
+    return pack(state) if isinstance(stored_state, Packed) else state, outputs
 
 
 learn = jax.jit(_learn, donate_argnums=1)

@@ -157,7 +157,7 @@ class HostBatch(RunBatch):
 
     def _restore(self, saved: Snapshot) -> None:
         run, arrays = self._run, {name: rows[0] for name, rows in saved.arrays.items()}
-        run.state = jax.device_put(unflatten(part("agent", arrays), run.state))
+        run.state = unflatten(part("agent", arrays), run.state)
         run.counts = Counts(**{name: x.item() for name, x in part("state.counts", arrays).items()})
         run.sums = Sums(**{name: x.item() for name, x in part("state.sums", arrays).items()})
         if not saved.chunks:
@@ -351,7 +351,7 @@ class HostTraining(Training):
 
         with _locating_faults("the uniform policy, after all runs"):
             while len(scores) < _MOST_UNIFORM_EPISODES and steps < _MOST_UNIFORM_STEPS:
-                scores += play(task, player, random, _UNIFORM_ROUND).tolist()
+                scores += play(task, player, random, _UNIFORM_ROUND, most_envs=1).tolist()
         return float(np.mean(scores))
 
 

@@ -1,0 +1,75 @@
+"""A pytree as a few arrays, for a compiled function that Python calls at every step.
+
+A call costs some microseconds for each array, and more for each node that is flattened in Python.
+With a small network, that is several times the cost of the arithmetic.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+# Copying an array of this many numbers takes about as long as passing it.
+_LARGEST_JOINED = 2**13
+
+
+# Equal layouts are one object, so that a call compares them by identity.
+@functools.cache
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Layout:
+    tree: Any
+    # For each leaf, its dtype's name and its shape, or None if it is kept apart.
+    leaves: tuple[tuple[str, tuple[int, ...]] | None, ...]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    # The small leaves of each dtype, end to end.
+    joined: dict[str, Any]
+    apart: list[Any]
+    layout: Any = dataclasses.field(metadata={"static": True})
+
+
+def pack(tree: Any) -> Packed:
+    """Of JAX arrays. Outside a compiled function it uses NumPy, and so compiles nothing."""
+    leaves, structure = jax.tree.flatten(tree)
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in leaves)
+    kinds = tuple((x.dtype.name, x.shape) if _can_join(x) else None for x in leaves)
+    groups: dict[str, list[Any]] = {}
+    for leaf, kind in zip(leaves, kinds, strict=True):
+        if kind is not None:
+            groups.setdefault(kind[0], []).append((leaf if is_traced else np.asarray(leaf)).ravel())
+    joined = {
+        name: jnp.concatenate(parts) if is_traced else jax.device_put(np.concatenate(parts))
+        for name, parts in groups.items()
+    }
+    apart = [leaf for leaf, kind in zip(leaves, kinds, strict=True) if kind is None]
+    return Packed(joined, apart, _Layout(structure, kinds))
+
+
+def unpack(packed: Any) -> Any:
+    """Outside a compiled function it gives NumPy arrays. Any other pytree is returned as it is."""
+    if not isinstance(packed, Packed):
+        return packed
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in packed.joined.values())
+    joined = packed.joined if is_traced else jax.tree.map(np.array, packed.joined)
+    leaves, apart, starts = [], iter(packed.apart), dict.fromkeys(joined, 0)
+    for kind in packed.layout.leaves:
+        if kind is None:
+            leaves.append(next(apart))
+            continue
+        (name, shape), start = kind, starts[kind[0]]
+        starts[name] += math.prod(shape)
+        leaves.append(joined[name][start : starts[name]].reshape(shape))
+    return packed.layout.tree.unflatten(leaves)
+
+
+def _can_join(leaf: Any) -> bool:
+    """Joining would lose a weak type, which decides how a number is promoted."""
+    is_key = jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return leaf.size <= _LARGEST_JOINED and not jax.typeof(leaf).weak_type and not is_key
