@@ -57,6 +57,10 @@ class Envs:
         self._num_actions = int(source.action_space.n)
         self._first_action = int(source.action_space.start)
 
+    def reseed(self, seeds: Sequence[int]) -> None:
+        """Give the seeds of the next `reset`."""
+        self._seeds = list(map(int, seeds))
+
     def reset(self) -> tuple[Sequence[Any], np.ndarray | None]:
         """Seed the environments. Returns the first observations, and their action masks."""
         raise NotImplementedError
