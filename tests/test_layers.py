@@ -10,7 +10,7 @@ from tests.support import ROOT
 _BASE = {"checks", "files", "memory", "pytrees", "registry", "schedules", "spreadsheets", "core"}
 # What each package may import, beside itself. The modules of `_BASE` import only each other.
 ALLOWED = {
-    "mdps": _BASE,
+    "mdps": _BASE | {"experiments", "environments"},
     "engines": _BASE - {"core"},
     "experiments": _BASE | {"engines"},
     "analysis": _BASE,

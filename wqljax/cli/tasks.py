@@ -20,7 +20,7 @@ from wqljax.mdps.io.csv import read_text
 from wqljax.mdps.model import FiniteMDP, abbreviate, special_states, with_initial
 from wqljax.mdps.tasks.paper import PAPER_TASKS, PaperTask
 
-_SUGGESTED = (*mdps.__all__, "FrozenLake-v1", "CliffWalking-v1", "Taxi-v4")
+_SUGGESTED = (*mdps.BUILT_IN_TASKS, "FrozenLake-v1", "CliffWalking-v1", "Taxi-v4")
 _EXTENSIONS = (".csv", ".tsv", ".npz", ".txt", ".map")
 _SPREADSHEET_HINT = "From a spreadsheet, save it as CSV UTF-8"
 _FILES = "a .csv or .tsv table, an .npz file, or a .txt or .map text map"
@@ -88,7 +88,7 @@ def notable_states(mdp: FiniteMDP, *, in_full: bool = False) -> list[str]:
 
 def _build_task(options: argparse.Namespace, key: str) -> FiniteMDP:
     word, parameters = options.task, _parse_parameters(options.param)
-    if key in mdps.__all__:
+    if key in mdps.BUILT_IN_TASKS:
         _reader_flags(options, "built-in tasks")
         return _built_in_task(key, parameters)
     if Path(word).suffix.lower() in _EXTENSIONS:

@@ -12,7 +12,7 @@ from wqljax.mdps.model import FiniteMDP, with_initial
 from wqljax.tabular.random_tasks import RandomTask
 
 GYMNASIUM = "gymnasium"
-TYPES = (*mdps.__all__, GYMNASIUM)
+TYPES = (*mdps.BUILT_IN_TASKS, GYMNASIUM)
 _REPLACED = ("name", "criterion", "discount", "horizon", "reward_range")
 
 
@@ -45,7 +45,7 @@ def build(table: dict[str, Any]) -> Any:
 
 def _table_of_one(record: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
     name, _, _ = record["origin"].partition("(")
-    if name not in (*mdps.__all__, "from_gymnasium"):
+    if name not in (*mdps.BUILT_IN_TASKS, "from_gymnasium"):
         raise ValueError(f"it was read by {name}, and results do not hold its transitions")
     arguments, keywords = _literal_arguments(record["origin"])
     if name == "from_gymnasium":

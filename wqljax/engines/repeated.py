@@ -18,7 +18,8 @@ class Repeated:
     """
 
     def __init__(self, compiled: Compiled, shared: Any, run: Any, state: Any) -> None:
-        self.shared, self.state = jax.tree.map(np.array, (shared, state))
+        # In C order, so that a kernel works on these very arrays.
+        self.shared, self.state = jax.tree.map(lambda x: np.array(x, order="C"), (shared, state))
         self._compiled, self._run = compiled, run
         self._call: Callable[[], None] = self._call_and_copy
         if isinstance(compiled, CpuKernel):

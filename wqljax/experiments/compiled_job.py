@@ -84,12 +84,21 @@ class CompiledJob(Job):
         advance = traced(_advance, self.span(0, 1), numbers, start.results)
         return Phases(start, advance, traced(_finish, (), (numbers, start.results), ()))
 
+    @property
+    def subject(self) -> str:
+        """What a message says that an engine cannot run."""
+        return type(self.group.skeleton.fill(self.inputs(np.intp(0))[0])).__name__
+
+    @property
+    def is_hot(self) -> bool:
+        """Whether `advance` is worth optimising, and worth a GPU."""
+        return True
+
     @functools.cached_property
     def compiled(self) -> Phases[Compiled]:
-        name = type(self.group.skeleton.fill(self.inputs(np.intp(0))[0])).__name__
-        compile = functools.partial(self.selector.compile, subject=name)
+        compile = functools.partial(self.selector.compile, subject=self.subject)
         start, advance, finish = self.traced
-        steps = compile(advance)
+        steps = compile(advance, is_hot=self.is_hot)
         if steps.engine == "vmap":
             return Phases(Vmapped(start), steps, Vmapped(finish))
         return Phases(compile(start, is_hot=False), steps, compile(finish, is_hot=False))

@@ -334,6 +334,10 @@ class FiniteMDP:
         )
 
     @property
+    def _is_masked(self) -> bool:
+        return not self.available.all()
+
+    @property
     def _time_limit(self) -> int | None:
         """The horizon that a run has. Under "average" it has none."""
         return None if self.criterion == "average" else self.horizon
@@ -436,6 +440,8 @@ def check_task(mdp: object) -> None:
     if not isinstance(mdp, FiniteMDP):
         name = getattr(mdp, "__name__", "")
         hint = f": write {name}()" if name.isidentifier() else ""
+        if type(mdp).__name__ == "SimulatedTask":
+            hint = ", which has no model. Only wq.sweep takes one"
         raise TypeError(f"expected a FiniteMDP, got a {type(mdp).__name__}{hint}")
 
 

@@ -216,7 +216,8 @@ def simulated(
 
 def is_environment(given: Any) -> bool:
     """Whether `simulated` is the one to check it. A function of a seed is not."""
-    return isinstance(given, str) or hasattr(given, "step") or is_gymnax_pair(given)
+    is_instance = hasattr(given, "step") and not isinstance(given, type)
+    return is_instance or isinstance(given, str) or is_gymnax_pair(given)
 
 
 def is_gymnax_pair(given: Any) -> bool:

@@ -23,22 +23,32 @@ from wqljax.experiments.grid import (
 )
 from wqljax.experiments.metrics import Metric
 from wqljax.experiments.resources import widest_batch
-from wqljax.mdps.model import FiniteMDP, check_task
+from wqljax.mdps.io.gymnasium import has_table
+from wqljax.mdps.model import check_task
+from wqljax.mdps.simulated_task import (
+    SimulatedTask,
+    TabularTask,
+    is_environment,
+    is_gymnax_pair,
+    simulated,
+)
 from wqljax.tabular.agents.base import BuiltInAgent
 from wqljax.tabular.agents.empirical_model import ModelBasedAgent
 from wqljax.tabular.agents.per_step import PerStep, unwrapped
-from wqljax.tabular.experiment import Sweep, scorings_of, state_number
+from wqljax.tabular.experiment import Sweep, TaskSource, scorings_of, state_number
 from wqljax.tabular.protocol import Agent, check_protocol, time_keyword
 from wqljax.tabular.random_tasks import (
     RandomTask,
-    TaskFunction,
+    can_call_bare,
     is_task_function,
     once_of_each_kind,
     summarised,
 )
 from wqljax.tabular.scoring import Scoring
+from wqljax.tabular.simulated_scoring import SimulatedScoring
 
-TaskArgument = FiniteMDP | TaskFunction | Mapping[str, FiniteMDP | TaskFunction]
+# A task, a function from a seed to one, or an environment; or a dict of those.
+TaskArgument = Any
 
 SHORTEST_DEFAULT_EPOCH = 1_000
 # Results take 16 bytes for each epoch of each run.
@@ -64,7 +74,7 @@ def plan_sweep(
     """Check the arguments of `wq.sweep` before anything compiles. `flags` are fields of `Sweep`."""
     if engine is not None:
         check_choice("engine", engine, ENGINES)
-    given = by_label("task", mdp, "")
+    given = {"": mdp} if is_gymnax_pair(mdp) else by_label("task", mdp, "")
     for subject in by_label("agent", agent, "").values():
         check_protocol(subject)
     sources, seeds = list(map(_checked_source, given.values())), make_seeds(seeds)
@@ -96,6 +106,7 @@ def plan_sweep(
     sweep = Sweep(
         **fields, steps=steps, epoch_steps=epoch_steps, track_states=tracked, engine=engine
     )
+    _check_needs_no_model(sweep)
     if sweep.average_loss:
         _check_continuing(sweep.reset_each_epoch, mdps)
     _check_result_names(sweep, has_time=any(x.q_values.ndim == 3 for _, x in sweep.shapes))
@@ -112,7 +123,18 @@ def default_epoch_steps(horizon: int) -> int:
     return horizon * math.ceil(SHORTEST_DEFAULT_EPOCH / horizon)
 
 
-def _checked_source(task: Any) -> Scoring | RandomTask:
+def _checked_source(task: Any) -> TaskSource:
+    if is_environment(task) or _makes_environment(task):
+        task = simulated(task)
+        if task._is_on_host and has_table(task._source.make):
+            warnings.warn(
+                f"{task.name} lists its transitions in a table P. With "
+                "wq.FiniteMDP.from_gymnasium(env), the sweep has exact regret and scores, and is "
+                "far faster",
+                stacklevel=4,
+            )
+    if isinstance(task, SimulatedTask):
+        return SimulatedScoring(task)
     if is_task_function(task):
         return RandomTask(task)
     if callable(task) and getattr(task, "__name__", "") == "<lambda>":
@@ -121,8 +143,33 @@ def _checked_source(task: Any) -> Scoring | RandomTask:
     return Scoring(task)
 
 
+def _makes_environment(function: Any) -> bool:
+    """Whether it is a function of no arguments that returns one."""
+    if not callable(function) or is_task_function(function) or not can_call_bare(function):
+        return False
+    made = function()
+    getattr(made, "close", lambda: None)()
+    return is_environment(made)
+
+
+def _check_needs_no_model(sweep: Sweep) -> None:
+    for task in sweep.tasks.values():
+        if not isinstance(task, SimulatedTask):
+            continue
+        for option, values in (("average_loss", "v*"), ("calibration", "q*")):
+            if getattr(sweep, option):
+                raise ValueError(
+                    f"{option} needs the exact {values}, and {task.name} has no model to solve"
+                )
+        if sweep.greedy_return and task.criterion == "average":
+            raise ValueError(
+                f"greedy_return on {task.name} is a mean over sampled episodes, and under "
+                "criterion='average' it has none"
+            )
+
+
 def _checked_lengths(
-    steps: int, epoch_steps: int | None, tasks: Iterable[FiniteMDP]
+    steps: int, epoch_steps: int | None, tasks: Iterable[TabularTask]
 ) -> tuple[int, int]:
     steps = check_count("steps", steps, maximum=2**53)
     if epoch_steps is None:
@@ -133,7 +180,7 @@ def _checked_lengths(
 
 
 def _checked_states(
-    states: Any, tasks: list[FiniteMDP], keeps_names: bool
+    states: Any, tasks: list[TabularTask], keeps_names: bool
 ) -> tuple[int | str, ...]:
     if states is None:
         return ()
@@ -150,7 +197,7 @@ def _checked_states(
     return tuple(dict.fromkeys(map(checked, states)))
 
 
-def _check_continuing(reset_each_epoch: bool, tasks: list[FiniteMDP]) -> None:
+def _check_continuing(reset_each_epoch: bool, tasks: list[TabularTask]) -> None:
     """A truncation drops rewards that v* counts, so even the optimal policy would have a loss."""
     for task in tasks:
         if task.criterion != "discounted":
@@ -205,17 +252,17 @@ def _fits_in_memory(sweep: Sweep, batch_width: int | None) -> bool:
         return False
 
 
-def _task_warnings(sweep: Sweep, scorings: list[Scoring]) -> Iterable[str]:
+def _task_warnings(sweep: Sweep, scorings: list[Any]) -> Iterable[str]:
     if len(scorings) == 1:
         return filter(None, _warnings(sweep, *scorings))
     with once_of_each_kind():
         return summarised([list(filter(None, _warnings(sweep, x))) for x in scorings])
 
 
-def _warnings(sweep: Sweep, scoring: Scoring) -> Iterator[str]:
+def _warnings(sweep: Sweep, scoring: Scoring | SimulatedScoring) -> Iterator[str]:
     """What may make the results on one task mislead. Some of the messages are empty."""
     mdp = scoring.mdp
-    yield from scoring.warnings()
+    yield from scoring.warnings() if isinstance(scoring, Scoring) else ()
     is_reset = sweep.reset_each_epoch and mdp.criterion != "average"
     if mdp.criterion == "finite_horizon" and is_reset and sweep.epoch_steps < (mdp.horizon or 0):
         yield (
@@ -224,8 +271,9 @@ def _warnings(sweep: Sweep, scoring: Scoring) -> Iterator[str]:
         )
 
     built_in = [x for x in sweep.variants if isinstance(unwrapped(x), BuiltInAgent)]
-    if not built_in:
+    if not built_in or isinstance(scoring, SimulatedScoring):
         return
+    mdp = scoring.mdp
     stationary = [agent for agent in built_in if not isinstance(agent, PerStep)]
     yield scoring.precision_warning(has_per_step_agent=len(stationary) < len(built_in))
     # A model-based agent plans only as far as the horizon.

@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from wqljax.core.particles import Particles
-from wqljax.core.sums import as_float64
 from wqljax.engines.processors import cpu_threads
 from wqljax.engines.select import Selector
 from wqljax.experiments.archives import Arrays
@@ -28,11 +27,12 @@ from wqljax.experiments.resources import Requirements, bytes_of
 from wqljax.experiments.runner import fixed_numerics
 from wqljax.mdps.model import FiniteMDP
 from wqljax.mdps.returns import greedy_returns
+from wqljax.mdps.simulated_task import TabularTask
 from wqljax.mdps.simulator import common_widths
 from wqljax.mdps.spec import TaskSpec
 from wqljax.memory import size_text
 from wqljax.tabular.agents.per_step import unwrapped
-from wqljax.tabular.loop import Loop
+from wqljax.tabular.loop import Loop, with_mean_returns
 from wqljax.tabular.protocol import Shapes, check_shapes
 from wqljax.tabular.random_task_job import SeedTask, random_task_jobs, sizes_of
 from wqljax.tabular.random_tasks import (
@@ -41,6 +41,9 @@ from wqljax.tabular.random_tasks import (
     task_bytes,
 )
 from wqljax.tabular.scoring import Scoring
+from wqljax.tabular.simulated_scoring import SimulatedScoring
+
+TaskSource = Scoring | SimulatedScoring | RandomTask
 
 # Greedy policies are evaluated in float64, this many table entries at a time.
 _MOST_GREEDY_ENTRIES = 2**23
@@ -57,9 +60,9 @@ class Sweep(Experiment):
     kind = "sweep"
 
     # For a function, the task of the first seed.
-    tasks: dict[str, FiniteMDP]
+    tasks: dict[str, TabularTask]
     # One for each task. As a field, it keeps its solutions when a sweep is copied for other seeds.
-    sources: list[Scoring | RandomTask]
+    sources: list[TaskSource]
     reset_each_epoch: bool = True
     greedy_return: bool = False
     posteriors: bool = False
@@ -80,7 +83,7 @@ class Sweep(Experiment):
     @property
     def task_options(self) -> dict[str, Any]:
         """By digest, what else `wq.rerun` needs. In the description it would change identities."""
-        tasks = [mdp for mdp in self.tasks.values() if mdp._options]
+        tasks = [mdp for mdp in self.tasks.values() if isinstance(mdp, FiniteMDP) and mdp._options]
         return {mdp._describe()["sha256"]: describe(mdp._options) for mdp in tasks}
 
     def describe_options(self) -> dict[str, Any]:
@@ -108,7 +111,7 @@ class Sweep(Experiment):
         return for_length(self.steps) != for_length(other_steps)
 
     @functools.cached_property
-    def scorings(self) -> list[list[Scoring]]:
+    def scorings(self) -> list[list[Any]]:
         """For each task: one for all seeds, or one for each."""
         return scorings_of(self.sources, self.seeds)
 
@@ -116,12 +119,12 @@ class Sweep(Experiment):
     def has_random_tasks(self) -> bool:
         return any(isinstance(source, RandomTask) for source in self.sources)
 
-    def tasks_of(self, job: Job) -> list[FiniteMDP]:
+    def tasks_of(self, job: Job) -> list[TabularTask]:
         """One for all its seeds, or one for each."""
         (scorings,) = scorings_of([self.sources[job.task_number]], job.seeds)
         return [scoring.mdp for scoring in scorings]
 
-    def tracked_in(self, mdp: FiniteMDP) -> tuple[int, ...]:
+    def tracked_in(self, mdp: TabularTask) -> tuple[int, ...]:
         return tuple(state_number(mdp, state) for state in self.track_states)
 
     @property
@@ -135,7 +138,7 @@ class Sweep(Experiment):
         kinds: dict[tuple[TaskSpec, bool], None] = {}
         for scorings in self.scorings:
             # Of one function's tasks, it is enough to trace one of each size.
-            specs = [(x.mdp.spec, not x.mdp.available.all()) for x in scorings]
+            specs = [(x.mdp.spec, x.mdp._is_masked) for x in scorings]
             kinds |= dict.fromkeys({(sizes_of(x[0]), x[1]): x for x in specs}.values())
         with fixed_numerics():
             return [(group, check_shapes(group, *kind)) for kind in kinds for group in self.groups]
@@ -164,8 +167,11 @@ class Sweep(Experiment):
         for fields in self.job_fields():
             fields |= {"selector": selector, "is_width_independent": self._has_built_in_agents}
             fields["optional_curves"] = {"mean_reward": self.has_other_criteria}
-            if isinstance(self.sources[number := fields["task_number"]], RandomTask):
+            source = self.sources[number := fields["task_number"]]
+            if isinstance(source, RandomTask):
                 jobs += random_task_jobs(alone(number), **fields)
+            elif isinstance(source, SimulatedScoring):
+                jobs.append(source.job(self._loop(source), self.visits, **fields))
             else:
                 jobs.append(self.job(**fields))
         # Compile now, so that an agent that the engine cannot run is refused before any work.
@@ -222,8 +228,12 @@ class Sweep(Experiment):
             calibration=calibration,
             widths=widths,
         )
-        is_average, tracked = mdp.criterion == "average", self.tracked_in(mdp)
-        loop = Loop(
+        postprocess = functools.partial(_postprocess, scoring, self.epoch_steps)
+        return SeedTask(self._loop(scoring), mdp.spec, task, postprocess)
+
+    def _loop(self, scoring: Scoring | SimulatedScoring) -> Loop:
+        is_average, tracked = scoring.mdp.criterion == "average", self.tracked_in(scoring.mdp)
+        return Loop(
             reset_each_epoch=self.reset_each_epoch and not is_average,
             mark_greedy_actions=self.greedy_return,
             keep_posteriors=self.posteriors,
@@ -234,15 +244,13 @@ class Sweep(Experiment):
             calibration=self.calibration,
             metrics=self.metrics,
         )
-        postprocess = functools.partial(_postprocess, scoring, self.epoch_steps)
-        return SeedTask(loop, mdp.spec, task, postprocess)
 
 
-def scorings_of(sources: list[Scoring | RandomTask], seeds: np.ndarray) -> list[list[Scoring]]:
+def scorings_of(sources: list[TaskSource], seeds: np.ndarray) -> list[list[Any]]:
     return [x.scorings(seeds) if isinstance(x, RandomTask) else [x] for x in sources]
 
 
-def state_number(mdp: FiniteMDP, state: int | str) -> int:
+def state_number(mdp: TabularTask, state: int | str) -> int:
     if isinstance(state, str):
         return mdp._names.state_number(state, f"state in {mdp.name}:")
     return state
@@ -252,7 +260,7 @@ def _postprocess(scoring: Scoring, epoch_steps: int, metrics: Arrays) -> Arrays:
     """Turn the loop's sums into the stored curves, in float64."""
     mdp = scoring.mdp
     if metrics.pop("illegal_actions").any():
-        if not mdp.available.all():
+        if mdp._is_masked:
             raise ValueError(
                 f"an agent chose an action that is illegal in its state of {mdp.name}; act must "
                 "pick among those that `mask` marks, as wq.random_argmax(key, scores, mask) does"
@@ -261,11 +269,7 @@ def _postprocess(scoring: Scoring, epoch_steps: int, metrics: Arrays) -> Arrays:
             f"an agent chose an action that {mdp.name} does not have; "
             f"its actions are 0 to {mdp.num_actions - 1}"
         )
-    episodes = metrics["episodes"]
-    returns = as_float64(metrics.pop("returns"))
-    metrics["online_return"] = returns / np.where(episodes, episodes, np.nan)
-    if "rewards" in metrics:
-        metrics["mean_reward"] = as_float64(metrics.pop("rewards")) / epoch_steps
+    metrics = with_mean_returns(metrics, epoch_steps)
     if mdp.criterion == "average":
         shortfall = scoring.best_return - metrics["mean_reward"]
         metrics["regret"] = (epoch_steps * shortfall).astype(np.float32)

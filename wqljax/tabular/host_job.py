@@ -108,7 +108,7 @@ class HostJob(CompiledJob):
         return jax.eval_shape(zero_sums, self.context)
 
     @property
-    def _is_hot(self) -> bool:
+    def is_hot(self) -> bool:
         """A call on a GPU would take far longer than its one step, so the kernel stays here."""
         return processors.on_cpu()
 
@@ -126,7 +126,7 @@ class HostJob(CompiledJob):
         traced = trace(end_epoch, self.context, self.inputs(np.intp(0))[0], state)
         if self.compiled.advance.engine == "vmap":
             return Vmapped(traced)
-        return self.selector.compile(traced, self.agent_name, is_hot=False)
+        return self.selector.compile(traced, self.subject, is_hot=False)
 
     def engines_in_use(self) -> set[str]:
         return super().engines_in_use() | ({self.end_epoch.engine} & {"vmap"})

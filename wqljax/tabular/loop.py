@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from wqljax.core.numerics import computed_once
 from wqljax.core.particles import Particles
 from wqljax.core.rng import GENERATOR, step_bits, step_keys
-from wqljax.core.sums import Sum
+from wqljax.core.sums import Sum, as_float64
 from wqljax.experiments.metrics import Metrics
 from wqljax.mdps.simulator import Simulator
 from wqljax.mdps.spec import TaskSpec
@@ -251,6 +252,15 @@ class Loop:
             places = list(zip(self.tracked_times, places, strict=True))
         names = [name for name in ("mean", "std") if name in estimates]
         return {f"tracked_{x}": jnp.stack([estimates[x][at] for at in places]) for x in names}
+
+
+def with_mean_returns(reports: dict[str, Any], epoch_steps: int) -> dict[str, Any]:
+    """On the host: replace the sums of returns and rewards by their means, in float64."""
+    returns, episodes = as_float64(reports.pop("returns")), reports["episodes"]
+    reports["online_return"] = returns / np.where(episodes, episodes, np.nan)
+    if "rewards" in reports:
+        reports["mean_reward"] = as_float64(reports.pop("rewards")) / epoch_steps
+    return reports
 
 
 def epoch_keys(task: Task, streams: Array, epoch: Array) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from wqljax.experiments.resources import bytes_of, free_host_memory, size_text
 from wqljax.mdps.model import FiniteMDP
+from wqljax.mdps.simulated_task import SimulatedTask, is_environment
 from wqljax.tabular.scoring import Scoring
 
 T = TypeVar("T")
@@ -62,6 +63,12 @@ class RandomTask:
             reason = ", which every sweep uses to identify it" if seed == 0 else ""
             error.add_note(f"The task function raised this for seed {seed}{reason}.")
             raise
+        if isinstance(mdp, SimulatedTask) or is_environment(mdp):
+            raise TypeError(
+                "a function of the seed must return a FiniteMDP. The sweep seeds an environment "
+                "itself, so give it a function of no arguments. For a gymnax environment that each "
+                "seed makes from a key, pass wq.mdps.simulated(lambda key: env)"
+            )
         if not isinstance(mdp, FiniteMDP):
             raise TypeError(
                 f"the task function must return a FiniteMDP, but for seed {seed} it returned "
@@ -98,6 +105,15 @@ def task_bytes(mdp: FiniteMDP) -> int:
 
 def is_task_function(given: Any) -> bool:
     return callable(given) and not inspect.isclass(given) and _seed_argument(given) is not None
+
+
+def can_call_bare(function: Any) -> bool:
+    """Whether it needs no arguments."""
+    try:
+        inspect.signature(function).bind()
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 @contextlib.contextmanager

@@ -12,9 +12,11 @@ import xarray as xr
 from wqljax.experiments.archives import Arrays
 from wqljax.experiments.dataset import as_dataset
 from wqljax.experiments.runner import Outcome
+from wqljax.mdps.model import FiniteMDP
 from wqljax.tabular.experiment import Sweep
 from wqljax.tabular.random_tasks import RandomTask
 from wqljax.tabular.scoring import Scoring
+from wqljax.tabular.simulated_loop import LEGAL
 
 _PAIR, _TRACKED = ("state", "action"), ("tracked_state", "action")
 # Each variable's dims after `seed`, and its meaning.
@@ -23,7 +25,7 @@ _VARIABLES = {
     "episodes": (("epoch",), "episodes that ended in the epoch"),
     "mean_reward": (("epoch",), "mean reward per step in the epoch"),
     "regret": (("epoch",), "sum over the epoch's steps of v*(s) - q*(s, a), or of gain - reward"),
-    "greedy_return": (("epoch",), "exact return of the greedy policy at the epoch's end"),
+    "greedy_return": (("epoch",), "return of the greedy policy at the epoch's end"),
     "average_loss": (("epoch",), "mean over the steps so far of v*(s) less the discounted rewards"),
     "coverage": (("epoch",), "share of the reachable pairs that have been tried"),
     "calibration": (("epoch",), "share of the reachable pairs with q* in the posterior's interval"),
@@ -51,7 +53,10 @@ def assemble_results(sweep: Sweep, outcome: Outcome) -> xr.Dataset:
         own = sweep.tasks_of(job)
         for column, mdp in enumerate(own):
             rows = slice(column, None, len(own))
-            _mask_illegal_actions(arrays, rows, mdp.available, sweep.tracked_in(mdp))
+            if isinstance(mdp, FiniteMDP):
+                _mask_illegal_actions(arrays, rows, mdp.available, sweep.tracked_in(mdp))
+        for row, legal in enumerate(arrays.get(LEGAL, ())):
+            _mask_illegal_actions(arrays, slice(row, row + 1), legal, sweep.tracked_in(own[0]))
         if "loss" in arrays:
             steps = np.arange(1, sweep.epochs + 1) * sweep.epoch_steps
             totals = arrays["loss"].cumsum(-1, dtype=float)
@@ -100,9 +105,11 @@ def _mask_diverged_runs(all_arrays: list[Arrays], runs: int) -> None:
             arrays[name][arrays["diverged"]] = np.nan
     count = sum(int(arrays["diverged"].sum()) for arrays in all_arrays)
     if count:
+        has_regret = all("regret" in arrays for arrays in all_arrays)
+        name = "regret" if has_regret else "online_return"
         warnings.warn(
-            f"{count:,} of {runs:,} runs ended with NaN in their q_values, so their returns and "
-            "regret are NaN. results.regret.isnull().any('epoch') shows which",
+            f"{count:,} of {runs:,} runs ended with NaN in their q_values, so their returns"
+            f"{' and regret' * has_regret} are NaN. results.{name}.isnull().any('epoch') shows which",
             stacklevel=5,
         )
 

@@ -16,7 +16,7 @@ from wqljax.experiments.compiled_job import CompiledBatch, CompiledJob
 from wqljax.experiments.experiment import BatchPlan, RunBatch
 from wqljax.experiments.runner import fixed_numerics
 from wqljax.mdps.simulated_task import SimulatedTask
-from wqljax.tabular.loop import mean_rewards
+from wqljax.tabular.loop import with_mean_returns
 from wqljax.tabular.simulated_loop import (
     FAULT,
     LONGEST_EVALUATION,
@@ -52,7 +52,7 @@ class Postprocessor:
                 f"{LONGEST_EVALUATION:,} steps, so that evaluation's greedy_return is NaN. Give "
                 "the task a horizon",
             )
-        return mean_rewards(metrics, epoch_steps)
+        return with_mean_returns(metrics, epoch_steps)
 
     def warn_once(self, topic: str, message: str) -> None:
         if topic not in self._warned:
@@ -110,6 +110,12 @@ def error_of(task: SimulatedTask, where: str, cause: int, values: list[Any]) -> 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class JaxJob(CompiledJob):
+    program: JaxLoop
+
+    @property
+    def subject(self) -> str:
+        return f"{super().subject} on {self.program.simulated.name}"
+
     def start(self, plan: BatchPlan) -> RunBatch:
         return _JaxBatch(self, plan)
 

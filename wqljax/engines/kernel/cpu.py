@@ -5,9 +5,11 @@ import dataclasses
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import jax
 import llvmlite.binding as llvm
 import numpy as np
 
@@ -148,6 +150,32 @@ class CpuKernel:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         return buffers.results()
+
+    def in_place(self, shared: Any, run: Any, state: Any) -> Callable[[], None]:
+        """A quick call on this thread, for a function that returns a new `state`.
+
+        It reads the NumPy arrays of `shared` and `state` anew each time, and overwrites the latter.
+        """
+        buffers = build.Buffers(self._kernel, self._traced, (shared, run, state))
+        table = buffers.table([x.ctypes.data for x in buffers.arrays])
+        own = jax.tree.leaves(state)
+        pairs = zip(own, jax.tree.leaves(buffers.results()), strict=True)
+        moved = [(x, y) for x, y in pairs if x.size and x.ctypes.data != y.ctypes.data]
+        # A result may lie in the array of another part of the state, which is about to be filled.
+        is_tangled = any(np.may_share_memory(x, y) for x in own for _, y in moved)
+        scratch = np.empty(self._kernel.scratch_bytes + _CACHE_LINE, np.uint8)
+        aligned = scratch.ctypes.data + -scratch.ctypes.data % _CACHE_LINE
+        launch = functools.partial(
+            _ENTRY(self._loaded["alone"]), table.ctypes.data, 0, buffers.runs, aligned
+        )
+
+        # The default holds what the addresses point to.
+        def call(_held: Any = (self, buffers, table, scratch)) -> None:
+            launch()
+            for target, result in [(x, y.copy()) for x, y in moved] if is_tangled else moved:
+                target[...] = result
+
+        return call
 
     def _suits_lanes(self, buffers: build.Buffers) -> bool:
         own = buffers.arrays[self._traced.shared :]

@@ -4,7 +4,7 @@ import contextlib
 import difflib
 import operator
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,6 +61,12 @@ def read_gymnasium(
         renormalize=renormalize,
     )
     return dynamics, table.label, table.time_limit
+
+
+def has_table(make: Callable[[], Any]) -> bool:
+    """Whether the environment that `make` gives, or one of its wrappers, has a table `P`."""
+    with contextlib.closing(make()) as env:
+        return env.has_wrapper_attr("P")
 
 
 def _read_environment(env: Any, options: dict[str, Any], initial: Any) -> _Table:
@@ -160,7 +166,7 @@ def _depth_of_table(layers: list[Any], label: str) -> int:
     if outermost is None:
         raise ValueError(
             f"{label} has no table of transitions, P, to read a finite task from; "
-            "FrozenLake, CliffWalking and Taxi have one"
+            "FrozenLake, CliffWalking and Taxi have one. A sweep can run without it"
         )
     return max(depth for depth, table in enumerate(tables) if table is outermost)
 
