@@ -23,6 +23,7 @@ from wqljax.experiments.experiment import RunOptions
 from wqljax.experiments.results import results_file
 from wqljax.mdps.io.policy_export import check_policy_file, export_policy
 from wqljax.mdps.model import FiniteMDP
+from wqljax.mdps.simulated_task import SimulatedTask, TabularTask
 from wqljax.mdps.solver import optimal_solution, policy_solution
 from wqljax.mdps.tasks.paper import PaperTask
 from wqljax.tabular.agents.per_step import PerStep
@@ -31,6 +32,8 @@ from wqljax.tabular.experiment import Sweep
 from wqljax.tabular.sweep import run_sweep
 
 _FEWEST_EPOCHS = 100
+# Python steps an environment a thousand times slower than a kernel does.
+_SEEDS, _SEEDS_ON_HOST = 256, 8
 _STEPS_PER_PAIR, _MOST_STEPS_FOR_PAIRS = 100, 1_000_000
 
 
@@ -40,6 +43,11 @@ def execute(options: argparse.Namespace) -> None:
         with checking_input() as warned, naming_flags():
             sweep, notes = _plan(options, mdp, paper)
         if options.export_policy is not None:
+            if isinstance(mdp, SimulatedTask):
+                raise ValueError(
+                    f"--export-policy needs a table of transitions, and {mdp.name} has none. "
+                    "--posteriors records the values, as q_mean"
+                )
             if len(sweep.variants) > 1:
                 raise ValueError("--export-policy needs one agent and no --grid")
             if options.per_step and mdp.criterion != "finite_horizon":
@@ -91,7 +99,7 @@ def _discard_checkpoint(folder: Path, file: Path, sweep: Sweep, saved_seeds: np.
 
 
 def _plan(
-    options: argparse.Namespace, mdp: FiniteMDP, paper: PaperTask | None
+    options: argparse.Namespace, mdp: TabularTask, paper: PaperTask | None
 ) -> tuple[Sweep, list[str]]:
     """The sweep that the flags ask for, and lines that say what they left to the defaults."""
     agents, grid, notes = choose_agents(options, mdp, paper)
@@ -103,7 +111,7 @@ def _plan(
     if options.per_step:
         agents = {name: PerStep(agent) for name, agent in agents.items()}
         notes.append("Each agent has a table for each step of the episode")
-    if options.average_loss and mdp.criterion == "discounted":
+    if options.average_loss and isinstance(mdp, FiniteMDP) and mdp.criterion == "discounted":
         mdp = mdp.replace(horizon=None)
         notes.append("Average loss: each run is continuing, with no time limit")
     sweep = plan_sweep(
@@ -111,7 +119,7 @@ def _plan(
         mdp,
         steps=steps,
         epoch_steps=epoch_steps,
-        seeds=options.seeds,
+        seeds=_default_seeds(mdp) if options.seeds is None else options.seeds,
         grid=grid,
         reset_each_epoch=not (options.unbroken or options.average_loss),
         greedy_return=options.greedy_return,
@@ -128,7 +136,7 @@ def _plan(
 def _introduction(
     options: argparse.Namespace,
     sweep: Sweep,
-    mdp: FiniteMDP,
+    mdp: TabularTask,
     paper: PaperTask | None,
     notes: list[str],
 ) -> list[str]:
@@ -146,8 +154,12 @@ def _introduction(
     ]
 
 
+def _default_seeds(mdp: TabularTask) -> int:
+    return _SEEDS_ON_HOST if isinstance(mdp, SimulatedTask) and mdp._is_on_host else _SEEDS
+
+
 def _choose_lengths(
-    mdp: FiniteMDP, paper: PaperTask | None, steps: int | None, epoch_steps: int | None
+    mdp: TabularTask, paper: PaperTask | None, steps: int | None, epoch_steps: int | None
 ) -> tuple[int, int]:
     """The steps of a run and of an epoch, where the flags leave them open."""
     if paper is not None:
@@ -161,7 +173,8 @@ def _choose_lengths(
         epoch = _epoch_for(steps, usual_epoch, horizon) if epoch_steps is None else epoch_steps
         return steps, epoch
     epoch = usual_epoch if epoch_steps is None else check_count("epoch_steps", epoch_steps)
-    for_pairs = min(_STEPS_PER_PAIR * int(mdp.available.sum()), _MOST_STEPS_FOR_PAIRS)
+    pairs = mdp.available.sum() if isinstance(mdp, FiniteMDP) else mdp.num_states * mdp.num_actions
+    for_pairs = min(_STEPS_PER_PAIR * int(pairs), _MOST_STEPS_FOR_PAIRS)
     return _rounded_up(max(_FEWEST_EPOCHS * usual_epoch, for_pairs), epoch), epoch
 
 

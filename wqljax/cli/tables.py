@@ -33,7 +33,9 @@ def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 def print_scores(results: xr.Dataset) -> None:
     """Print a row for each agent, task and configuration, and explain any missing values."""
-    (_print_training if is_training(results) else _print_sweep)(results)
+    tasks = recorded(results, "tasks").values()
+    has_no_model = bool(tasks) and all("simulated" in task for task in tasks)
+    (_print_returns if is_training(results) or has_no_model else _print_sweep)(results)
 
 
 def with_margin(value: float, margin: float = math.nan, decimals: int | None = None) -> str:
@@ -47,30 +49,33 @@ def with_margin(value: float, margin: float = math.nan, decimals: int | None = N
     return shown if math.isnan(margin) else f"{shown} ± {margin:,.{decimals}f}"
 
 
-def _print_training(results: xr.Dataset) -> None:
-    results, unfinished = _finished_epochs(results)
+def _print_returns(results: xr.Dataset) -> None:
+    """For a training, or a sweep with no model."""
+    results, unfinished = _finished_epochs(results) if is_training(results) else (results, "")
     summary = summarize(results)
     titles = {"score": "score"} if summary["best_return"].notna().any() else {}
-    titles |= {"mean_return": "mean return"}
+    titles |= {"mean_return": "mean reward" if is_average(results).all() else "mean return"}
     if "final_return" in summary:
         titles |= {"final_return": "last greedy return", "peak_return": "best greedy return"}
     if "regret" in summary:
         titles |= {"regret": "regret"}
-    rows, points = [], each_point(results["loss"], list(filter(None, summary.index.names)))
+    rows, points = [], each_point(results["episodes"], list(filter(None, summary.index.names)))
     for (label, _), (_, row) in zip(points, summary.iterrows(), strict=True):
         cells = [with_margin(row[x], row[f"{x}_high"] - row[x], 3) for x in titles]
         rows.append([label or recorded_name(results, "agent"), *cells])
     print_table(["agent", *titles.values()], rows)
 
     scale = " Score: 0 is the uniform policy, 1 the best return." * ("score" in titles)
-    print(f"\n{_interval_note(results)}. Mean return is over all of training.{scale}")
+    mean = titles["mean_return"].capitalize()
+    print(f"\n{_interval_note(results)}. {mean} is over all of training.{scale}")
     if unfinished:
         print(unfinished)
-    if (results["nan_step"] > 0).any():
+    if is_training(results) and (results["nan_step"] > 0).any():
         print(f"n/a: {nan_notice(results)}.")
     elif summary["mean_return"].isna().any() and not unfinished:
         advice = "" if "greedy_return" in results else " Lengthen the epochs."
-        print(f"n/a: some epoch ended no training episode.{advice}")
+        also = "" if is_training(results) else ", or a run's values became NaN"
+        print(f"n/a: some epoch ended no training episode{also}.{advice}")
 
 
 def _print_sweep(results: xr.Dataset) -> None:
@@ -102,8 +107,9 @@ def _print_sweep(results: xr.Dataset) -> None:
     if "seed" in results["best_return"].dims:
         print(f"Each run is scored on its own seed's task, and the {returns[1]} is their mean.")
     if "regret" in summary and summary["regret"].isna().any():
-        is_from_elsewhere = not all(recorded(results, "agents").values())
-        print(f"n/a regret: a run's values became NaN{', or it has none' * is_from_elsewhere}.")
+        may_lack = not all(recorded(results, "agents").values())
+        may_lack |= any("simulated" in task for task in recorded(results, "tasks").values())
+        print(f"n/a regret: a run's values became NaN{', or it has none' * may_lack}.")
         summary = summary[summary["regret"].notna()]
     if summary["mean_return"].isna().any() and "average_loss" in results:
         print("n/a: with no time limit, some epoch ended no episode.")

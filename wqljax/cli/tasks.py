@@ -2,8 +2,12 @@
 
 import argparse
 import contextlib
+import dataclasses
+import functools
+import importlib
 import inspect
 import re
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,10 +18,12 @@ import numpy as np
 from wqljax import mdps
 from wqljax.checks import check_choice, check_count, check_flags, unknown_name
 from wqljax.cli.agents import import_from_here
-from wqljax.cli.parsing import parse_grid
+from wqljax.cli.parsing import parse_grid, refuse_flags
 from wqljax.cli.terminal import count, escape, parse_state
 from wqljax.mdps.io.csv import read_text
+from wqljax.mdps.io.gymnasium import NoTableError
 from wqljax.mdps.model import FiniteMDP, abbreviate, special_states, with_initial
+from wqljax.mdps.simulated_task import SimulatedTask, TabularTask, is_gymnax_id, warn_of_table
 from wqljax.mdps.tasks.paper import PAPER_TASKS, PaperTask
 
 _SUGGESTED = (*mdps.BUILT_IN_TASKS, "FrozenLake-v1", "CliffWalking-v1", "Taxi-v4")
@@ -39,21 +45,25 @@ _READER_FLAGS = {
 }
 
 
-def find_task(options: argparse.Namespace) -> tuple[FiniteMDP, PaperTask | None]:
-    """The task, and its `PaperTask` if it is one of the paper's with at most another discount."""
+def find_task(options: argparse.Namespace) -> tuple[Any, PaperTask | None]:
+    """The task, and its `PaperTask` if it is one of the paper's with at most another discount.
+
+    For `wqljax run`, an environment with no table gives a `SimulatedTask`.
+    """
     key = options.task.lower().replace("-", "_")
     with naming_flags():
-        mdp = _apply_flags(_build_task(options, key), options)
+        mdp = _build_task(options, key)
+        mdp = _apply_flags(mdp, options) if isinstance(mdp, FiniteMDP) else mdp
 
     paper = PAPER_TASKS.get(key)
     if paper is not None and _is_same(mdp, paper.build()):
         return mdp, paper
     # The parameters join the name, so that a plot tells the variants of a task apart.
     short = [given for given in options.param if len(given) <= 30]
-    return mdp.replace(name=" ".join([mdp.name, *short])), None
+    return dataclasses.replace(mdp, name=" ".join([mdp.name, *short])), None
 
 
-def find_state(mdp: FiniteMDP, word: str, role: str) -> int:
+def find_state(mdp: TabularTask, word: str, role: str) -> int:
     """The number of the state that `word` names. Errors call it `role`, such as "start state"."""
     state = parse_state(word, mdp.state_names or ())
     if isinstance(state, str):
@@ -61,7 +71,7 @@ def find_state(mdp: FiniteMDP, word: str, role: str) -> int:
     return check_count(f"a {role}", state, 0, mdp.num_states - 1)
 
 
-def sizes(mdp: FiniteMDP) -> str:
+def sizes(mdp: TabularTask) -> str:
     horizon = "no horizon" if mdp.horizon is None else f"horizon {mdp.horizon}"
     objective = {
         "discounted": f"discount {mdp.discount}, {horizon}",
@@ -74,8 +84,10 @@ def sizes(mdp: FiniteMDP) -> str:
     return f"{mdp.num_states} states, {mdp.num_actions} actions, {objective}{declared}"
 
 
-def notable_states(mdp: FiniteMDP, *, in_full: bool = False) -> list[str]:
+def notable_states(mdp: TabularTask, *, in_full: bool = False) -> list[str]:
     """Lines that list the start, terminal and unreachable states; without names, the start only."""
+    if isinstance(mdp, SimulatedTask):
+        return ["It has no model, so there is no regret"]
     if mdp.state_names is None:
         first, *others = np.flatnonzero(mdp.initial)
         return [f"Start: one of {len(others) + 1:,} states" if others else f"Start: {first}"]
@@ -86,7 +98,7 @@ def notable_states(mdp: FiniteMDP, *, in_full: bool = False) -> list[str]:
     return lines
 
 
-def _build_task(options: argparse.Namespace, key: str) -> FiniteMDP:
+def _build_task(options: argparse.Namespace, key: str) -> TabularTask:
     word, parameters = options.task, _parse_parameters(options.param)
     if key in mdps.BUILT_IN_TASKS:
         _reader_flags(options, "built-in tasks")
@@ -95,8 +107,17 @@ def _build_task(options: argparse.Namespace, key: str) -> FiniteMDP:
         return _read_task(Path(word).expanduser(), parameters, options)
     if Path(word).is_file():
         raise ValueError(f"cannot read {word}: a task's file is {_FILES}. {_SPREADSHEET_HINT}")
+    if is_gymnax_id(word):
+        return _simulated_task(word, parameters or None, options)
+    if function := _users_function(word):
+        return _task_of_function(function, parameters, options)
     if ":" in word or re.search(r"-v\d+$", word, re.I):
-        return _gymnasium_task(word, parameters | _reader_flags(options, "Gymnasium ids"))
+        try:
+            return _gymnasium_task(word, parameters | _reader_flags(options, "Gymnasium ids"))
+        except NoTableError:
+            if options.command != "run":
+                raise
+        return _simulated_task(word, parameters, options)
     raise ValueError(f"{unknown_name('task', word, _SUGGESTED)}; or give {_FILES}")
 
 
@@ -198,18 +219,82 @@ def _gymnasium_task(env_id: str, parameters: dict[str, Any]) -> FiniteMDP:
         return FiniteMDP.from_gymnasium(env_id, **parameters)
     except (AssertionError, AttributeError, IndexError, TypeError, ValueError) as error:
         # Environments do not check their options, so a wrong one can raise any of these.
-        if not parameters or env_id in str(error):
+        if not parameters or env_id in str(error) or isinstance(error, NoTableError):
             raise
         raise ValueError(f"{env_id} failed with this --param: {error!r}") from None
 
 
-def _apply_flags(mdp: FiniteMDP, options: argparse.Namespace) -> FiniteMDP:
+def _users_function(word: str) -> Callable[..., Any] | None:
+    """The function or class at MODULE:NAME, unless that is Gymnasium's form of an id."""
+    module_name, _, name = word.partition(":")
+    if not all(x.isidentifier() for x in (*module_name.split("."), name)):
+        return None
+    import_from_here()
+    try:
+        module = importlib.import_module(module_name)
+    except ImportError as error:
+        raise ValueError(f"cannot import {module_name!r} for the task {word}: {error}") from None
+    registry = getattr(sys.modules.get("gymnasium"), "registry", {})
+    if any(spec.name == name for spec in registry.values()):
+        return None
+    if not callable(function := getattr(module, name, None)):
+        known = [x for x, y in vars(module).items() if callable(y) and not x.startswith("_")]
+        raise ValueError(unknown_name(f"function in {module_name}:", name, known))
+    return function
+
+
+def _task_of_function(
+    function: Callable[..., Any], parameters: dict[str, Any], options: argparse.Namespace
+) -> TabularTask:
+    try:
+        inspect.signature(function).bind(**parameters)
+    except TypeError as error:
+        raise ValueError(f"{options.task} does not fit this --param: {error}") from None
+    made = function(**parameters)
+    if isinstance(made, FiniteMDP):
+        _reader_flags(options, "functions")
+        return made
+    if isinstance(made, SimulatedTask):
+        refuse_flags(options, _FLAGGED, f"must be given to wq.mdps.simulated, in {options.task}")
+    elif hasattr(made, "unwrapped"):
+        # Each run makes its own, since not every Gymnasium environment can be copied.
+        made.close()
+        made = functools.partial(function, **parameters)
+    return _simulated_task(made, None, options)
+
+
+def _simulated_task(env: Any, env_params: Any, options: argparse.Namespace) -> SimulatedTask:
+    if options.command != "run":
+        raise ValueError(f"{options.task} has no table of transitions to solve")
+    _reader_flags(options, "environments")
+    refuse_flags(options, ["start"], f"needs a table of transitions, and {options.task} has none")
+    if isinstance(env, SimulatedTask):
+        return env
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            task = mdps.simulated(env, env_params=env_params, **_flagged(options))
+            warn_of_table(task)
+    except TypeError as error:
+        raise ValueError(error) from error
+    for warning in caught:
+        remedy = str(warning.message).replace(
+            "in wq.mdps.simulated", "with --discount and --reward-range"
+        )
+        warnings.warn(remedy, stacklevel=1)
+    return task
+
+
+def _flagged(options: argparse.Namespace) -> dict[str, Any]:
     changes = {name: x for name in _FLAGGED if (x := getattr(options, name)) is not None}
     if "criterion" in changes:
         changes["criterion"] = options.criterion.lower().replace("-", "_")
     if "horizon" in changes:
         changes["horizon"] = _parse_horizon(options.horizon)
-    mdp = mdp.replace(**changes)
+    return changes
+
+
+def _apply_flags(mdp: FiniteMDP, options: argparse.Namespace) -> FiniteMDP:
+    mdp = mdp.replace(**_flagged(options))
     if options.start is not None:
         mdp = with_initial(mdp, find_state(mdp, options.start, "start state"))
     return mdp

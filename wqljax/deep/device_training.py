@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 

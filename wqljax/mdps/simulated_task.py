@@ -1,5 +1,6 @@
 """`simulated`: a task with finitely many states and no model, which can only be stepped."""
 
+import contextlib
 import dataclasses
 import json
 import warnings
@@ -214,6 +215,20 @@ def simulated(
     return task
 
 
+def warn_of_table(task: SimulatedTask) -> None:
+    """For an environment that the user did not ask to simulate."""
+    if not task._is_on_host:
+        return
+    with contextlib.closing(task._source.make()) as env:
+        if env.has_wrapper_attr("P"):
+            warnings.warn(
+                f"{task.name} lists its transitions in a table P. With "
+                "wq.FiniteMDP.from_gymnasium(env), a sweep has exact regret and scores, and is far "
+                "faster",
+                stacklevel=5,
+            )
+
+
 def is_environment(given: Any) -> bool:
     """Whether `simulated` is the one to check it. A function of a seed is not."""
     is_instance = hasattr(given, "step") and not isinstance(given, type)
@@ -275,7 +290,9 @@ def _trace_a_step(source: Any, index: StateIndex, key: jax.Array) -> None:
     env = source.instance(key)
     state, first, _ = env.reset(key)
     if (final := env.step(key, state, np.int32(0))[1].final_observation) is None:
-        raise ValueError(f"{source.name}'s step must give info['final_observation'], as gymnax's do")
+        raise ValueError(
+            f"{source.name}'s step must give info['final_observation'], as gymnax's do"
+        )
     index.traced(first), index.traced(final)
 
 

@@ -23,7 +23,6 @@ from wqljax.experiments.grid import (
 )
 from wqljax.experiments.metrics import Metric
 from wqljax.experiments.resources import widest_batch
-from wqljax.mdps.io.gymnasium import has_table
 from wqljax.mdps.model import check_task
 from wqljax.mdps.simulated_task import (
     SimulatedTask,
@@ -31,6 +30,7 @@ from wqljax.mdps.simulated_task import (
     is_environment,
     is_gymnax_pair,
     simulated,
+    warn_of_table,
 )
 from wqljax.tabular.agents.base import BuiltInAgent
 from wqljax.tabular.agents.empirical_model import ModelBasedAgent
@@ -126,13 +126,7 @@ def default_epoch_steps(horizon: int) -> int:
 def _checked_source(task: Any) -> TaskSource:
     if is_environment(task) or _makes_environment(task):
         task = simulated(task)
-        if task._is_on_host and has_table(task._source.make):
-            warnings.warn(
-                f"{task.name} lists its transitions in a table P. With "
-                "wq.FiniteMDP.from_gymnasium(env), the sweep has exact regret and scores, and is "
-                "far faster",
-                stacklevel=4,
-            )
+        warn_of_table(task)
     if isinstance(task, SimulatedTask):
         return SimulatedScoring(task)
     if is_task_function(task):

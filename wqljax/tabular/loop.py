@@ -241,7 +241,13 @@ class Loop:
         return task.simulator.mask(observation)
 
     def _take(
-        self, task: Task, environment: Any, noise: Any, observation: Array, action: Array, length: Any
+        self,
+        task: Task,
+        environment: Any,
+        noise: Any,
+        observation: Array,
+        action: Array,
+        length: Any,
     ) -> tuple[Transition, Any]:
         """Take the `length`-th step of an episode. `noise` is 32 random bits, and a key."""
         return _step_env(*noise, task.simulator, observation, action, length), None

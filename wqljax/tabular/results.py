@@ -109,7 +109,8 @@ def _mask_diverged_runs(all_arrays: list[Arrays], runs: int) -> None:
         name = "regret" if has_regret else "online_return"
         warnings.warn(
             f"{count:,} of {runs:,} runs ended with NaN in their q_values, so their returns"
-            f"{' and regret' * has_regret} are NaN. results.{name}.isnull().any('epoch') shows which",
+            f"{' and regret' * has_regret} are NaN. "
+            f"results.{name}.isnull().any('epoch') shows which",
             stacklevel=5,
         )
 

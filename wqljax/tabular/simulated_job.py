@@ -132,7 +132,7 @@ class _JaxBatch(CompiledBatch):
 
 
 def uniform_return(task: SimulatedTask) -> float:
-    """An estimate, over as many instances as episodes if each seed has an environment of its own."""
+    """An estimate. If each seed makes an environment of its own, so does each episode here."""
     loop = JaxLoop(False, False, False, simulated=task)
 
     def one_episode(seed: Any) -> Any:

@@ -33,7 +33,8 @@ class SimulatedScoring:
         if math.isnan(estimate):
             warnings.warn(
                 f"on {task.name}, an episode of the uniform policy had not ended after "
-                f"{LONGEST_EVALUATION:,} steps, so scores are NaN. Give a horizon or uniform_return",
+                f"{LONGEST_EVALUATION:,} steps, so scores are NaN. Give the task a horizon, or "
+                "its uniform_return",
                 stacklevel=2,
             )
         return estimate

@@ -56,7 +56,8 @@ def sweep(
 
     Args:
         agent: an agent, or {label: agent} for an `agent` dim.
-        mdp: a task; or `lambda seed: task`, for one task per seed; or {label: either} for a `task`
+        mdp: a task; or `lambda seed: task`, for one task per seed; or an environment with no
+            model, as `wq.mdps.simulated` takes or returns; or {label: any of those} for a `task`
             dim, as `task_grid` makes.
         steps: the length of each run; a whole number of epochs.
         epoch_steps: the steps in an epoch, after which metrics are recorded. By default the
@@ -68,7 +69,8 @@ def sweep(
             {label: list} for each agent.
         reset_each_epoch: start a new episode with every epoch. False gives continuing runs. Under
             the average criterion, runs are always continuing.
-        greedy_return: also record the exact return of the greedy policy after each epoch.
+        greedy_return: also record the return of the greedy policy after each epoch. It is exact,
+            or with no model, the mean over sampled episodes.
         posteriors: also record the final Q-posteriors.
         average_loss: also record the average loss so far. It needs continuing runs, on a task
             with no horizon.
@@ -99,7 +101,7 @@ def sweep(
         A Dataset with dims (agent, task, *grid, seed, epoch) that holds `online_return`,
         `episodes` and `regret`, beside each task's `uniform_return` and `best_return`. If a
         task is finite-horizon or average-reward, it holds `mean_reward` and `criterion` too.
-        With `return_states`, the pair (states, results).
+        A task with no model has no regret. With `return_states`, the pair (states, results).
 
     >>> import wqljax as wq
     >>> grid = {"delta": [0.05, 0.1]}

@@ -4,7 +4,7 @@ import contextlib
 import difflib
 import operator
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +24,10 @@ _TRANSPARENT_WRAPPERS = (
 )
 # The limit for a table without an environment, whose sizes come from its largest numbers.
 _MAX_PAIRS = 2_000_000
+
+
+class NoTableError(ValueError):
+    """The environment does not list its transitions, so it can only be simulated."""
 
 
 class _Table(NamedTuple):
@@ -61,12 +65,6 @@ def read_gymnasium(
         renormalize=renormalize,
     )
     return dynamics, table.label, table.time_limit
-
-
-def has_table(make: Callable[[], Any]) -> bool:
-    """Whether the environment that `make` gives, or one of its wrappers, has a table `P`."""
-    with contextlib.closing(make()) as env:
-        return env.has_wrapper_attr("P")
 
 
 def _read_environment(env: Any, options: dict[str, Any], initial: Any) -> _Table:
@@ -164,7 +162,7 @@ def _depth_of_table(layers: list[Any], label: str) -> int:
     tables = [getattr(layer, "P", None) for layer in layers]
     outermost = next((table for table in tables if table is not None), None)
     if outermost is None:
-        raise ValueError(
+        raise NoTableError(
             f"{label} has no table of transitions, P, to read a finite task from; "
             "FrozenLake, CliffWalking and Taxi have one. A sweep can run without it"
         )
