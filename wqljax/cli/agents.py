@@ -9,7 +9,7 @@ from typing import Any
 from wqljax.checks import check_choice, unknown_name
 from wqljax.cli.parsing import grid_argument, split_hyperparameters
 from wqljax.experiments.grid import settings_of, with_settings
-from wqljax.mdps.model import FiniteMDP
+from wqljax.mdps.simulated_task import TabularTask
 from wqljax.mdps.tasks.paper import PaperTask
 from wqljax.registry import TABULAR_AGENTS
 from wqljax.tabular.agents.base import paper_hyperparameters
@@ -19,7 +19,7 @@ _DERIVED = "derived from the rewards"
 
 
 def choose_agents(
-    options: argparse.Namespace, mdp: FiniteMDP, paper: PaperTask | None
+    options: argparse.Namespace, mdp: TabularTask, paper: PaperTask | None
 ) -> tuple[dict[str, Agent], dict[str, Any], list[str]]:
     """The agents by name, their grid, and lines that say where priors and presets come from."""
     names = options.agent or ["wql"]

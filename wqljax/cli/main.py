@@ -20,7 +20,9 @@ from wqljax.registry import DEEP_AGENTS, TABULAR_AGENTS
 
 _TASK_HELP = (
     "chain, river_swim, six_arms, taxi, deep_sea or garnet; a Gymnasium id, such as FrozenLake-v1; "
-    "or a file: a .csv of transitions, an .npz of arrays, or a .txt map of a grid world"
+    "or a file: a .csv of transitions, an .npz of arrays, or a .txt map of a grid world. "
+    "run also takes an environment with no table, such as Blackjack-v1 or DeepSea-bsuite, or a "
+    "MODULE:FUNCTION that makes one"
 )
 _ENV_HELP = (
     "an Atari game, such as Enduro-v5, or a gymnax id with discrete actions. DeepSea-bsuite, "
@@ -144,7 +146,7 @@ def _add_task_flags(parser: argparse.ArgumentParser) -> None:
     add("--pay-terminal-rewards", "pay a terminal state's own reward, in an .npz file")
 
 
-def _add_experiment_flags(parser: argparse.ArgumentParser, agent_help: str, seeds: int) -> None:
+def _add_experiment_flags(parser: argparse.ArgumentParser, agent_help: str, seeds: Any) -> None:
     add = functools.partial(_add_flag, parser)
     add("--agent NAME...", agent_help)
     add("--set NAME=V...", "set a hyperparameter of every agent, or with AGENT.NAME=V, of one")
@@ -163,7 +165,8 @@ def _add_running_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_run_flags(parser: argparse.ArgumentParser) -> None:
     _add_task_flags(parser)
-    _add_experiment_flags(parser, _AGENT_HELP, seeds=256)
+    _add_experiment_flags(parser, _AGENT_HELP, seeds="256, or 8 if Python steps the environment")
+    parser.set_defaults(seeds=None)
     add = functools.partial(_add_flag, parser)
     add("--steps N", "steps per run (default: chosen for the task)", count)
     add("--epoch-steps N", "steps per epoch (default: chosen for the task)", count)
