@@ -17,7 +17,9 @@ from wqljax.deep.agents.regularizer import PriorPull
 from wqljax.deep.networks import MLP, MinAtar, MultiHead, Nature
 from wqljax.deep.policy import Policy, evaluate, load_policy
 from wqljax.deep.presets import Preset, preset
+from wqljax.deep.priorities import PrioritizedReplay
 from wqljax.deep.spec import Batch, Spec
+from wqljax.deep.testing import check_agent
 from wqljax.deep.training import train
 
 __all__ = [
@@ -35,9 +37,11 @@ __all__ = [
     "Policy",
     "Preset",
     "PriorPull",
+    "PrioritizedReplay",
     "Spec",
     "atari",
     "bootstrapped_dqn_loss",
+    "check_agent",
     "deep_sea_cells",
     "double_dqn_loss",
     "evaluate",
