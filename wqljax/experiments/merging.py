@@ -33,12 +33,13 @@ from wqljax.experiments.identity import (
 )
 
 _RUN_DIMS = ("agent", "task", "setting", "seed")
-_TASK_CONSTANTS = ("uniform_return", "best_return", "criterion", "tracked_q_star")
+_TASK_CONSTANTS = ("uniform_return", "best_return", "criterion", "q_star", "tracked_q_star")
 # These options add variables to the results, and change no run.
 _RECORDING = (
     *("greedy_return", "posteriors", "average_loss", "visits", "calibration"),
     *("track_states", "track_observations", "metrics"),
 )
+_OF_TRAININGS = ("num_envs", "eval_episodes", "eval_epsilon")
 _LAYOUT = ("agents", "tasks", "grid", "settings", "seeds", "steps", "epoch_steps")
 # What a variable holds for the results that lack it, if not NaN.
 _DEFAULTS = {"criterion": "discounted", "nan_step": 0}
@@ -529,6 +530,12 @@ def _selected_from(parts: list[_Part]) -> dict[str, Any]:
 def _options(parts: list[_Part]) -> dict[str, Any]:
     """The options of all runs. What only some runs recorded counts as not recorded."""
     records = [x.record for x in parts if any(x.record.get("agents", {}).values())]
+    # An option of one kind of experiment says nothing of the other kind's runs. A training's score
+    # is a mean over its epochs, as is that of a sweep which resets in each.
+    implied = {name: x[name] for x in records for name in _OF_TRAININGS if name in x}
+    if any("reset_each_epoch" in record for record in records):
+        implied["reset_each_epoch"] = True
+    records = [record | {x: implied[x] for x in implied if x not in record} for record in records]
     options: dict[str, Any] = {}
     for name in dict.fromkeys(name for record in records for name in record if name not in _LAYOUT):
         values: list[Any] = [record.get(name) for record in records]
