@@ -7,8 +7,9 @@ stored depends on the number of devices.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -19,11 +20,13 @@ from wqljax.core.rng import GENERATOR
 from wqljax.deep.agents.base import AgentState, DeepAgent
 from wqljax.deep.device_loop import WRAPPER_RULE, Loop, Run, mean_return, play, uniform_policy
 from wqljax.deep.envs.base import DeviceTask
+from wqljax.deep.envs.gymnax import GymnaxTask, as_stored
 from wqljax.deep.experiment import Training, TrainingJob
-from wqljax.deep.spec import ENCODING_REQUIREMENTS
+from wqljax.deep.spec import ENCODING_REQUIREMENTS, Spec, as_array
 from wqljax.engines.processors import on_cpu
 from wqljax.experiments.archives import Arrays, flatten, part, prefixed, unflatten
 from wqljax.experiments.batching import Skeleton
+from wqljax.experiments.checkpoint import stored_tasks
 from wqljax.experiments.experiment import (
     BatchPlan,
     Job,
@@ -49,8 +52,15 @@ _STATE_SHARE = 0.6
 class DeviceJob(TrainingJob):
     @functools.cached_property
     def loop(self) -> Loop:
+        return Loop(**self.loop_fields())
+
+    def loop_fields(self) -> dict[str, Any]:
         names = ("epoch_steps", "num_envs", "eval_episodes", "eval_epsilon", "metrics")
-        return Loop(task=self.task, **{name: getattr(self.training, name) for name in names})
+        return {"task": self.task} | {name: getattr(self.training, name) for name in names}
+
+    def curves(self, metrics: Arrays) -> Arrays:
+        """What is stored of the loop's metrics [runs, ...] for one epoch."""
+        return metrics
 
     @functools.cached_property
     def run_shapes(self) -> Run:
@@ -76,7 +86,7 @@ class DeviceBatch(RunBatch):
         self._job, self._runs, self._epochs = job, runs, epochs
         # A short batch is padded, because another size would round differently.
         rows = plan.padded_rows
-        inputs = (*job.inputs(runs[rows]), job.training.tracked)
+        inputs = (*job.inputs(runs[rows]), job.training.tracked_in(job.task))
         self._numbers, seeds, self._tracked = jax.device_put(inputs, device)
         if saved is None:
             self._states = _start(*self._code, self._numbers, seeds)
@@ -100,7 +110,8 @@ class DeviceBatch(RunBatch):
                 f"with encoding={encoding!r} an observation must hold "
                 f"{ENCODING_REQUIREMENTS[encoding]}, and one of {task.name}'s did not"
             )
-        return {name: np.asarray(x)[: len(self._runs), None] for name, x in metrics.items()}
+        own = {name: np.asarray(x)[: len(self._runs)] for name, x in metrics.items()}
+        return {name: x[:, None] for name, x in self._job.curves(own).items()}
 
     def snapshot(self, write_chunk: Any) -> Snapshot:
         rest = prefixed("state", self._on_host(self._states._replace(agent=None)))
@@ -115,7 +126,7 @@ class DeviceBatch(RunBatch):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DeviceTraining(Training):
-    job_class = DeviceJob
+    job_class: ClassVar[type[TrainingJob]] = DeviceJob
     most_runs = 100_000
     uniform_episodes = 128
 
@@ -123,16 +134,38 @@ class DeviceTraining(Training):
         tasks, steps = self.tasks.values(), check_count("steps", self.steps)
         cycle = math.lcm(*(_cycle_steps(variant, self.num_envs) for variant in self.variants))
         epoch_steps = _epoch_steps(steps, self.epoch_steps, cycle, self.num_envs, tasks)
-        tracked = _checked_observations(self.tracked, tasks)
+        tracked = self.checked_tracked()
+        training = dataclasses.replace(self, steps=steps, epoch_steps=epoch_steps, tracked=tracked)
         # About ten numbers for each epoch, and as many for each tracked posterior.
-        pairs = 0 if tracked is None else len(tracked) * max(x.spec.num_actions for x in tasks)
+        observations = [x for x in map(training.tracked_in, tasks) if x is not None]
+        pairs = max(map(len, observations), default=0) * max(x.spec.num_actions for x in tasks)
         numbers = 10 * (1 + pairs) * self.runs * (steps // epoch_steps)
         if numbers > MOST_RECORDED_NUMBERS:
             raise ValueError(
                 f"this training would record about {numbers:,} numbers; the limit is "
                 f"{MOST_RECORDED_NUMBERS:,}. Raise epoch_steps, or track fewer observations"
             )
-        return dataclasses.replace(self, steps=steps, epoch_steps=epoch_steps, tracked=tracked)
+        return training
+
+    def checked_tracked(self) -> Any:
+        if self.tracked is None:
+            return None
+        return [_stacked(self.tracked, task.spec) for task in self.tasks.values()][0]
+
+    def tracked_in(self, task: Any) -> np.ndarray | None:
+        """The observations to measure after each epoch, as the agent sees them."""
+        return None if self.tracked is None else task.spec.from_zero(self.tracked)
+
+    def resuming(self, folder: Path | None) -> Self:
+        changed = [x for x in self.tasks.values() if isinstance(x, GymnaxTask) and x.earlier]
+        if folder is None or not changed:
+            return self
+        stored = stored_tasks(folder, self.kind)
+        tasks = {
+            label: as_stored(task, stored, folder) if task in changed else task
+            for label, task in self.tasks.items()
+        }
+        return dataclasses.replace(self, tasks=tasks)
 
     def describe_options(self) -> dict[str, Any]:
         options = {x: getattr(self, x) for x in ("num_envs", "eval_episodes", "eval_epsilon")}
@@ -234,20 +267,31 @@ def _epoch_steps(
         check_whole_epochs(steps, lengths["epoch_steps"])
         return lengths["epoch_steps"]
     # Long enough, if it can be, that every epoch ends an episode.
-    longest = num_envs * max(task.max_episode_steps for task in tasks)
+    longest = num_envs * max(1, *(task.max_episode_steps for task in tasks))
     most = int(np.clip(steps // longest, 1, _DEFAULT_EPOCHS))
     return steps // max(count for count in range(1, most + 1) if steps // cycle % count == 0)
 
 
-def _checked_observations(given: Any, tasks: Iterable[DeviceTask]) -> np.ndarray | None:
-    if given is None:
-        return None
+def _stacked(given: Any, spec: Spec) -> np.ndarray:
+    """`track_observations` as one array. It may list dicts or tuples, or be a dict of stacks."""
+    shape = () if spec.discrete else spec.observation_shape
+    with fixed_numerics():
+        if isinstance(given, Mapping):
+            given = jax.vmap(as_array)(jax.tree.map(np.asarray, dict(given)))
+        elif isinstance(given, list | tuple) and len(shape) == 1 and any(map(_has_parts, given)):
+            given = list(map(as_array, given))
     observations = np.asarray(given)
-    for task in tasks:
-        shape = () if task.spec.discrete else task.spec.observation_shape
-        if not observations.ndim or not observations.size or observations.shape[1:] != shape:
-            raise ValueError(
-                f"track_observations must stack observations of shape {list(shape)}, "
-                f"got shape {list(observations.shape)}"
-            )
+    if not observations.ndim or not observations.size or observations.shape[1:] != shape:
+        raise ValueError(
+            f"track_observations must stack observations of shape {list(shape)}, "
+            f"got shape {list(observations.shape)}"
+        )
+    for observation in observations if spec.discrete else ():
+        spec.check_discrete(observation)
     return observations.astype(jax.dtypes.canonicalize_dtype(observations.dtype))
+
+
+def _has_parts(observation: Any) -> bool:
+    """A tuple of plain numbers is an array as it stands."""
+    is_nested = isinstance(observation, tuple) and not all(map(np.isscalar, observation))
+    return is_nested or isinstance(observation, Mapping)

@@ -6,6 +6,7 @@ import functools
 import json
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import jax
@@ -96,6 +97,7 @@ class Training(Experiment):
     most_runs: ClassVar[int]
     # Whether to keep so_far.nc up to date. That suits a few long runs, and not many short ones.
     writes_results_so_far: ClassVar[bool] = False
+    variables: ClassVar[dict[str, tuple[tuple[str, ...], str]]] = _VARIABLES
 
     num_envs: int
     eval_episodes: int
@@ -122,6 +124,27 @@ class Training(Experiment):
     def frames(self, task_number: int, steps: Any) -> dict[str, Any]:
         """For an emulator, {"frames": the frames in `steps`}."""
         return {}
+
+    def resuming(self, folder: Path | None) -> Self:
+        """With each environment read as it was when the folder's runs began."""
+        return self
+
+    def outputs(self, buffer: MetricsBuffer, outcome: Outcome) -> Arrays:
+        """One job's arrays for the results."""
+        return _masked_after_nan(buffer.curves)
+
+    def task_variables(self, uniform: list[float]) -> dict[str, Any]:
+        meaning = f"uniform policy's mean return over {self.uniform_episodes} episodes"
+        best = [math.nan if value is None else value for value in self.best_returns]
+        return {
+            "uniform_return": ("task", uniform, {"long_name": meaning}),
+            "best_return": ("task", best, {"long_name": "best return, as given"}),
+        }
+
+    def annotated(self, results: xr.Dataset) -> xr.Dataset:
+        """With the coordinates and attributes that depend on the kind of environment."""
+        frames = self.frames(0, results["step"])
+        return results.assign_coords(frame=frames["frames"]) if frames else results
 
     def describe_tasks(self) -> dict[str, Any]:
         pairs = zip(self.tasks.items(), self.best_returns, strict=True)
@@ -173,7 +196,7 @@ class Training(Experiment):
             if logs:
                 self._log(logs, buffer, runs, epochs)
             if folder and keeps_so_far and any((x.epochs < self.epochs).any() for x in buffers):
-                outputs = [(x.job, self._curves_so_far(x)) for x in buffers]
+                outputs = [(x.job, _masked_after_nan(self._curves_so_far(x))) for x in buffers]
                 results = self._results(outputs, 1, [math.nan] * len(self.tasks))
                 with reporting_full_disk(f"write {folder / SO_FAR}"):
                     replace_results(results, folder / SO_FAR)
@@ -183,7 +206,7 @@ class Training(Experiment):
             return [self.uniform_return(task) for task in self.tasks.values()]
 
         def assemble(training: Training, outcome: Outcome) -> xr.Dataset:
-            outputs = [(x.job, x.curves) for x in outcome.buffers]
+            outputs = [(x.job, training.outputs(x, outcome)) for x in outcome.buffers]
             return training._results(outputs, outcome.batch_width, uniform_returns())
 
         outcome = runner.run(self, options, on_epochs, assemble)
@@ -206,7 +229,7 @@ class Training(Experiment):
     def _log(self, logs: TensorBoardLogs, buffer: Any, runs: np.ndarray, epochs: range) -> None:
         """Epochs from a checkpoint are logged again, as a kill may have come before their log."""
         job, curves = buffer.job, buffer.curves
-        names = [x for x in (*CURVES, *self.metrics.names) if x in curves and curves[x].ndim == 2]
+        names = [x for x in curves if x != "nan_step" and curves[x].ndim == 2]
         for run in runs.tolist():
             label = job.label(run)
             for epoch in (epoch for epoch in epochs if not curves["nan_step"][run, epoch]):
@@ -223,16 +246,8 @@ class Training(Experiment):
     def _results(
         self, outputs: list[tuple[Job, Arrays]], width: int, uniform: list[float]
     ) -> xr.Dataset:
-        meaning = f"uniform policy's mean return over {self.uniform_episodes} episodes"
-        best = [math.nan if value is None else value for value in self.best_returns]
-        per_task = {
-            "uniform_return": ("task", uniform, {"long_name": meaning}),
-            "best_return": ("task", best, {"long_name": "best return, as given"}),
-        }
-        outputs = [(job, _masked_after_nan(curves)) for job, curves in outputs]
-        results = as_dataset(self, outputs, _VARIABLES, per_task, width)
-        frames = self.frames(0, results["step"])
-        return results.assign_coords(frame=frames["frames"]) if frames else results
+        per_task = self.task_variables(uniform)
+        return self.annotated(as_dataset(self, outputs, self.variables, per_task, width))
 
 
 def _masked_after_nan(curves: Arrays) -> Arrays:

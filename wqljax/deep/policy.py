@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import os
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from wqljax.checks import check_count, check_number
+from wqljax.checks import check_count, check_number, is_traced
 from wqljax.core.posterior import Posterior
-from wqljax.deep import device_loop, host_loop, host_run
+from wqljax.deep import device_loop, host_loop, host_run, trainer
 from wqljax.deep.agents.base import AgentState, DeepAgent
 from wqljax.deep.envs import make_task
 from wqljax.deep.envs.base import DeviceTask, HostTask, Task
+from wqljax.deep.envs.finite import FiniteTask
+from wqljax.deep.envs.gymnax import GymnaxTask, as_trained
 from wqljax.deep.spec import Spec
 from wqljax.deep.stored_runs import RunIndex, StoredRun, find_run
 from wqljax.deep.trainer import Stream, is_finite, stream_keys
+from wqljax.environments.spaces import MASK_KEY
 from wqljax.experiments import checkpoint
 from wqljax.experiments.archives import DamagedFileError, unflatten
 from wqljax.experiments.grid import settings_of, with_settings
@@ -47,12 +52,52 @@ class Policy:
     seed: int = 0
     step: int = 0
 
-    def __call__(self, observation: Any, key: Array | None = None) -> Array:
-        """`key` breaks ties. Without one, a tie always falls the same way."""
-        return _greedy_action(self.agent, self.state, observation, key)
+    def __call__(self, observation: Any, key: Array | None = None, *, mask: Any = None) -> Array:
+        """The observation and the action are the environment's own, as its spaces number them.
+
+        Args:
+            key: breaks ties. Without one, a tie always falls the same way.
+            mask: true for the legal actions; by default `observation["action_mask"]`. A policy
+                that was trained with masks needs one of the two.
+        """
+        self.state.spec.check_discrete(observation)
+        mask = _checked_mask(self.state.spec, observation, mask)
+        return _greedy_action(self.agent, self.state, observation, key, mask)
 
     def posteriors(self, observation: Any) -> Posterior:
-        return self.agent.posteriors(self.state, observation)
+        """Of every action, in order. An illegal action's was never trained."""
+        spec = self.state.spec
+        spec.check_discrete(observation)
+        return self.agent.posteriors(self.state, spec.from_zero(observation))
+
+
+def _checked_mask(spec: Spec, observation: Any, mask: Any) -> Any:
+    if mask is None and isinstance(observation, Mapping) and MASK_KEY in observation:
+        if spec.masked:
+            mask = observation[MASK_KEY]
+        else:
+            warnings.warn(
+                "this policy was trained without the action mask, so it ignores the one in the "
+                "observation. To apply it, pass mask=observation['action_mask']",
+                stacklevel=3,
+            )
+    if mask is None:
+        if spec.masked:
+            raise ValueError(
+                "this policy was trained with action masks, so its values for illegal actions mean "
+                "nothing. Pass the legal actions, as in mask=info['action_mask'] or "
+                "mask=mdp.available[state]"
+            )
+        return None
+    mask = (jnp if is_traced(mask) else np).asarray(mask)
+    if mask.size != spec.num_actions:
+        raise ValueError(
+            f"mask needs one entry for each of the {spec.num_actions} actions, got shape "
+            f"{list(mask.shape)}"
+        )
+    if not is_traced(mask) and not mask.any():
+        raise ValueError("the action mask has no legal action")
+    return mask.ravel() != 0
 
 
 def load_policy(
@@ -90,6 +135,14 @@ def evaluate(
     with fixed_numerics():
         task: Any = make_task(env, env_params)
         seed = check_evaluation(policy, task, epsilon, seed)
+        if isinstance(task, GymnaxTask):
+            task = as_trained(task, policy.state.spec)
+        if isinstance(task, FiniteTask) and not task.max_episode_steps:
+            raise ValueError(
+                f"{task.name} has no time limit, so an episode may never end. Evaluate on "
+                "mdp.replace(criterion='discounted', horizon=N), or read the exact greedy_return "
+                "in the training's results"
+            )
         if not is_finite(policy.state.params):
             return np.full(episodes, np.nan, float if isinstance(task, HostTask) else np.float32)
         if isinstance(task, HostTask):
@@ -197,9 +250,10 @@ def _like(record: dict[str, Any], like: Any) -> Any:
 
 @jax.jit
 def _greedy_action(
-    agent: DeepAgent, state: AgentState, observation: Any, key: Array | None
+    agent: DeepAgent, state: AgentState, observation: Any, key: Array | None, mask: Any
 ) -> Array:
-    return agent.greedy_action(jax.random.key(0) if key is None else key, state, observation)
+    key, seen = jax.random.key(0) if key is None else key, state.spec.from_zero(observation)
+    return trainer.act_greedily(agent, state, 0.0, key, seen, mask) + state.spec.action_start
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from wqljax.checks import check_count
+from wqljax.checks import check_count, is_traced
 from wqljax.environments import spaces
 from wqljax.pytrees import frozen, static
 
@@ -67,6 +67,18 @@ class Spec:
     def from_zero(self, observation: Any) -> Any:
         """The environment's observation, with a Discrete one counted from 0."""
         return observation - self.observation_start if self.observation_start else observation
+
+    def check_discrete(self, observation: Any) -> None:
+        """JAX would take a number outside a Discrete space for another observation."""
+        if self.discrete and not is_traced(observation):
+            value, first = np.asarray(observation), self.observation_start
+            last = first + self.observation_shape[0] - 1
+            if not value.ndim and (
+                value.dtype.kind not in "iuf" or not first <= value <= last or value % 1
+            ):
+                raise ValueError(
+                    f"observation must be one integer from {first} to {last}, got {value.item()!r}"
+                )
 
     def rescaled(self, observations: Any) -> Any:
         """Map each feature that has two finite bounds onto [-1, 1], in a batch of observations."""

@@ -95,9 +95,6 @@ class Env(NamedTuple):
             mask = jnp.where(terminated | truncated, self._first_mask(state), final_mask)
         else:
             mask, final_mask = self._mask_in(observation), self._mask_in(final)
-        if final_mask is not None:
-            # A terminal state may have no legal action, and a maximum over none is not finite.
-            final_mask |= terminated & ~final_mask.any()
         return state, Step(observation, final, reward, terminated, truncated, mask, final_mask)
 
     def _mask_in(self, holder: Any) -> Any:

@@ -241,14 +241,25 @@ def saved_runs(folder: Path, experiment: Experiment) -> np.ndarray:
 
 def stored_epoch_steps(folder: Path | None, kind: str) -> int | None:
     """That of the runs in the folder, if it has any of this kind, in any process."""
+    own = [x["epoch_steps"] for x in _stored_descriptions(folder, kind)]
+    with process_group() as processes:
+        return next((x[0] for x in processes.gather(own[:1]) if x), None)
+
+
+def stored_tasks(folder: Path, kind: str) -> list[dict[str, Any]]:
+    """The descriptions of the tasks that the folder has runs of, in any process."""
+    own = [task for x in _stored_descriptions(folder, kind) for task in x["tasks"].values()]
+    with process_group() as processes:
+        return [task for tasks in processes.gather(own) for task in tasks]
+
+
+def _stored_descriptions(folder: Path | None, kind: str) -> list[dict[str, Any]]:
     try:
         manifest = _manifest_of_work(folder) if folder else {}
     except (OSError, ValueError):
         # Opening the store says what is wrong.
         manifest = {}
-    own = manifest["experiment"]["epoch_steps"] if manifest.get("kind") == kind else None
-    with process_group() as processes:
-        return next(filter(None, processes.gather(own)), None)
+    return [x["experiment"] for x in experiments_in(manifest) if manifest["kind"] == kind]
 
 
 def own_manifest(folder: Path, experiment: Experiment, batch_width: int | None) -> dict[str, Any]:

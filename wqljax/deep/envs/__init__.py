@@ -7,6 +7,7 @@ from wqljax.deep.envs.base import Task
 
 # They are asked in this order.
 SOURCES = [
+    "wqljax.deep.envs.finite",
     "wqljax.deep.envs.atari",
     "wqljax.deep.envs.gymnasium",
     "wqljax.deep.envs.gymnax",

@@ -1,6 +1,10 @@
 """gymnax environments."""
 
 import dataclasses
+import functools
+import json
+import warnings
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +13,14 @@ from jax import Array
 from wqljax.deep.envs.base import DeviceTask, TimeStep
 from wqljax.deep.spec import Spec, as_array, spec_of
 from wqljax.environments import gymnax, spaces
+from wqljax.experiments.identity import differences
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GymnaxTask(DeviceTask):
     source: gymnax.Source
+    # The environment as it was read before masks, `start` and the bounds of parts, if that differs.
+    earlier: "GymnaxTask | None" = None
 
     def instance(self, key: Array) -> "GymnaxEnv":
         return GymnaxEnv(self.source.instance(key), self.spec)
@@ -38,13 +45,76 @@ class GymnaxEnv(NamedTuple):
 def make_task(env: Any, params: Any = None) -> GymnaxTask | None:
     if (source := gymnax.find(env, params)) is None:
         return None
-    return GymnaxTask(
-        name=source.name,
-        spec=_spec(source),
-        record=source.record,
-        max_episode_steps=source.max_episode_steps,
-        source=source,
+    spec, earlier = _spec(source), _earlier_spec(source)
+    task = functools.partial(
+        GymnaxTask, name=source.name, max_episode_steps=source.max_episode_steps
     )
+    if spec == earlier:
+        return task(spec=spec, record=source.record, source=source)
+    # These entries keep the runs from passing for those that read the environment the earlier way.
+    added = {name: getattr(spec, name) for name in ("masked", "observation_start", "action_start")}
+    added["with_bounds"] = dataclasses.replace(earlier, **added) != spec
+    record = json.loads(source.record) | {name: value for name, value in added.items() if value}
+    plain = dataclasses.replace(source, mask_from=None, action_start=0)
+    return task(
+        spec=spec,
+        record=json.dumps(record),
+        source=source,
+        earlier=task(spec=earlier, record=source.record, source=plain),
+    )
+
+
+def as_stored(task: GymnaxTask, stored: list[dict[str, Any]], folder: Path) -> GymnaxTask:
+    """The task, or its earlier reading if a folder's `stored` tasks were described by that."""
+    records = [{name: x for name, x in each.items() if name != "best_return"} for each in stored]
+    if not task.earlier or all(differences(x, json.loads(task.earlier.record)) for x in records):
+        return task
+    if task.spec.action_start:
+        raise FileExistsError(
+            f"the runs in {folder} began {_earlier_reading(task)}. Their results are wrong, so "
+            "they cannot be resumed. Train again in another folder"
+        )
+    warnings.warn(
+        f"the runs in {folder} began {_earlier_reading(task)}. All runs in that folder go on in "
+        "the same way, new ones too. To train without that fault, choose another folder",
+        stacklevel=4,
+    )
+    return task.earlier
+
+
+def as_trained(task: GymnaxTask, trained: Spec) -> GymnaxTask:
+    """The task, or its earlier reading if a policy with the spec `trained` learned from that."""
+    if not task.earlier or trained != task.earlier.spec:
+        return task
+    # A policy has its own bounds, so those alone change no evaluation.
+    if task.spec.masked or task.spec.observation_start or task.spec.action_start:
+        warnings.warn(
+            f"this policy was trained {_earlier_reading(task)}. It is evaluated in the same way",
+            stacklevel=3,
+        )
+    return task.earlier
+
+
+def _earlier_reading(task: GymnaxTask) -> str:
+    spec, count = task.spec, task.spec.num_actions
+    faults = {
+        f"on the wrong actions, 0 to {count - 1} in place of {spec.action_start} to "
+        f"{spec.action_start + count - 1}": spec.action_start,
+        "without the action mask": spec.masked,
+        "without subtracting the observation space's start": spec.observation_start,
+        "without the observation's bounds": "with_bounds" in json.loads(task.record),
+    }
+    return f"{' and '.join(text for text, holds in faults.items() if holds)} (on {task.name})"
+
+
+def _earlier_spec(source: gymnax.Source) -> Spec:
+    space, count = source.observation_space, source.num_actions
+    if spaces.is_discrete(space):
+        return Spec(observation_shape=(int(space.n),), num_actions=count, discrete=True)
+    shape = jax.eval_shape(as_array, source.observation_shapes).shape
+    has_bounds = hasattr(space, "low") and tuple(space.shape) == shape
+    bounds = {"low": space.low, "high": space.high} if has_bounds else {}
+    return Spec(observation_shape=shape, num_actions=count, **bounds)
 
 
 def _spec(source: gymnax.Source) -> Spec:
