@@ -7,7 +7,8 @@ stored depends on the number of devices.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -18,11 +19,12 @@ from jax import Array
 from wqljax.checks import check_count
 from wqljax.core.rng import GENERATOR
 from wqljax.deep.agents.base import AgentState, DeepAgent
-from wqljax.deep.device_loop import WRAPPER_RULE, Loop, Run, mean_return, play, uniform_policy
+from wqljax.deep.device_faults import NO_FAULTS, check_faults
+from wqljax.deep.device_loop import Loop, Run, mean_return, play, uniform_policy
 from wqljax.deep.envs.base import DeviceTask
 from wqljax.deep.envs.gymnax import GymnaxTask, as_stored
 from wqljax.deep.experiment import Training, TrainingJob
-from wqljax.deep.spec import ENCODING_REQUIREMENTS, Spec, as_array
+from wqljax.deep.n_step import WINDOW_STEP_BYTES
 from wqljax.engines.processors import on_cpu
 from wqljax.experiments.archives import Arrays, flatten, part, prefixed, unflatten
 from wqljax.experiments.batching import Skeleton
@@ -81,9 +83,11 @@ class DeviceJob(TrainingJob):
 
 
 class DeviceBatch(RunBatch):
+    errors_spoil_state = True
+
     def __init__(self, job: DeviceJob, plan: BatchPlan) -> None:
         (runs, size, epochs, saved, device), self._code = plan, (job.loop, job.group.skeleton)
-        self._job, self._runs, self._epochs = job, runs, epochs
+        self._job, self._runs, self._epochs, self._has_warned = job, runs, epochs, False
         # A short batch is padded, because another size would round differently.
         rows = plan.padded_rows
         inputs = (*job.inputs(runs[rows]), job.training.tracked_in(job.task))
@@ -94,31 +98,43 @@ class DeviceBatch(RunBatch):
             arrays = part("state", saved.arrays) | prefixed("agent", part("agent", saved.arrays))
             # Before version 0.4, a return was a single number.
             arrays.setdefault("actors.return_error", np.zeros_like(arrays["actors.return_so_far"]))
+            arrays["faults"] = np.tile(NO_FAULTS, (len(runs), 1))
             padded = {name: values[rows] for name, values in arrays.items()}
             self._states = jax.device_put(unflatten(padded, job.run_shapes, (size,)), device)
 
     def advance(self, seconds: float, check_stop: Callable[[], None]) -> Arrays:
-        arguments = (self._tracked, self._numbers, self._states, np.int32(self._epochs))
+        loop, agent = self._job.loop, self._job.agent(self._runs[0])
+        # Unless a loop's length is a constant, a GPU waits for the host after each iteration. That
+        # takes up to three programs. A CPU does not wait, so it is spared their compiling.
+        warm_up = None if on_cpu() else loop.warm_up_cycles(agent, self._epochs)
+        arguments = (self._tracked, self._numbers, self._states, np.int32(self._epochs), warm_up)
         self._states, metrics = _advance(*self._code, *arguments)
         self._epochs += 1
-        task, faults = self._job.task, self._on_host(self._states.faults)
-        if faults["stale_final"].any():
-            raise ValueError(f"{task.name} gave two different next observations: {WRAPPER_RULE}")
-        if faults["misfit"].any():
-            encoding = "raw" if task.spec.discrete else self._job.agent(self._runs[0]).encoding
-            raise ValueError(
-                f"with encoding={encoding!r} an observation must hold "
-                f"{ENCODING_REQUIREMENTS[encoding]}, and one of {task.name}'s did not"
-            )
+        self._check_faults("raw" if loop.task.spec.discrete else agent.encoding)
         own = {name: np.asarray(x)[: len(self._runs)] for name, x in metrics.items()}
         return {name: x[:, None] for name, x in self._job.curves(own).items()}
 
     def snapshot(self, write_chunk: Any) -> Snapshot:
-        rest = prefixed("state", self._on_host(self._states._replace(agent=None)))
-        return Snapshot(rest, self._epochs * self._job.epoch_steps)
+        rest = self._on_host(self._states._replace(agent=None, faults=None))
+        # The format has these two flags, though no run is saved after a fault.
+        rest |= dict.fromkeys(
+            ["faults.misfit", "faults.stale_final"], np.zeros(len(self._runs), bool)
+        )
+        return Snapshot(prefixed("state", rest), self._epochs * self._job.epoch_steps)
 
     def final_values(self) -> Arrays:
         return self._on_host(self._states.agent)
+
+    def close(self, saved_early: bool) -> None:
+        self._states = None
+
+    def _check_faults(self, encoding: str) -> None:
+        job, runs = self._job, self._runs
+        faults = np.asarray(self._states.faults)[: len(runs)]
+        warning = check_faults(faults, lambda row: job.label(runs[row]), job.task.name, encoding)
+        if warning and not self._has_warned:
+            warnings.warn(warning, stacklevel=2)
+            self._has_warned = True
 
     def _on_host(self, tree: Any) -> Arrays:
         return {name: values[: len(self._runs)] for name, values in flatten(tree).items()}
@@ -147,15 +163,6 @@ class DeviceTraining(Training):
             )
         return training
 
-    def checked_tracked(self) -> Any:
-        if self.tracked is None:
-            return None
-        return [_stacked(self.tracked, task.spec) for task in self.tasks.values()][0]
-
-    def tracked_in(self, task: Any) -> np.ndarray | None:
-        """The observations to measure after each epoch, as the agent sees them."""
-        return None if self.tracked is None else task.spec.from_zero(self.tracked)
-
     def resuming(self, folder: Path | None) -> Self:
         changed = [x for x in self.tasks.values() if isinstance(x, GymnaxTask) and x.earlier]
         if folder is None or not changed:
@@ -174,9 +181,10 @@ class DeviceTraining(Training):
     @functools.cached_property
     def requirements(self) -> Requirements:
         run = max((job.run_shapes for job in self.training_jobs), key=bytes_of)
+        window_steps = max(x.batch_size * (x.n_step - 1) for x in self.variants)
         needs = Requirements(
             **self.final_state_needs(),
-            per_run=math.ceil(bytes_of(run) / _STATE_SHARE),
+            per_run=math.ceil(bytes_of(run) / _STATE_SHARE) + WINDOW_STEP_BYTES * window_steps,
             run_text=f"a replay of {run.replay.capacity:,} transitions takes "
             f"{size_text(bytes_of(run.replay))}, and the networks {size_text(bytes_of(run.agent))}",
             run_advice="Lower replay_capacity, or set encoding to binary or one_hot if the "
@@ -217,12 +225,18 @@ def _start(loop: Loop, skeleton: Skeleton, numbers: Any, seeds: Array) -> Any:
     return jax.tree.map(lambda x: x.astype(x.dtype) if jax.typeof(x).weak_type else x, states)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=4)
+@functools.partial(jax.jit, static_argnums=(0, 1, 6), donate_argnums=4)
 def _advance(
-    loop: Loop, skeleton: Skeleton, tracked: Any, numbers: Any, states: Any, epoch: Array
+    loop: Loop,
+    skeleton: Skeleton,
+    tracked: Any,
+    numbers: Any,
+    states: Any,
+    epoch: Array,
+    warm_up: int | None,
 ) -> tuple[Any, Any]:
     def one_run(numbers: Any, state: Any) -> tuple[Any, Any]:
-        return loop.advance(tracked, skeleton.fill(numbers), state, epoch)
+        return loop.advance(tracked, skeleton.fill(numbers), state, epoch, warm_up)
 
     return _for_each_run(one_run, numbers, states)
 
@@ -266,32 +280,11 @@ def _epoch_steps(
     if given is not None:
         check_whole_epochs(steps, lengths["epoch_steps"])
         return lengths["epoch_steps"]
-    # Long enough, if it can be, that every epoch ends an episode.
     longest = num_envs * max(1, *(task.max_episode_steps for task in tasks))
+    return default_epoch_steps(steps, cycle, longest)
+
+
+def default_epoch_steps(steps: int, cycle: int, longest: int) -> int:
+    """A multiple of `cycle`. If it can be, it is at least `longest`, and so ends an episode."""
     most = int(np.clip(steps // longest, 1, _DEFAULT_EPOCHS))
     return steps // max(count for count in range(1, most + 1) if steps // cycle % count == 0)
-
-
-def _stacked(given: Any, spec: Spec) -> np.ndarray:
-    """`track_observations` as one array. It may list dicts or tuples, or be a dict of stacks."""
-    shape = () if spec.discrete else spec.observation_shape
-    with fixed_numerics():
-        if isinstance(given, Mapping):
-            given = jax.vmap(as_array)(jax.tree.map(np.asarray, dict(given)))
-        elif isinstance(given, list | tuple) and len(shape) == 1 and any(map(_has_parts, given)):
-            given = list(map(as_array, given))
-    observations = np.asarray(given)
-    if not observations.ndim or not observations.size or observations.shape[1:] != shape:
-        raise ValueError(
-            f"track_observations must stack observations of shape {list(shape)}, "
-            f"got shape {list(observations.shape)}"
-        )
-    for observation in observations if spec.discrete else ():
-        spec.check_discrete(observation)
-    return observations.astype(jax.dtypes.canonicalize_dtype(observations.dtype))
-
-
-def _has_parts(observation: Any) -> bool:
-    """A tuple of plain numbers is an array as it stands."""
-    is_nested = isinstance(observation, tuple) and not all(map(np.isscalar, observation))
-    return is_nested or isinstance(observation, Mapping)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -17,6 +17,7 @@ import xarray as xr
 from wqljax.analysis.labels import run_label
 from wqljax.deep import trainer
 from wqljax.deep.agents.base import AgentState, DeepAgent
+from wqljax.deep.spec import Spec, as_array
 from wqljax.experiments import runner
 from wqljax.experiments.archives import Arrays
 from wqljax.experiments.checkpoint import reporting_full_disk
@@ -103,7 +104,7 @@ class Training(Experiment):
     eval_episodes: int
     eval_epsilon: float
     best_returns: list[float | None]
-    # Only the host loop has the first, and only the device loop the second.
+    # Only the host loop has it.
     eval_steps: int
     tracked: Any
     # For the host loop: whether the checkpoint keeps the replay of a finished run.
@@ -115,7 +116,7 @@ class Training(Experiment):
 
     @property
     @abc.abstractmethod
-    def uniform_episodes(self) -> int: ...
+    def uniform_episodes(self) -> int | str: ...
 
     @abc.abstractmethod
     def uniform_return(self, task: Any) -> float:
@@ -124,6 +125,16 @@ class Training(Experiment):
     def frames(self, task_number: int, steps: Any) -> dict[str, Any]:
         """For an emulator, {"frames": the frames in `steps`}."""
         return {}
+
+    def checked_tracked(self) -> Any:
+        """`track_observations` as it is described. It must fit every task."""
+        if self.tracked is None:
+            return None
+        return [_stacked(self.tracked, task.spec) for task in self.tasks.values()][0]
+
+    def tracked_in(self, task: Any) -> np.ndarray | None:
+        """The observations to measure after each epoch, as the agent sees them."""
+        return None if self.tracked is None else task.spec.from_zero(self.tracked)
 
     def resuming(self, folder: Path | None) -> Self:
         """With each environment read as it was when the folder's runs began."""
@@ -187,6 +198,9 @@ class Training(Experiment):
 
     def run(self, options: RunOptions) -> tuple[Any, xr.Dataset]:
         """Train. Returns the final agent states, or None if they are gone, and the results."""
+        return self.resuming(options.folder)._run(options)
+
+    def _run(self, options: RunOptions) -> tuple[Any, xr.Dataset]:
         folder, logs = options.folder, options.tensorboard and TensorBoardLogs(options.tensorboard)
         keeps_so_far = self.writes_results_so_far and jax.process_index() == 0
 
@@ -248,6 +262,31 @@ class Training(Experiment):
     ) -> xr.Dataset:
         per_task = self.task_variables(uniform)
         return self.annotated(as_dataset(self, outputs, self.variables, per_task, width))
+
+
+def _stacked(given: Any, spec: Spec) -> np.ndarray:
+    """`track_observations` as one array. It may list dicts or tuples, or be a dict of stacks."""
+    shape = () if spec.discrete else spec.observation_shape
+    with runner.fixed_numerics():
+        if isinstance(given, Mapping):
+            given = jax.vmap(as_array)(jax.tree.map(np.asarray, dict(given)))
+        elif isinstance(given, list | tuple) and len(shape) == 1 and any(map(_has_parts, given)):
+            given = list(map(as_array, given))
+    observations = np.asarray(given)
+    if not observations.ndim or not observations.size or observations.shape[1:] != shape:
+        raise ValueError(
+            f"track_observations must stack observations of shape {list(shape)}, "
+            f"got shape {list(observations.shape)}"
+        )
+    for observation in observations if spec.discrete else ():
+        spec.check_discrete(observation)
+    return observations.astype(jax.dtypes.canonicalize_dtype(observations.dtype))
+
+
+def _has_parts(observation: Any) -> bool:
+    """A tuple of plain numbers is an array as it stands."""
+    is_nested = isinstance(observation, tuple) and not all(map(np.isscalar, observation))
+    return is_nested or isinstance(observation, Mapping)
 
 
 def _masked_after_nan(curves: Arrays) -> Arrays:

@@ -55,12 +55,12 @@ class FiniteLoop(Loop):
     calibration: float | None
 
     def advance(
-        self, tracked: Any, agent: DeepAgent, run: Run, epoch: Array
+        self, tracked: Any, agent: DeepAgent, run: Run, epoch: Array, warm_up: int | None = None
     ) -> tuple[Run, dict[str, Array]]:
         envs = run.actors.env_state
         envs = envs._replace(totals=jax.tree.map(jnp.zeros_like, envs.totals))
         run = run._replace(actors=run.actors._replace(env_state=envs))
-        run, metrics = super().advance(tracked, agent, run, epoch)
+        run, metrics = super().advance(tracked, agent, run, epoch, warm_up)
         metrics["_totals"] = jnp.stack([x.stacked() for x in run.actors.env_state.totals])
         states = self.task.mdp.num_states
         if self.records_greedy_actions:
@@ -90,7 +90,12 @@ class FiniteJob(DeviceJob):
 
     def curves(self, metrics: Arrays) -> Arrays:
         mdp, steps = self.task.mdp, self.epoch_steps
-        regret, rewards, errors = as_float64(metrics.pop("_totals")).sum(-1).T
+        regret, rewards, errors, illegal_actions = as_float64(metrics.pop("_totals")).sum(-1).T
+        if illegal_actions.any():
+            raise ValueError(
+                f"an agent chose an action that is illegal in its state of {mdp.name}; act must "
+                "pick among those that `mask` marks"
+            )
         metrics["mean_reward"] = (rewards + errors) / steps
         if mdp.criterion == "average":
             regret = steps * (self.task.values.best_return - metrics["mean_reward"])

@@ -54,12 +54,10 @@ class Replay(NamedTuple):
     def add(self, batch: Batch, ended: Any = None) -> "Replay":
         """A step of every environment."""
         count = len(batch.action)
-        # Of more than it can hold it takes the last, so that no slot is written twice.
-        kept = slice(-self.capacity, None)
-        places = (self.added + jnp.arange(count)[kept]) % self.capacity
+        places = (self.added + jnp.arange(count)) % self.capacity
 
         def write(slots: Array, new: Array) -> Array:
-            return slots.at[places].set(new[kept], mode="promise_in_bounds", unique_indices=True)
+            return slots.at[places].set(new, mode="promise_in_bounds", unique_indices=True)
 
         tree = self.priorities
         return Replay(
@@ -181,10 +179,12 @@ class FrameReplay:
         reward: np.ndarray,
         terminated: np.ndarray,
         masks: np.ndarray | None = None,
+        envs: np.ndarray | None = None,
     ) -> None:
-        """A step of every environment, and the frames and action masks at which it arrived."""
-        envs = np.arange(len(self.slots))
-        age = np.minimum(self.slots["age"][envs, (self.written - 1) % self.length] + 1, self.depth)
+        """A step of `envs`, by default all, and the frames and action masks at which it arrived."""
+        envs = np.arange(len(self.slots)) if envs is None else envs
+        newest = (self.written[envs] - 1) % self.length
+        age = np.minimum(self.slots["age"][envs, newest] + 1, self.depth)
         self._append(
             envs, masks, frame=frames, reward=reward, action=action, terminated=terminated, age=age
         )
