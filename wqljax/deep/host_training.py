@@ -182,7 +182,7 @@ class HostBatch(RunBatch):
             "online_return": sums.score / sums.games if sums.games else math.nan,
             "episodes": sums.games,
             "loss": sums.loss / sums.updates if sums.updates else math.nan,
-            **run.measure(training.tracked_in(self._job.task)),
+            **run.measure(training.tracked_in(self._raw_task)),
         }
         if training.eval_episodes:
             self._status.evaluating()
