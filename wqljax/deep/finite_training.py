@@ -90,12 +90,7 @@ class FiniteJob(DeviceJob):
 
     def curves(self, metrics: Arrays) -> Arrays:
         mdp, steps = self.task.mdp, self.epoch_steps
-        regret, rewards, errors, illegal_actions = as_float64(metrics.pop("_totals")).sum(-1).T
-        if illegal_actions.any():
-            raise ValueError(
-                f"an agent chose an action that is illegal in its state of {mdp.name}; act must "
-                "pick among those that `mask` marks"
-            )
+        regret, rewards, errors = as_float64(metrics.pop("_totals")).sum(-1).T
         metrics["mean_reward"] = (rewards + errors) / steps
         if mdp.criterion == "average":
             regret = steps * (self.task.values.best_return - metrics["mean_reward"])

@@ -12,8 +12,8 @@ import numpy as np
 from wqljax.checks import expect, rule
 from wqljax.deep import trainer
 from wqljax.deep.agents.base import AgentState, DeepAgent, is_overridden, with_fields
-from wqljax.deep.preflight import IGNORED_FIELDS, Traces
 from wqljax.deep.policy import rebuild
+from wqljax.deep.preflight import IGNORED_FIELDS, Traces
 from wqljax.deep.spec import Batch, Spec, encode
 from wqljax.experiments.archives import flatten, from_bytes, layout_of, to_bytes, unflatten
 from wqljax.experiments.batching import group_variants

@@ -275,7 +275,9 @@ def _trace_a_step(source: Any, index: StateIndex, key: jax.Array) -> None:
     env = source.instance(key)
     state, first, _ = env.reset(key)
     if (final := env.step(key, state, np.int32(0))[1].final_observation) is None:
-        raise ValueError(f"{source.name}'s step must give info['final_observation'], as gymnax's do")
+        raise ValueError(
+            f"{source.name}'s step must give info['final_observation'], as gymnax's do"
+        )
     index.traced(first), index.traced(final)
 
 

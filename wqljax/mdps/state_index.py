@@ -114,7 +114,9 @@ class StateIndex:
         values = {}
         for part in self._parts:
             own, numbers = numbers[: part.size], numbers[part.size :]
-            values[part.path] = np.array(own, part.dtype).reshape(part.shape) if part.shape else own[0]
+            values[part.path] = (
+                np.array(own, part.dtype).reshape(part.shape) if part.shape else own[0]
+            )
         return _assembled(self.space, (), values)
 
     def complaint(self, numbers: Sequence[Any]) -> str:

@@ -62,13 +62,21 @@ class HostLoop(SimulatedLoop):
         return environment.inner.observation, environment._replace(mask=environment.inner.mask)
 
     def _take(
-        self, task: Task, environment: Any, noise: Any, observation: Array, action: Array, length: Any
+        self,
+        task: Task,
+        environment: Any,
+        noise: Any,
+        observation: Array,
+        action: Array,
+        length: Any,
     ) -> tuple[Transition, Environment]:
         """A transition with blanks for its outcome. An illegal action becomes -1."""
         actions, never = self.simulated.num_actions, jnp.zeros((), bool)
         environment, is_illegal = with_action(environment, observation, action, actions)
         action = jnp.where(is_illegal, -1, action)
-        return Transition(observation, action, jnp.float32(0), observation, never, never), environment
+        return Transition(
+            observation, action, jnp.float32(0), observation, never, never
+        ), environment
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -208,13 +208,21 @@ class JaxLoop(SimulatedLoop):
         return observation, environment._replace(inner=inner, mask=mask)
 
     def _take(
-        self, task: Task, environment: Any, noise: Any, observation: Array, action: Array, length: Any
+        self,
+        task: Task,
+        environment: Any,
+        noise: Any,
+        observation: Array,
+        action: Array,
+        length: Any,
     ) -> tuple[Transition, Environment]:
         inner, actions = environment.inner, self.simulated.num_actions
         steps = inner.steps + (inner.fault.cause == Cause.NONE.value)
         environment, is_illegal = with_action(environment, observation, action, actions)
         fault = inner.fault.noting(Cause.ILLEGAL_ACTION, is_illegal, action)
-        taken, state, mask, fault = self._step_env(noise[1], inner.state, observation, action, fault)
+        taken, state, mask, fault = self._step_env(
+            noise[1], inner.state, observation, action, fault
+        )
         if (horizon := self.simulated.horizon) is not None:
             is_cut = (length == horizon) & ~taken.terminated
             taken = taken._replace(truncated=taken.truncated | is_cut)

@@ -26,7 +26,6 @@ class Totals(NamedTuple):
     rewards: Sum
     # What the rewards lose in float32. Added to a large sum of rewards, it would be lost again.
     reward_errors: Sum
-    illegal_actions: Sum
 
 
 class FiniteState(NamedTuple):
@@ -48,7 +47,7 @@ class FiniteEnv(NamedTuple):
 
     def reset(self, key: Array) -> tuple[FiniteState, Array, Any]:
         state = self.simulator.reset(jax.random.bits(key, dtype=jnp.uint32))
-        totals = Totals(*(Sum.zero() for _ in Totals._fields))
+        totals = Totals(Sum.zero(), Sum.zero(), Sum.zero())
         return FiniteState(state, jnp.int32(0), totals), state, self.simulator.mask(state)
 
     def step(self, key: Array, now: FiniteState, action: Array) -> tuple[FiniteState, TimeStep]:
@@ -66,15 +65,14 @@ class FiniteEnv(NamedTuple):
         return FiniteState(state, time, totals), outcome
 
     def _totals(self, now: FiniteState, action: Array, reward: Array) -> Totals:
-        regret, rewards, errors, illegal = now.totals
+        regret, rewards, errors = now.totals
         pair = now.state * self.simulator.num_actions + action
         if self.regrets is not None:
             index = (pair,) if self.regrets.ndim == 1 else (now.time, pair)
             regret = regret.add(entry(self.regrets, *index))
         if self.reward_errors is not None:
             errors = errors.add(entry(self.reward_errors, pair))
-        illegal = illegal.add(self.simulator.is_illegal(now.state, action).astype(jnp.float32))
-        return Totals(regret, rewards.add(reward), errors, illegal)
+        return Totals(regret, rewards.add(reward), errors)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
