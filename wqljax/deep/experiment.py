@@ -107,6 +107,8 @@ class Training(Experiment):
     # Only the host loop has it.
     eval_steps: int
     tracked: Any
+    # Only a training on a `FiniteMDP` has it.
+    calibration: float | None = None
     # For the host loop: whether the checkpoint keeps the replay of a finished run.
     keep_replay: bool = False
 

@@ -120,7 +120,6 @@ class FiniteTraining(DeviceTraining):
     variables = DeviceTraining.variables | _VARIABLES
 
     tasks: dict[str, FiniteTask]
-    calibration: float | None = None
 
     def checked(self) -> Self:
         if any(best is not None for best in self.best_returns):

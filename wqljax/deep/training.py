@@ -12,7 +12,9 @@ from wqljax.deep.agents.base import DeepAgent
 from wqljax.deep.device_training import DeviceTraining
 from wqljax.deep.envs import make_task
 from wqljax.deep.envs.base import HostTask, Task
+from wqljax.deep.envs.finite import FiniteTask
 from wqljax.deep.experiment import Training
+from wqljax.deep.finite_training import FiniteTraining
 from wqljax.deep.host_training import EmulatorTraining, HostTraining
 from wqljax.deep.preflight import with_checked_agents
 from wqljax.experiments.checkpoint import stored_epoch_steps
@@ -47,6 +49,7 @@ def train(
     eval_epsilon: float = 0.0,
     best_return: float | Mapping[str, float] | None = None,
     track_observations: Any = None,
+    calibration: float | None = None,
     metrics: Mapping[str, Metric] | None = None,
     checkpoint: Folder | None = None,
     checkpoint_seconds: float = CHECKPOINT_SECONDS,
@@ -80,7 +83,10 @@ def train(
         eval_episodes: greedy episodes after each epoch, apart from training; 0 for none.
         eval_epsilon: the chance of a random action in them.
         best_return: the best return, if you know it. Without it `wq.score` is NaN.
-        track_observations: a stack of observations whose posteriors are recorded each epoch.
+        track_observations: a stack of observations whose posteriors are recorded each epoch. On a
+            `FiniteMDP` it lists states by number or name, and is by default the first 100.
+        calibration: on a `FiniteMDP`, a probability such as 0.9. The results then have the share of
+            pairs whose q* is in the posterior's central interval of that probability.
         metrics: {name: function(agent, state)}. Each function is compiled, and its number or array
             is recorded under that name after each epoch.
         checkpoint: a folder for the whole state. The same call resumes from it, a call with more
@@ -124,6 +130,7 @@ def train(
             eval_epsilon=eval_epsilon,
             best_return=best_return,
             track_observations=track_observations,
+            calibration=calibration,
             metrics=metrics,
         )
         return run_training(training, options)
@@ -158,6 +165,7 @@ def plan_training(
     eval_epsilon: float = 0.0,
     best_return: float | Mapping[str, float] | None = None,
     track_observations: Any = None,
+    calibration: float | None = None,
     metrics: Mapping[str, Metric] | None = None,
     keep_replay: bool = False,
 ) -> Training:
@@ -168,7 +176,11 @@ def plan_training(
     tasks = _tasks(env, env_params)
     kind, *others = set(map(_training_class, tasks.values()))
     if others:
-        raise ValueError("JAX environments, Gymnasium's and Atari games need separate trainings")
+        raise ValueError(
+            "JAX environments, Gymnasium's, Atari games and FiniteMDPs need separate trainings"
+        )
+    if calibration is not None and kind is not FiniteTraining:
+        raise ValueError("calibration needs q*, so the environment must be a FiniteMDP")
     best_returns = _per_task("best_return", best_return, tasks).values()
     for best in best_returns:
         check_number("best_return", 0 if best is None else best)
@@ -188,6 +200,7 @@ def plan_training(
         eval_epsilon=float(eval_epsilon),
         best_returns=[None if best is None else float(best) for best in best_returns],
         tracked=track_observations,
+        calibration=calibration,
         keep_replay=bool(keep_replay),
     ).checked()
     for variant in training.variants:
@@ -196,6 +209,8 @@ def plan_training(
 
 
 def _training_class(task: Task) -> type[Training]:
+    if isinstance(task, FiniteTask):
+        return FiniteTraining
     if not isinstance(task, HostTask):
         return DeviceTraining
     return EmulatorTraining if task.frames_per_step else HostTraining
