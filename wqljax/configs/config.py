@@ -12,7 +12,7 @@ from wqljax.experiments.experiment import Experiment
 from wqljax.experiments.grid import UNCHANGED
 from wqljax.experiments.identity import engines_in, origin
 
-# The types of task that a training has. The other types are for sweeps.
+# The types of task that only a training has.
 ENVIRONMENT_TYPES = ("gymnax", "atari")
 
 
@@ -106,7 +106,7 @@ def _config(
             if is_training:
                 from wqljax.configs import environments
 
-                return environments.table_of(record)
+                return environments.table_of(record, task_options)
             return finite_tasks.table_of(record, task_options)
         except (TypeError, ValueError) as error:
             return str(error)

@@ -12,14 +12,17 @@ import jax
 import jax.numpy as jnp
 
 from wqljax.checks import check_choice, check_flag, check_flags, check_number
+from wqljax.configs import finite_tasks
 from wqljax.deep.envs import make_task
 from wqljax.deep.envs.atari import Game
 from wqljax.deep.presets import DEEP_SEA, preset
 from wqljax.experiments.identity import differences, in_brief
 
 
-def table_of(record: dict[str, Any]) -> dict[str, Any]:
+def table_of(record: dict[str, Any], task_options: dict[str, Any] | None = None) -> dict[str, Any]:
     """The table of the environment that results describe. Raises ValueError if none gives it."""
+    if "num_states" in record:
+        return finite_tasks.table_of(record, task_options or {})
     best = {} if record.get("best_return") is None else {"best_return": record["best_return"]}
     if "atari" in record:
         game = dict(record["atari"])
@@ -47,6 +50,8 @@ def table_of(record: dict[str, Any]) -> dict[str, Any]:
 
 def build(table: dict[str, Any]) -> tuple[Any, Any]:
     """The `env` and `env_params` of a training."""
+    if table["type"] in finite_tasks.TYPES:
+        return finite_tasks.build(table), None
     arguments = {name: x for name, x in table.items() if name not in ("type", "id", "best_return")}
     if not isinstance(table.get("id"), str):
         raise ValueError('it needs an id, such as id = "CartPole-v1" or id = "Pong-v5"')
