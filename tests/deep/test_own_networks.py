@@ -194,5 +194,5 @@ def test_dropout_that_cannot_follow_the_mode_is_reported():
 def test_an_nnx_module_is_pointed_to_the_bridge():
     with pytest.raises(TypeError, match=r"nnx\.bridge\.to_linen\(Bridged"):
         deep.PDQN(torso=Bridged)
-    with pytest.raises(TypeError, match=r"network\(spec\) must be .* nnx\.bridge"):
+    with pytest.raises(TypeError, match=r"network\(spec\) must be .*nnx\.bridge"):
         with_network(deep.PDQN, nnx.Dropout(0.5)).init(KEYS[0], SPEC)

@@ -53,7 +53,7 @@ def initial_params(network: nn.Module, key: Array, shape: tuple[int, ...]) -> An
     """Random parameters, for observations of this shape."""
     check_module("the result of network(spec)", network)
     with _mode(is_training=False):
-        variables = dict(network.init(key, jnp.zeros((1, *shape))))
+        variables = dict(network.init(_streams(key), jnp.zeros((1, *shape))))
     if "params" not in variables:
         raise ValueError(f"the network, a {type(network).__name__}, has no parameters to train")
     weights = variables.pop("params")
@@ -74,9 +74,8 @@ def apply(network: nn.Module, params: Any, inputs: Any, training_key: Array | No
                 f"mode, but does so in evaluation mode: {MODE_ADVICE}"
             ) from error
     with _mode(is_training=True):
-        # Flax derives any stream that it is not given, such as "dropout", from "params".
         outputs, changed = network.apply(
-            variables, inputs, rngs={"params": training_key}, mutable=list(collections)
+            variables, inputs, rngs=_streams(training_key), mutable=list(collections)
         )
     _RECORDED.get([]).append(changed)
     return outputs
@@ -120,6 +119,11 @@ def joined(weights: Any, collections: dict[str, Any]) -> Any:
 def is_bridged(module: nn.Module) -> bool:
     """Whether it wraps a `flax.nnx` module."""
     return type(module).__module__.startswith("flax.nnx.bridge")
+
+
+def _streams(key: Array) -> dict[str, Array]:
+    """A stream that is not given, such as "dropout", comes from "params", or in nnx "default"."""
+    return {"params": key, "default": jax.random.fold_in(key, 2**31)}
 
 
 @contextlib.contextmanager

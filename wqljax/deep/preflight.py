@@ -58,11 +58,10 @@ def _faults(traces: "Traces") -> Iterator[str]:
     """Raises for those that make the values wrong, unless an earlier release ran such an agent."""
     agent = traces.agent
     is_given = {"discount": agent.n_step > 1, "weight": agent.prioritized_replay is not None}
-    for field in filter(is_given.get, is_given):
-        for fault in traces.ignored_field(field):
-            raise ValueError(fault)
+    for fault in traces.ignored_fields(*filter(is_given.get, is_given)):
+        raise ValueError(fault)
     if traces.spec.masked:
-        yield from traces.ignored_field("next_action_mask")
+        yield from traces.ignored_fields("next_action_mask")
         for name in ("act", "greedy_action"):
             for fault in traces.ignored_mask(name):
                 yield f"{fault}. Where it picks an illegal action, DeepAgent.{name} picks instead"
@@ -120,18 +119,21 @@ class Traces:
             return []
         return list(jax.eval_shape(functools.partial(agent_metrics, self.agent), self.state))
 
-    def ignored_field(self, field: str) -> Iterator[str]:
+    def ignored_fields(self, *fields: str) -> Iterator[str]:
         # Prior regularisation reads the weights, which says nothing about the TD loss.
         has_regularizer = isinstance(self.agent, WassersteinDQN)
         agent = with_fields(self.agent, regularizer=None) if has_regularizer else self.agent
-        is_mask = field == "next_action_mask"
-        values = self.rows(bool, self.spec.num_actions) if is_mask else self.rows(jnp.float32)
+        mask, numbers = self.rows(bool, self.spec.num_actions), self.rows(jnp.float32)
+        values = [mask if field == "next_action_mask" else numbers for field in fields]
 
         def learned(values: Any, key: Any, state: AgentState, batch: Batch) -> Any:
-            return agent.update(key, state, batch._replace(**{field: values}))[0].params
+            batch = batch._replace(**dict(zip(fields, values, strict=True)))
+            return agent.update(key, state, batch)[0].params
 
-        if not _depends_on(learned, values, self.key, self.state, self.batch):
-            yield f"{self.name}'s update {IGNORED_FIELDS[field]}. {_NEW_BATCH_ADVICE}"
+        if fields:
+            _, are_read = _live_code(learned, values, self.key, self.state, self.batch)
+            for field in (x for x, is_read in zip(fields, are_read, strict=False) if not is_read):
+                yield f"{self.name}'s update {IGNORED_FIELDS[field]}. {_NEW_BATCH_ADVICE}"
 
     def ignored_mask(self, method: str) -> Iterator[str]:
         def action(mask: Any, key: Any, state: AgentState, observation: Any) -> Any:

@@ -52,10 +52,12 @@ def _check_traces(traces: Traces) -> None:
             isinstance(state, AgentState), f"it gave a {type(state).__name__}, not an AgentState"
         )
     arguments = (key, state, traces.batch, traces.observation)
-    with rule("the methods trace, with the right shapes"):
-        _check_shapes(traces)
-    with rule("the methods are pure: they change no argument, and equal calls agree"):
-        first, second = (_program(functools.partial(_call_all, agent), *arguments) for _ in "12")
+    with rule("the methods trace, change no argument, and give the right shapes"):
+        _check_losses(traces)
+        first, shapes = _program(agent, *arguments)
+        _check_shapes(traces, shapes)
+    with rule("the methods are pure, so equal calls agree"):
+        second, _ = _program(agent, *arguments)
         expect(first == second, "two calls differ. Draw random numbers only from the key")
     with rule("the methods can be vmapped over hyperparameters; mark as wq.static any that cannot"):
         (group,) = group_variants([agent])
@@ -67,34 +69,29 @@ def _check_traces(traces: Traces) -> None:
     with rule("extra_metrics gives numbers or arrays, under names that the results lack"):
         Metrics().with_agent_names(traces.metric_names(), ())
     with rule("update uses n-step discounts, importance weights and action masks"):
-        for field in IGNORED_FIELDS if spec.num_actions > 1 else ("discount", "weight"):
-            _expect_none(traces.ignored_field(field))
+        _expect_none(traces.ignored_fields(*IGNORED_FIELDS))
     with rule("act and greedy_action pick a legal action"):
         _expect_none([*traces.ignored_mask("act"), *traces.ignored_mask("greedy_action")])
     with rule("every hyperparameter and layer takes effect"):
         _expect_none([*traces.ignored_settings(), *traces.ignored_training_mode()])
 
 
-def _check_shapes(traces: Traces) -> None:
+def _check_losses(traces: Traces) -> None:
     agent, key, state, batch = traces.agent, traces.key, traces.state, traces.batch
-
-    def expect_shape(name: str, value: Any, *shape: int) -> None:
-        found = list(value.shape) if hasattr(value, "shape") else type(value).__name__
-        expect(found == list(shape), f"{name} must have the shape {list(shape)}, got {found}")
-
-    # An agent with its own `update` may have no `losses`.
-    if type(agent).losses is not DeepAgent.losses or not is_overridden(agent, "update"):
+    if is_overridden(agent, "losses"):
         losses = jax.eval_shape(lambda *x: agent.losses(*x), key, state.params, state, batch)
-        expect_shape("losses, one for each transition,", losses, agent.batch_size)
+        _expect_shape("losses, one for each transition,", losses, agent.batch_size)
+    if is_overridden(agent, "td_errors"):
         errors = jax.eval_shape(lambda *x: agent.td_errors(*x), key, state, batch)
-        expect_shape("td_errors", errors, agent.batch_size)
-    found = jax.eval_shape(
-        functools.partial(_call_all, agent), key, state, batch, traces.observation
-    )
-    expect_shape("update's loss", found["loss"])
-    expect_shape("the posteriors at one observation", found["mean"], traces.spec.num_actions)
+        _expect_shape("td_errors", errors, agent.batch_size)
+
+
+def _check_shapes(traces: Traces, found: dict[str, Any]) -> None:
+    state = traces.state
+    _expect_shape("update's loss", found["loss"])
+    _expect_shape("the posteriors at one observation", found["mean"], traces.spec.num_actions)
     for name in ("act", "greedy_action"):
-        expect_shape(f"the result of {name}", found[name])
+        _expect_shape(f"the result of {name}", found[name])
         expect(jnp.issubdtype(found[name].dtype, jnp.integer), f"{name} must give an integer")
     before, after = layout_of(state), layout_of(found["state"])
     for name in sorted(x for x in before | after if before.get(x) != after.get(x)):
@@ -124,11 +121,19 @@ def _call_all(
     return found
 
 
-def _program(function: Callable[..., Any], *arguments: Any) -> tuple[str, list[Any]]:
-    """Tracing makes Python's own random numbers into constants, so two traces then differ."""
-    traced = jax.make_jaxpr(function)(*arguments)
+def _program(agent: DeepAgent, *arguments: Any) -> tuple[Any, dict[str, Any]]:
+    """The traced code of `_call_all`, and the shapes of its results.
+
+    Tracing makes Python's own random numbers into constants, so two traces then differ.
+    """
+    traced, shapes = jax.make_jaxpr(lambda *x: _call_all(agent, *x), return_shape=True)(*arguments)
     constants = [x.tobytes() for x in flatten([jnp.asarray(x) for x in traced.consts]).values()]
-    return re.sub(r" at 0x[0-9a-f]+", "", str(traced)), constants
+    return (re.sub(r" at 0x[0-9a-f]+", "", str(traced)), constants), shapes
+
+
+def _expect_shape(name: str, value: Any, *shape: int) -> None:
+    found = list(value.shape) if hasattr(value, "shape") else type(value).__name__
+    expect(found == list(shape), f"{name} must have the shape {list(shape)}, got {found}")
 
 
 def _expect_none(faults: Iterable[str]) -> None:
