@@ -88,6 +88,14 @@ def find_agent(name: str) -> Agent:
         if key not in TABULAR_AGENTS:
             raise ValueError(unknown_name("agent", name, TABULAR_AGENTS))
         return TABULAR_AGENTS[key]()
+    found = import_agent(name)
+    agent = found() if isinstance(found, type) else found
+    check_protocol(agent)
+    return agent
+
+
+def import_agent(name: str) -> Any:
+    """The user's agent or class at MODULE:NAME."""
     module_name, _, attribute = name.partition(":")
     if not all(part.isidentifier() for part in module_name.split(".")):
         raise ValueError(f"write your agent as MODULE:CLASS, like my_agents:Sarsa, not {name!r}")
@@ -99,10 +107,7 @@ def find_agent(name: str) -> Agent:
     if not hasattr(module, attribute):
         classes = [key for key, value in vars(module).items() if isinstance(value, type)]
         raise ValueError(unknown_name(f"agent in {module_name}:", attribute, classes))
-    found = getattr(module, attribute)
-    agent = found() if isinstance(found, type) else found
-    check_protocol(agent)
-    return agent
+    return getattr(module, attribute)
 
 
 def import_from_here() -> None:

@@ -25,7 +25,8 @@ _TASK_HELP = (
     "MODULE:FUNCTION that makes one"
 )
 _ENV_HELP = (
-    "an Atari game, such as Enduro-v5, or a gymnax id with discrete actions. DeepSea-bsuite, "
+    "gymnasium:ID; a gymnax id; an Atari game, such as Enduro-v5; a built-in task or a task's "
+    "file, as for run; or a MODULE:FUNCTION that makes an environment. DeepSea-bsuite, "
     "CartPole-v1, Acrobot-v1, MountainCar-v0 and the five GAME-MinAtar ids have tuned presets"
 )
 _AGENT_HELP = (
@@ -81,7 +82,7 @@ def _parse(words: list[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, add_flags, summary in (
         ("run", _add_run_flags, "run many seeds of agents on a task, and score them"),
-        ("train", _add_train_flags, "train deep agents on a gymnax environment or an Atari game"),
+        ("train", _add_train_flags, "train deep agents on an environment with discrete actions"),
         ("rerun", _add_rerun_flags, "run stored results or a config file again"),
         ("evaluate", _add_evaluate_flags, "play greedy episodes with trained policies"),
         ("solve", _add_solve_flags, "print a task's exact optimal values and policy"),
@@ -122,8 +123,20 @@ def _add_flag(parser: Any, usage: str, text: str, kind: Any = str, **options: An
 
 def _add_task_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("task", metavar="TASK", help=_TASK_HELP)
+    _add_flag(parser, "--param NAME=V...", "parameters of the task, such as size=20 or slip=0.1")
+    _add_model_flags(parser)
+
+
+def _add_environment_flags(parser: argparse.ArgumentParser) -> None:
     add = functools.partial(_add_flag, parser)
-    add("--param NAME=V...", "parameters of the task, such as size=20, seed=3 or slip=0.1")
+    add("--param NAME=V...", "options of the environment, such as map_name=8x8")
+    add("--size N", "size of DeepSea-bsuite (default: 10)", count)
+    add("--sticky P", "probability that an action repeats (default: 0, on MinAtar 0.1)", float)
+    _add_model_flags(parser.add_argument_group("A built-in task, or a task's file"))
+
+
+def _add_model_flags(parser: Any) -> None:
+    add = functools.partial(_add_flag, parser)
     add(
         "--criterion NAME", "what is maximised: discounted (the default), finite-horizon or average"
     )
@@ -191,19 +204,20 @@ def _add_run_flags(parser: argparse.ArgumentParser) -> None:
 
 def _add_train_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("env", metavar="ENV", help=_ENV_HELP)
-    agent_help = f"one or more of {', '.join(DEEP_AGENTS)} (default: pdqn)"
+    agent_help = (
+        f"one or more of {', '.join(DEEP_AGENTS)}, or your own MODULE:CLASS (default: pdqn)"
+    )
     _add_experiment_flags(parser, agent_help, seeds=1)
     add = functools.partial(_add_flag, parser)
     add("--steps N", "environment steps per run (default: the preset's)", count)
     add("--epoch-steps N", "steps between evaluations (default: the preset's)", count)
     add("--num-envs N", "copies of the environment in each run (default: the preset's)", count)
     add("--eval-episodes N", "greedy episodes in each evaluation (default: the preset's)", count)
-    add("--size N", "size of DeepSea (default: 10)", count)
-    add("--sticky P", "probability that an action repeats (default: 0, on MinAtar 0.1)", float)
     add("--batch-width N", "number of runs to vmap together", count)
     add("--checkpoint-seconds S", "time between checkpoints (default: 60, on Atari 600)", float)
     add("--tensorboard", "write logs to DIR/tensorboard")
     add("--out DIR", "folder for results and checkpoints (default: results/ENV-ID)")
+    _add_environment_flags(parser)
     add = functools.partial(_add_flag, parser.add_argument_group("Atari", "A step is 4 frames."))
     add("--preset NAME", "paper (the default), or fast")
     add("--emulator NAME", "envpool (the default), or ale")
@@ -233,6 +247,9 @@ def _add_evaluate_flags(parser: argparse.ArgumentParser) -> None:
     add("--seed N", "seed of the episodes (default: 0)", count, default=0)
     add("--video FILE", "record an Atari game of the first run, as .mp4 or .gif")
     add("--video-seconds S", "maximum length of the video (default: 60)", count)
+    add("--agent MODULE:CLASS...", "your own agents, as they were given to train")
+    add("--env ENV", "the environment, as for train (default: the stored one, if it is built in)")
+    _add_environment_flags(parser)
 
 
 def _add_solve_flags(parser: argparse.ArgumentParser) -> None:

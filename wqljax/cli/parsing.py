@@ -1,16 +1,11 @@
-"""Read the hyperparameters of --set and --grid, and the deep agents that --agent names."""
+"""Read the hyperparameters of --set and --grid."""
 
 import argparse
 import contextlib
-import re
 from collections.abc import Callable, Collection, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from wqljax.checks import check_choice
-from wqljax.experiments.grid import settings_of, with_settings
-
-if TYPE_CHECKING:
-    from wqljax.deep.agents.base import DeepAgent
+from wqljax.experiments.grid import settings_of
 
 _KEYWORDS = {"none": None, "true": True, "false": False}
 
@@ -68,30 +63,6 @@ def grid_argument(grids: ByAgent) -> dict[str, Any]:
     return first if all(grid == first for grid in grids.values()) else grids
 
 
-def agents_and_grids(
-    options: argparse.Namespace, available: dict[str, "DeepAgent"]
-) -> tuple[dict[str, "DeepAgent"], ByAgent]:
-    """The deep agents that --agent names, with --set applied, and the grid of each."""
-    # Imported here so that `run` and `solve`, which use this module too, load no Flax.
-    from wqljax.deep.agents.regularizer import PriorPull
-
-    names = [name.lower() for name in options.agent] or ["pdqn"]
-    if len(set(names)) < len(names):
-        raise ValueError("--agent names the same agent twice")
-    for name in names:
-        check_choice("agent", name, available)
-    agents = {name: available[name] for name in names}
-    settings, grids = split_hyperparameters(options, agents, available, _parse_layers)
-    for name, agent in agents.items():
-        changes = settings[name]
-        # Setting regularizer.weight turns prior regularisation on, if the preset has none.
-        tunes_regularizer = any(path.startswith("regularizer.") for path in changes | grids[name])
-        if tunes_regularizer and getattr(agent, "regularizer", True) is None:
-            changes = {"regularizer": PriorPull()} | changes
-        agents[name] = with_settings(agent, changes)
-    return agents, grids
-
-
 def given_flags(options: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
     """The values of the flags in `names` that the user gave."""
     return {name: vars(options)[name] for name in names if vars(options)[name] is not None}
@@ -99,8 +70,9 @@ def given_flags(options: argparse.Namespace, names: Iterable[str]) -> dict[str, 
 
 def refuse_flags(options: argparse.Namespace, names: Iterable[str], reason: str) -> None:
     """Raise an error if the user gave any of the flags in `names`."""
-    for name in given_flags(options, names):
-        raise ValueError(f"--{name.replace('_', '-')} {reason}")
+    for name, value in given_flags(options, names).items():
+        if value is not False:
+            raise ValueError(f"--{name.replace('_', '-')} {reason}")
 
 
 def _by_agent(
@@ -131,9 +103,3 @@ def _parse_value(text: str) -> Any:
         with contextlib.suppress(ValueError):
             return number(text)
     return _KEYWORDS.get(text.lower(), text)
-
-
-def _parse_layers(value: Any) -> Any:
-    """Read 64x64 as the layer sizes (64, 64). A comma would separate two values of a grid."""
-    is_sizes = isinstance(value, str) and re.fullmatch(r"\d+(x\d+)+", value)
-    return tuple(map(int, value.split("x"))) if is_sizes else value

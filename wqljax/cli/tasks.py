@@ -9,7 +9,7 @@ import inspect
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,13 @@ _READER_FLAGS = {
     "reward_distribution": (".npz files", "CSV files"),
     "renormalize": (".npz files", "CSV files", "Gymnasium ids"),
 }
+MODEL_FLAGS = (*_FLAGGED, "start", *_READER_FLAGS)
+
+
+def is_finite_task(word: str) -> bool:
+    """Whether `word` names a built-in task or a file."""
+    is_built_in = word.lower().replace("-", "_") in mdps.BUILT_IN_TASKS
+    return is_built_in or Path(word).suffix.lower() in _EXTENSIONS or Path(word).is_file()
 
 
 def find_task(options: argparse.Namespace) -> tuple[Any, PaperTask | None]:
@@ -99,7 +106,7 @@ def notable_states(mdp: TabularTask, *, in_full: bool = False) -> list[str]:
 
 
 def _build_task(options: argparse.Namespace, key: str) -> TabularTask:
-    word, parameters = options.task, _parse_parameters(options.param)
+    word, parameters = options.task, parse_parameters(options.param)
     if key in mdps.BUILT_IN_TASKS:
         _reader_flags(options, "built-in tasks")
         return _built_in_task(key, parameters)
@@ -109,7 +116,7 @@ def _build_task(options: argparse.Namespace, key: str) -> TabularTask:
         raise ValueError(f"cannot read {word}: a task's file is {_FILES}. {_SPREADSHEET_HINT}")
     if is_gymnax_id(word):
         return _simulated_task(word, parameters or None, options)
-    if function := _users_function(word):
+    if function := users_function(word):
         return _task_of_function(function, parameters, options)
     if ":" in word or re.search(r"-v\d+$", word, re.I):
         try:
@@ -152,12 +159,12 @@ def naming_flags() -> Iterator[None]:
             warnings.warn(reworded(warning.message), warning.category, stacklevel=1)
 
 
-def _parse_parameters(words: list[str]) -> dict[str, Any]:
+def parse_parameters(words: list[str], flagged: Collection[str] = _FLAGGED) -> dict[str, Any]:
     """Read --param. NAME=V,V is a list, and NAME.KEY=V is an entry of a dict."""
     parameters: dict[str, Any] = {}
     for path, values in parse_grid(words, "--param").items():
         name, dot, key = path.partition(".")
-        if name in _FLAGGED:
+        if name in flagged:
             raise ValueError(f"give the {name} as {_flag(name)}, not in --param")
         value = values[0] if len(values) == 1 and name not in _LISTS else values
         if name in _TEXTS:
@@ -224,7 +231,7 @@ def _gymnasium_task(env_id: str, parameters: dict[str, Any]) -> FiniteMDP:
         raise ValueError(f"{env_id} failed with this --param: {error!r}") from None
 
 
-def _users_function(word: str) -> Callable[..., Any] | None:
+def users_function(word: str) -> Callable[..., Any] | None:
     """The function or class at MODULE:NAME, unless that is Gymnasium's form of an id."""
     module_name, _, name = word.partition(":")
     if not all(x.isidentifier() for x in (*module_name.split("."), name)):

@@ -2,29 +2,28 @@
 
 import argparse
 import dataclasses
-import re
 from pathlib import Path
 from typing import Any
 
 import xarray as xr
 
 from wqljax.cli import session
+from wqljax.cli.environments import agents_and_grids, find_preset, is_atari
 from wqljax.cli.parsing import (
-    agents_and_grids,
     given_flags,
     grid_argument,
     parse_hyperparameters,
     refuse_flags,
 )
 from wqljax.cli.planning import epoch_steps_in_out, save_config
+from wqljax.cli.tasks import MODEL_FLAGS
 from wqljax.cli.terminal import checking_input
 from wqljax.deep import atari
 from wqljax.deep.agents.base import DeepAgent
 from wqljax.deep.atari import training as atari_training
 from wqljax.deep.envs.atari import FRAMES_PER_STEP
 from wqljax.deep.experiment import Training
-from wqljax.deep.host_training import HostTraining, length_text
-from wqljax.deep.presets import preset
+from wqljax.deep.host_training import EmulatorTraining, length_text
 from wqljax.deep.training import plan_training
 from wqljax.experiments.experiment import CHECKPOINT_SECONDS, RunOptions
 from wqljax.experiments.results import FILE_NAME
@@ -35,14 +34,13 @@ _ATARI_FLAGS = ("preset", "emulator", "frames", "epoch_frames", "eval_steps", "k
 
 
 def execute(options: argparse.Namespace) -> None:
-    # Gym's older names count too, so that the error for one can suggest the name to use.
-    is_atari = re.search(r"^ale/|-v5$|(noframeskip|deterministic)-v", options.env, re.IGNORECASE)
-    with session.started(options.distributed, device_per_core=not is_atari) as processes:
+    on_atari = is_atari(options.env)
+    with session.started(options.distributed, device_per_core=not on_atari) as processes:
         with checking_input() as warned:
-            training, lines = _plan_atari(options) if is_atari else _plan_gymnax(options)
+            training, lines = _plan_atari(options) if on_atari else _plan(options)
         training, (name,) = training.without_lone_agent_dim(), training.tasks
         folder = Path(options.out or session.default_folder(name, training)).expanduser()
-        seconds = atari_training.CHECKPOINT_SECONDS if is_atari else CHECKPOINT_SECONDS
+        seconds = atari_training.CHECKPOINT_SECONDS if on_atari else CHECKPOINT_SECONDS
         seconds = seconds if options.checkpoint_seconds is None else options.checkpoint_seconds
         logs = folder / "tensorboard" if options.tensorboard else None
         how = RunOptions(None, seconds, None, options.batch_width, logs)
@@ -64,7 +62,7 @@ def complete(
         checkpoint=file.parent,
         keep_states=not options.no_keep_states,
         # An Atari run reports its progress even when stderr is a log file.
-        progress=True if isinstance(training, HostTraining) else None,
+        progress=True if isinstance(training, EmulatorTraining) else None,
     )
     return session.complete_results(training, how, file, lines, lambda rest, how: rest.run(how)[1])
 
@@ -76,12 +74,12 @@ def _preset_changes(options: argparse.Namespace) -> dict[str, Any]:
     return given | ({"epoch_steps": stored} if stored else {})
 
 
-def _plan_gymnax(options: argparse.Namespace) -> tuple[Training, list[str]]:
+def _plan(options: argparse.Namespace) -> tuple[Training, list[str]]:
     """The training that the flags ask for, and lines that introduce it."""
     refuse_flags(
         options, _ATARI_FLAGS, "is for Atari games, whose names end in -v5, like Enduro-v5"
     )
-    chosen = preset(options.env, size=options.size, sticky=options.sticky)
+    chosen = find_preset(options)
     agents, grids = agents_and_grids(options, chosen.agents)
     grid = grid_argument(grids)
     arguments = chosen.with_options(_preset_changes(options))
@@ -96,7 +94,9 @@ def _plan_gymnax(options: argparse.Namespace) -> tuple[Training, list[str]]:
 
 
 def _plan_atari(options: argparse.Namespace) -> tuple[Training, list[str]]:
-    refuse_flags(options, ("size", "batch_width"), "does not apply to an Atari game")
+    refuse_flags(options, ("size", "batch_width", *MODEL_FLAGS), "does not apply to an Atari game")
+    if options.param:
+        raise ValueError(f"--param is for gymnasium:{options.env}, not for the Atari preset")
     game = atari.Game(options.env, **given_flags(options, ("sticky", "emulator")))
     preset_name = (options.preset or "paper").lower()
     chosen, changes = atari.preset(game, preset_name), parse_hyperparameters(options.set)

@@ -13,7 +13,7 @@ from wqljax.experiments.grid import UNCHANGED
 from wqljax.experiments.identity import engines_in, origin
 
 # The types of task that only a training has.
-ENVIRONMENT_TYPES = ("gymnax", "atari")
+ENVIRONMENT_TYPES = ("gymnax", "gymnasium_env", "atari")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

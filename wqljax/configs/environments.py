@@ -3,6 +3,7 @@
 Importing this module loads Flax.
 """
 
+import ast
 import dataclasses
 import inspect
 import json
@@ -16,7 +17,8 @@ from wqljax.configs import finite_tasks
 from wqljax.deep.envs import make_task
 from wqljax.deep.envs.atari import Game
 from wqljax.deep.presets import DEEP_SEA, preset
-from wqljax.experiments.identity import differences, in_brief
+from wqljax.environments import gymnasium
+from wqljax.experiments.identity import MADE_BY, differences, in_brief
 
 
 def table_of(record: dict[str, Any], task_options: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -27,6 +29,8 @@ def table_of(record: dict[str, Any], task_options: dict[str, Any] | None = None)
     if "atari" in record:
         game = dict(record["atari"])
         return {"type": "atari", "id": game.pop("name"), **game, **best}
+    if gymnasium.is_record(record):
+        return _table_of_gymnasium(record) | best
 
     env, table = record["env"], dict[str, Any]()
     if env.get("class") == "StickyActionWrapper":
@@ -57,10 +61,39 @@ def build(table: dict[str, Any]) -> tuple[Any, Any]:
         raise ValueError('it needs an id, such as id = "CartPole-v1" or id = "Pong-v5"')
     if table["type"] == "gymnax":
         return _gymnax(table["id"], **arguments)
+    if table["type"] == "gymnasium_env":
+        return _gymnasium(table["id"], arguments)
     known = [field.name for field in dataclasses.fields(Game) if field.name != "name"]
     for name in arguments:
         check_choice("option of an Atari game", name, [*known, "best_return"])
     return Game(table["id"], **arguments), None
+
+
+def _table_of_gymnasium(record: dict[str, Any]) -> dict[str, Any]:
+    made_by = record.get(MADE_BY)
+    if not made_by:
+        raise ValueError(f"{record['name']} was built or changed in Python")
+    options = ast.literal_eval(made_by["options"])
+    if not made_by["env"].startswith(gymnasium.PREFIX):
+        raise ValueError(f"it was made by {made_by['env']}, and a file's code is never imported")
+    table = {"type": "gymnasium_env", "id": made_by["env"].rpartition(":")[2]}
+    table |= {"params": options} if options else {}
+    stored = {name: x for name, x in record.items() if name != "best_return"}
+    if changes := differences(stored, _record_of(table)):
+        raise ValueError(f"gymnasium.make({table['id']!r}) gives another one ({in_brief(changes)})")
+    return table
+
+
+def _gymnasium(env_id: str, arguments: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Gymnasium imports the module that an id names, so a file may name only registered ones."""
+    from gymnasium import registry
+
+    for name in arguments:
+        check_choice("option of a Gymnasium environment", name, ["params", "best_return"])
+    if env_id not in registry:
+        raise ValueError(f"{env_id} is not registered with Gymnasium until its package is imported")
+    params = dict(arguments.get("params", {}))
+    return env_id, {name: None if x == "none" else x for name, x in params.items()}
 
 
 def _gymnax(
@@ -81,7 +114,7 @@ def _gymnax(
         check_choice(f"option of {env_id}", name, known)
     env: Any = gymnax.make(env_id, **arguments)[0]
     check_flags(type(env), arguments)
-    env_params = _with_changes(env.default_params, dict(params))
+    env_params = with_changes(env.default_params, dict(params))
     if one_per_seed:
         if env_id != DEEP_SEA or sticky is not None:
             raise ValueError(f"one for each seed can be made only of a plain {DEEP_SEA}")
@@ -89,7 +122,8 @@ def _gymnax(
     return (env if sticky is None else StickyActionWrapper(env, sticky)), env_params
 
 
-def _with_changes(params: Any, changes: dict[str, Any]) -> Any:
+def with_changes(params: Any, changes: dict[str, Any]) -> Any:
+    """A copy of gymnax's `EnvParams`."""
     for name, value in changes.items():
         check_choice("entry of params", name, vars(params))
         default = getattr(params, name)

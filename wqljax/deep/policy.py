@@ -38,6 +38,14 @@ from wqljax.pytrees import frozen
 _ONLY_FOR_LEARNING = ("optimizer", "regularizer")
 
 
+class MissingAgentError(ValueError):
+    """A stored policy uses a user's class, and `like` was not given."""
+
+
+class OtherAgentError(ValueError):
+    """`like` is not the agent that a run trained."""
+
+
 @frozen
 class Policy:
     """An agent with one run's state. `policy(observation)` is the greedy action.
@@ -228,7 +236,7 @@ def rebuild(record: Any, like: Any) -> Any:
 def _like(record: dict[str, Any], like: Any) -> Any:
     """`like`, an object of a user's class, with the recorded values in place of its own."""
     if like is None:
-        raise ValueError(
+        raise MissingAgentError(
             f"this policy uses {record.get('type', 'code')}, which is not part of wqljax; in "
             "Python, pass the agent that was trained: load_policy(folder, like=agent)"
         )
@@ -244,7 +252,7 @@ def _like(record: dict[str, Any], like: Any) -> Any:
     }
     rebuilt = with_settings(like, changes)
     if wrong := differences(outline(record), outline_of(rebuilt), type(like).__name__):
-        raise ValueError(f"`like` is not the agent that this run trained: {wrong[0]}")
+        raise OtherAgentError(f"`like` is not the agent that this run trained: {wrong[0]}")
     return rebuilt
 
 

@@ -1,9 +1,11 @@
 """Presets: an environment, every registered agent tuned for it, and the training's options.
 
-This module has the presets for gymnax. Those for Atari are in atari/presets.py.
+The presets for Atari are in atari/presets.py.
 """
 
 import dataclasses
+import inspect
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,15 +16,21 @@ from wqljax.deep.agents.base import DeepAgent
 from wqljax.deep.agents.baselines import BootstrappedDQN
 from wqljax.deep.agents.pdqn import WassersteinDQN
 from wqljax.deep.agents.regularizer import PriorPull
+from wqljax.deep.envs.atari import Game
+from wqljax.deep.envs.finite import FiniteTask
 from wqljax.deep.networks import MLP, MinAtar
-from wqljax.deep.training import train
+from wqljax.deep.training import make_tasks, train
 from wqljax.experiments.checkpoint import stored_epoch_steps
 from wqljax.experiments.experiment import RunOptions
+from wqljax.experiments.grid import settings_of
+from wqljax.mdps.model import FiniteMDP
+from wqljax.mdps.simulated_task import is_gymnax_pair
 from wqljax.registry import DEEP_AGENTS
 from wqljax.schedules import Linear
 
 DEEP_SEA = "DeepSea-bsuite"
 LARGEST_DEEP_SEA = 200
+_UNTUNED_EPSILON = Linear(start=1, end=0.05, steps=10_000)
 
 _CLASSIC_CONTROL: dict[str, dict[str, Any]] = {
     "CartPole-v1": {"q_max": 100},
@@ -43,7 +51,7 @@ _AgentsAndOptions = tuple[dict[str, DeepAgent], dict[str, Any]]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Preset:
-    """A gymnax environment, the built-in agents tuned for it, and how long to train them.
+    """An environment, the built-in agents set up for it, and how long to train them.
 
     Attributes:
         agents: the agents by name, such as "pdqn".
@@ -85,18 +93,65 @@ def with_stored_epochs(options: dict[str, Any]) -> dict[str, Any]:
     return ({"epoch_steps": stored} if stored else {}) | options
 
 
-def preset(name: str, *, size: int | None = None, sticky: float | None = None) -> Preset:
-    """The preset for a gymnax environment. DeepSea, classic control and MinAtar have tuned ones.
+def preset(
+    name: Any, env_params: Any = None, *, size: int | None = None, sticky: float | None = None
+) -> Any:
+    """The `Preset` for an environment. DeepSea, classic control and MinAtar have tuned ones.
 
     Args:
-        name: a gymnax id, in any letter case. "CartPole" is short for "CartPole-v1".
+        name: any environment that `train` takes, or a gymnax id in any letter case. "CartPole" is
+            short for "CartPole-v1". An id that gymnax lacks, or "gymnasium:ID", is Gymnasium's.
+        env_params: as in `train`.
         size: the size of DeepSea; 10 by default.
         sticky: the probability that the last action repeats; by default 0.1 on MinAtar, else 0.
     """
+    if isinstance(name, str) and (found := gymnax_id(name)):
+        chosen = _gymnax_preset(found, size, sticky)
+        return chosen if env_params is None else dataclasses.replace(chosen, env_params=env_params)
+    for option in [x for x, value in {"size": size, "sticky": sticky}.items() if value is not None]:
+        raise ValueError(f"{option} is only for a gymnax id; give an environment its own options")
+    if isinstance(name, Game) and env_params is None:
+        from wqljax.deep import atari
+
+        return atari.preset(name)
+    if isinstance(name, str):
+        _check_gymnasium_id(name)
+    if is_gymnax_pair(name):
+        name, env_params = name[0], name[1] if env_params is None else env_params
+    tasks = make_tasks(name, env_params)
+    (label, task), *others = tasks.items()
+    if isinstance(task, FiniteTask) and not others:
+        agents, options, note = _for_finite_task(task.mdp)
+    elif not others and task.name in _CLASSIC_CONTROL:
+        agents, options = _classic_control(**_CLASSIC_CONTROL[task.name])
+        note = f"The hyperparameters were tuned on gymnax's {task.name}, with its default options."
+    else:
+        agents, options, note = _untuned(", ".join(tasks) if others else label)
+    if others and any(isinstance(x, Game) for x in name.values()):
+        raise ValueError("each Atari game has a preset of its own: call preset once for each")
+    return Preset(env=name, env_params=env_params, agents=agents, options=options, note=note)
+
+
+def agent_like(agents: dict[str, DeepAgent], kind: type[DeepAgent]) -> DeepAgent:
+    """A user's class, with the hyperparameters of the preset's agent that it inherits from.
+
+    A direct subclass of `DeepAgent` gets those of Double DQN. The class's own defaults come first.
+    """
+    model = next((x for x in agents.values() if issubclass(kind, type(x))), agents["ddqn"])
+    own = {
+        name
+        for base in kind.__mro__
+        if base not in type(model).__mro__
+        for name in inspect.get_annotations(base)
+    }
+    inherited = settings_of(model).items()
+    return kind(**{name: value for name, value in inherited if name not in own})
+
+
+def _gymnax_preset(name: str, size: int | None, sticky: float | None) -> Preset:
     import gymnax
     from gymnax.wrappers import StickyActionWrapper
 
-    name = _full_name(name, gymnax.registered_envs)
     if size is not None and name != DEEP_SEA:
         raise ValueError(f"size belongs to {DEEP_SEA}, not to {name}")
     if sticky is not None:
@@ -115,9 +170,8 @@ def preset(name: str, *, size: int | None = None, sticky: float | None = None) -
     elif name in _CLASSIC_CONTROL:
         agents, options = _classic_control(**_CLASSIC_CONTROL[name])
     else:
-        agents = make_agents({DeepAgent: {"epsilon": Linear(start=1, end=0.05, steps=10_000)}})
-        options = {"steps": 100_000}
-        notes.append(f"{name} has no preset: nothing is tuned.")
+        agents, options, note = _untuned(name)
+        notes.append(note)
     if sticky:
         env = StickyActionWrapper(env, sticky)
         notes.append(f"Actions are sticky: the last one repeats with probability {sticky:g}.")
@@ -137,6 +191,27 @@ def make_agents(by_class: Mapping[type[DeepAgent], dict[str, Any]]) -> dict[str,
             hyperparameters |= by_class.get(base, {})
         agents[name] = entry(**hyperparameters | entry.hyperparameters)
     return agents
+
+
+def _untuned(name: str) -> tuple[dict[str, DeepAgent], dict[str, Any], str]:
+    note = (
+        f"{name} has no preset: nothing is tuned. Every agent is ε-greedy, and the prior is from 0 "
+        "to 1 unless you set q_min and q_max."
+    )
+    return make_agents({DeepAgent: {"epsilon": _UNTUNED_EPSILON}}), {"steps": 100_000}, note
+
+
+def _for_finite_task(mdp: FiniteMDP) -> tuple[dict[str, DeepAgent], dict[str, Any], str]:
+    """The task states its discount, and bounds its values."""
+    low, high = mdp.spec.value_range
+    prior = {"q_min": low, "q_max": high} if -math.inf < low < high < math.inf else {}
+    shared = {"epsilon": _UNTUNED_EPSILON, "discount": mdp.discount}
+    agents = make_agents({DeepAgent: shared, WassersteinDQN: prior})
+    note = (
+        f"{mdp.name} has no preset: nothing is tuned. Every agent is ε-greedy, with the task's "
+        f"discount, and the prior is from {prior.get('q_min', 0):,g} to {prior.get('q_max', 1):,g}."
+    )
+    return agents, {"steps": 100_000}, note
 
 
 def _deep_sea(size: int) -> Preset:
@@ -215,13 +290,32 @@ def pick_agents(agents: dict[str, DeepAgent], wanted: Any) -> Any:
     return wanted
 
 
-def _full_name(name: str, known: list[str]) -> str:
+def gymnax_id(name: str) -> str | None:
     """The gymnax id that `name` spells in any letter case, with or without its last part."""
+    name, is_prefixed = name.removeprefix("gymnax:"), name.startswith("gymnax:")
+    if ":" in name:
+        return None
+    import gymnax
+
     for spelling in (str.lower, lambda full: full.lower().rpartition("-")[0]):
-        for full in known:
-            if spelling(full) == str(name).lower():
+        for full in gymnax.registered_envs:
+            if spelling(full) == name.lower():
                 return full
-    raise ValueError(
-        f"{unknown_name('gymnax environment', name, known)}. On the command line, an Atari game's "
-        "name ends in -v5"
-    )
+    if is_prefixed:
+        raise ValueError(unknown_name("gymnax environment", name, gymnax.registered_envs))
+    return None
+
+
+def _check_gymnasium_id(name: str) -> None:
+    """Suggest the nearest id of either library for one that neither has."""
+    if ":" in name:
+        return
+    import gymnasium
+    import gymnax
+
+    if name not in gymnasium.registry:
+        known = [*gymnax.registered_envs, *gymnasium.registry]
+        raise ValueError(
+            f"{unknown_name('environment', name, dict.fromkeys(known))}. Write an id that a "
+            "package registers as PACKAGE:ID. On the command line, an Atari game's name ends in -v5"
+        )

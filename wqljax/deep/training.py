@@ -173,7 +173,7 @@ def plan_training(
     for subject in by_label("agent", agent, "").values():
         if not isinstance(subject, DeepAgent):
             raise TypeError(f"expected a deep agent, such as wq.deep.PDQN(), got {subject!r:.80}")
-    tasks = _tasks(env, env_params)
+    tasks = make_tasks(env, env_params)
     kind, *others = set(map(_training_class, tasks.values()))
     if others:
         raise ValueError(
@@ -240,7 +240,7 @@ def _check_learning(agent: DeepAgent, training: Training) -> None:
         )
 
 
-def _tasks(env: Any, env_params: Any) -> dict[str, Task]:
+def make_tasks(env: Any, env_params: Any) -> dict[str, Task]:
     if isinstance(env, tuple) and len(env) == 2:
         raise TypeError("gymnax.make returns two things: pass them apart, as env and env_params")
     envs = by_label("task", env, "")
