@@ -9,7 +9,8 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -20,12 +21,14 @@ from wqljax.core.rng import GENERATOR
 from wqljax.deep.agents.base import AgentState, DeepAgent
 from wqljax.deep.device_faults import NO_FAULTS, check_faults
 from wqljax.deep.device_loop import Loop, Run, mean_return, play, uniform_policy
-from wqljax.deep.envs.base import DeviceTask, Task
+from wqljax.deep.envs.base import DeviceTask
+from wqljax.deep.envs.gymnax import GymnaxTask, as_stored
 from wqljax.deep.experiment import Training, TrainingJob
 from wqljax.deep.n_step import WINDOW_STEP_BYTES
 from wqljax.engines.processors import on_cpu
 from wqljax.experiments.archives import Arrays, flatten, part, prefixed, unflatten
 from wqljax.experiments.batching import Skeleton
+from wqljax.experiments.checkpoint import stored_tasks
 from wqljax.experiments.experiment import (
     BatchPlan,
     Job,
@@ -51,8 +54,15 @@ _STATE_SHARE = 0.6
 class DeviceJob(TrainingJob):
     @functools.cached_property
     def loop(self) -> Loop:
+        return Loop(**self.loop_fields())
+
+    def loop_fields(self) -> dict[str, Any]:
         names = ("epoch_steps", "num_envs", "eval_episodes", "eval_epsilon", "metrics")
-        return Loop(task=self.task, **{name: getattr(self.training, name) for name in names})
+        return {"task": self.task} | {name: getattr(self.training, name) for name in names}
+
+    def curves(self, metrics: Arrays) -> Arrays:
+        """What is stored of the loop's metrics [runs, ...] for one epoch."""
+        return metrics
 
     @functools.cached_property
     def run_shapes(self) -> Run:
@@ -80,7 +90,7 @@ class DeviceBatch(RunBatch):
         self._job, self._runs, self._epochs, self._has_warned = job, runs, epochs, False
         # A short batch is padded, because another size would round differently.
         rows = plan.padded_rows
-        inputs = (*job.inputs(runs[rows]), job.training.tracked)
+        inputs = (*job.inputs(runs[rows]), job.training.tracked_in(job.task))
         self._numbers, seeds, self._tracked = jax.device_put(inputs, device)
         if saved is None:
             self._states = _start(*self._code, self._numbers, seeds)
@@ -101,7 +111,8 @@ class DeviceBatch(RunBatch):
         self._states, metrics = _advance(*self._code, *arguments)
         self._epochs += 1
         self._check_faults("raw" if loop.task.spec.discrete else agent.encoding)
-        return {name: np.asarray(x)[: len(self._runs), None] for name, x in metrics.items()}
+        own = {name: np.asarray(x)[: len(self._runs)] for name, x in metrics.items()}
+        return {name: x[:, None] for name, x in self._job.curves(own).items()}
 
     def snapshot(self, write_chunk: Any) -> Snapshot:
         rest = self._on_host(self._states._replace(agent=None, faults=None))
@@ -131,7 +142,7 @@ class DeviceBatch(RunBatch):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DeviceTraining(Training):
-    job_class = DeviceJob
+    job_class: ClassVar[type[TrainingJob]] = DeviceJob
     most_runs = 100_000
     uniform_episodes = 128
 
@@ -139,16 +150,29 @@ class DeviceTraining(Training):
         tasks, steps = self.tasks.values(), check_count("steps", self.steps)
         cycle = math.lcm(*(_cycle_steps(variant, self.num_envs) for variant in self.variants))
         epoch_steps = _epoch_steps(steps, self.epoch_steps, cycle, self.num_envs, tasks)
-        tracked = checked_observations(self.tracked, tasks)
+        tracked = self.checked_tracked()
+        training = dataclasses.replace(self, steps=steps, epoch_steps=epoch_steps, tracked=tracked)
         # About ten numbers for each epoch, and as many for each tracked posterior.
-        pairs = 0 if tracked is None else len(tracked) * max(x.spec.num_actions for x in tasks)
+        observations = [x for x in map(training.tracked_in, tasks) if x is not None]
+        pairs = max(map(len, observations), default=0) * max(x.spec.num_actions for x in tasks)
         numbers = 10 * (1 + pairs) * self.runs * (steps // epoch_steps)
         if numbers > MOST_RECORDED_NUMBERS:
             raise ValueError(
                 f"this training would record about {numbers:,} numbers; the limit is "
                 f"{MOST_RECORDED_NUMBERS:,}. Raise epoch_steps, or track fewer observations"
             )
-        return dataclasses.replace(self, steps=steps, epoch_steps=epoch_steps, tracked=tracked)
+        return training
+
+    def resuming(self, folder: Path | None) -> Self:
+        changed = [x for x in self.tasks.values() if isinstance(x, GymnaxTask) and x.earlier]
+        if folder is None or not changed:
+            return self
+        stored = stored_tasks(folder, self.kind)
+        tasks = {
+            label: as_stored(task, stored, folder) if task in changed else task
+            for label, task in self.tasks.items()
+        }
+        return dataclasses.replace(self, tasks=tasks)
 
     def describe_options(self) -> dict[str, Any]:
         options = {x: getattr(self, x) for x in ("num_envs", "eval_episodes", "eval_epsilon")}
@@ -256,7 +280,7 @@ def _epoch_steps(
     if given is not None:
         check_whole_epochs(steps, lengths["epoch_steps"])
         return lengths["epoch_steps"]
-    longest = num_envs * max(task.max_episode_steps for task in tasks)
+    longest = num_envs * max(1, *(task.max_episode_steps for task in tasks))
     return default_epoch_steps(steps, cycle, longest)
 
 
@@ -264,17 +288,3 @@ def default_epoch_steps(steps: int, cycle: int, longest: int) -> int:
     """A multiple of `cycle`. If it can be, it is at least `longest`, and so ends an episode."""
     most = int(np.clip(steps // longest, 1, _DEFAULT_EPOCHS))
     return steps // max(count for count in range(1, most + 1) if steps // cycle % count == 0)
-
-
-def checked_observations(given: Any, tasks: Iterable[Task]) -> np.ndarray | None:
-    if given is None:
-        return None
-    observations = np.asarray(given)
-    for task in tasks:
-        shape = () if task.spec.discrete else task.spec.observation_shape
-        if not observations.ndim or not observations.size or observations.shape[1:] != shape:
-            raise ValueError(
-                f"track_observations must stack observations of shape {list(shape)}, "
-                f"got shape {list(observations.shape)}"
-            )
-    return observations.astype(jax.dtypes.canonicalize_dtype(observations.dtype))

@@ -5,7 +5,8 @@ import dataclasses
 import functools
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import jax
@@ -16,6 +17,7 @@ import xarray as xr
 from wqljax.analysis.labels import run_label
 from wqljax.deep import trainer
 from wqljax.deep.agents.base import AgentState, DeepAgent
+from wqljax.deep.spec import Spec, as_array
 from wqljax.experiments import runner
 from wqljax.experiments.archives import Arrays
 from wqljax.experiments.checkpoint import reporting_full_disk
@@ -96,6 +98,7 @@ class Training(Experiment):
     most_runs: ClassVar[int]
     # Whether to keep so_far.nc up to date. That suits a few long runs, and not many short ones.
     writes_results_so_far: ClassVar[bool] = False
+    variables: ClassVar[dict[str, tuple[tuple[str, ...], str]]] = _VARIABLES
 
     num_envs: int
     eval_episodes: int
@@ -104,6 +107,8 @@ class Training(Experiment):
     # Only the host loop has it.
     eval_steps: int
     tracked: Any
+    # Only a training on a `FiniteMDP` has it.
+    calibration: float | None = None
     # For the host loop: whether the checkpoint keeps the replay of a finished run.
     keep_replay: bool = False
 
@@ -122,6 +127,37 @@ class Training(Experiment):
     def frames(self, task_number: int, steps: Any) -> dict[str, Any]:
         """For an emulator, {"frames": the frames in `steps`}."""
         return {}
+
+    def checked_tracked(self) -> Any:
+        """`track_observations` as it is described. It must fit every task."""
+        if self.tracked is None:
+            return None
+        return [_stacked(self.tracked, task.spec) for task in self.tasks.values()][0]
+
+    def tracked_in(self, task: Any) -> np.ndarray | None:
+        """The observations to measure after each epoch, as the agent sees them."""
+        return None if self.tracked is None else task.spec.from_zero(self.tracked)
+
+    def resuming(self, folder: Path | None) -> Self:
+        """With each environment read as it was when the folder's runs began."""
+        return self
+
+    def outputs(self, buffer: MetricsBuffer, outcome: Outcome) -> Arrays:
+        """One job's arrays for the results."""
+        return _masked_after_nan(buffer.curves)
+
+    def task_variables(self, uniform: list[float]) -> dict[str, Any]:
+        meaning = f"uniform policy's mean return over {self.uniform_episodes} episodes"
+        best = [math.nan if value is None else value for value in self.best_returns]
+        return {
+            "uniform_return": ("task", uniform, {"long_name": meaning}),
+            "best_return": ("task", best, {"long_name": "best return, as given"}),
+        }
+
+    def annotated(self, results: xr.Dataset) -> xr.Dataset:
+        """With the coordinates and attributes that depend on the kind of environment."""
+        frames = self.frames(0, results["step"])
+        return results.assign_coords(frame=frames["frames"]) if frames else results
 
     def describe_tasks(self) -> dict[str, Any]:
         pairs = zip(self.tasks.items(), self.best_returns, strict=True)
@@ -164,6 +200,9 @@ class Training(Experiment):
 
     def run(self, options: RunOptions) -> tuple[Any, xr.Dataset]:
         """Train. Returns the final agent states, or None if they are gone, and the results."""
+        return self.resuming(options.folder)._run(options)
+
+    def _run(self, options: RunOptions) -> tuple[Any, xr.Dataset]:
         folder, logs = options.folder, options.tensorboard and TensorBoardLogs(options.tensorboard)
         keeps_so_far = self.writes_results_so_far and jax.process_index() == 0
 
@@ -173,7 +212,7 @@ class Training(Experiment):
             if logs:
                 self._log(logs, buffer, runs, epochs)
             if folder and keeps_so_far and any((x.epochs < self.epochs).any() for x in buffers):
-                outputs = [(x.job, self._curves_so_far(x)) for x in buffers]
+                outputs = [(x.job, _masked_after_nan(self._curves_so_far(x))) for x in buffers]
                 results = self._results(outputs, 1, [math.nan] * len(self.tasks))
                 with reporting_full_disk(f"write {folder / SO_FAR}"):
                     replace_results(results, folder / SO_FAR)
@@ -183,7 +222,7 @@ class Training(Experiment):
             return [self.uniform_return(task) for task in self.tasks.values()]
 
         def assemble(training: Training, outcome: Outcome) -> xr.Dataset:
-            outputs = [(x.job, x.curves) for x in outcome.buffers]
+            outputs = [(x.job, training.outputs(x, outcome)) for x in outcome.buffers]
             return training._results(outputs, outcome.batch_width, uniform_returns())
 
         outcome = runner.run(self, options, on_epochs, assemble)
@@ -206,7 +245,7 @@ class Training(Experiment):
     def _log(self, logs: TensorBoardLogs, buffer: Any, runs: np.ndarray, epochs: range) -> None:
         """Epochs from a checkpoint are logged again, as a kill may have come before their log."""
         job, curves = buffer.job, buffer.curves
-        names = [x for x in (*CURVES, *self.metrics.names) if x in curves and curves[x].ndim == 2]
+        names = [x for x in curves if x != "nan_step" and curves[x].ndim == 2]
         for run in runs.tolist():
             label = job.label(run)
             for epoch in (epoch for epoch in epochs if not curves["nan_step"][run, epoch]):
@@ -223,16 +262,33 @@ class Training(Experiment):
     def _results(
         self, outputs: list[tuple[Job, Arrays]], width: int, uniform: list[float]
     ) -> xr.Dataset:
-        meaning = f"uniform policy's mean return over {self.uniform_episodes} episodes"
-        best = [math.nan if value is None else value for value in self.best_returns]
-        per_task = {
-            "uniform_return": ("task", uniform, {"long_name": meaning}),
-            "best_return": ("task", best, {"long_name": "best return, as given"}),
-        }
-        outputs = [(job, _masked_after_nan(curves)) for job, curves in outputs]
-        results = as_dataset(self, outputs, _VARIABLES, per_task, width)
-        frames = self.frames(0, results["step"])
-        return results.assign_coords(frame=frames["frames"]) if frames else results
+        per_task = self.task_variables(uniform)
+        return self.annotated(as_dataset(self, outputs, self.variables, per_task, width))
+
+
+def _stacked(given: Any, spec: Spec) -> np.ndarray:
+    """`track_observations` as one array. It may list dicts or tuples, or be a dict of stacks."""
+    shape = () if spec.discrete else spec.observation_shape
+    with runner.fixed_numerics():
+        if isinstance(given, Mapping):
+            given = jax.vmap(as_array)(jax.tree.map(np.asarray, dict(given)))
+        elif isinstance(given, list | tuple) and len(shape) == 1 and any(map(_has_parts, given)):
+            given = list(map(as_array, given))
+    observations = np.asarray(given)
+    if not observations.ndim or not observations.size or observations.shape[1:] != shape:
+        raise ValueError(
+            f"track_observations must stack observations of shape {list(shape)}, "
+            f"got shape {list(observations.shape)}"
+        )
+    for observation in observations if spec.discrete else ():
+        spec.check_discrete(observation)
+    return observations.astype(jax.dtypes.canonicalize_dtype(observations.dtype))
+
+
+def _has_parts(observation: Any) -> bool:
+    """A tuple of plain numbers is an array as it stands."""
+    is_nested = isinstance(observation, tuple) and not all(map(np.isscalar, observation))
+    return is_nested or isinstance(observation, Mapping)
 
 
 def _masked_after_nan(curves: Arrays) -> Arrays:

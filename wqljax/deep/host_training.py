@@ -21,7 +21,7 @@ from jax import Array
 from wqljax.checks import check_count
 from wqljax.deep import trainer
 from wqljax.deep.agents.base import AgentState, DeepAgent
-from wqljax.deep.device_training import checked_observations, default_epoch_steps
+from wqljax.deep.device_training import default_epoch_steps
 from wqljax.deep.envs.base import HostTask
 from wqljax.deep.envs.encoded import encoded
 from wqljax.deep.experiment import Training, TrainingJob
@@ -182,7 +182,7 @@ class HostBatch(RunBatch):
             "online_return": sums.score / sums.games if sums.games else math.nan,
             "episodes": sums.games,
             "loss": sums.loss / sums.updates if sums.updates else math.nan,
-            **run.measure(training.tracked),
+            **run.measure(training.tracked_in(self._raw_task)),
         }
         if training.eval_episodes:
             self._status.evaluating()
@@ -244,7 +244,7 @@ class HostTraining(Training):
                 f"this would be {steps // epoch_steps:,} epochs; the limit is {MOST_EPOCHS:,}. "
                 "Raise epoch_steps"
             )
-        tracked = checked_observations(self.tracked, self.tasks.values())
+        tracked = self.checked_tracked()
         lengths = {"steps": steps, "epoch_steps": epoch_steps, "num_envs": num_envs}
         return dataclasses.replace(self, **lengths, tracked=tracked)  # type: ignore[arg-type]
 

@@ -26,6 +26,10 @@ _TRANSPARENT_WRAPPERS = (
 _MAX_PAIRS = 2_000_000
 
 
+class NoTableError(ValueError):
+    """The environment does not list its transitions, so it can only be simulated."""
+
+
 class _Table(NamedTuple):
     """What is read from an environment, or from its table alone."""
 
@@ -158,9 +162,9 @@ def _depth_of_table(layers: list[Any], label: str) -> int:
     tables = [getattr(layer, "P", None) for layer in layers]
     outermost = next((table for table in tables if table is not None), None)
     if outermost is None:
-        raise ValueError(
+        raise NoTableError(
             f"{label} has no table of transitions, P, to read a finite task from; "
-            "FrozenLake, CliffWalking and Taxi have one"
+            "FrozenLake, CliffWalking and Taxi have one. A sweep can run without it"
         )
     return max(depth for depth, table in enumerate(tables) if table is outermost)
 
