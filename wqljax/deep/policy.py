@@ -24,6 +24,7 @@ from wqljax.deep.envs.gymnax import GymnaxTask, as_trained
 from wqljax.deep.spec import Spec
 from wqljax.deep.stored_runs import RunIndex, StoredRun, find_run
 from wqljax.deep.trainer import Stream, is_finite, stream_keys
+from wqljax.environments.faults import located
 from wqljax.environments.spaces import MASK_KEY
 from wqljax.experiments import checkpoint
 from wqljax.experiments.archives import DamagedFileError, unflatten
@@ -156,7 +157,8 @@ def evaluate(
         if isinstance(task, HostTask):
             random = host_run.generator(int(policy.seed), host_run.HostStream.AFTER_TRAINING, seed)
             player = host_loop.greedy_player(policy.agent, policy.state, epsilon, random)
-            return host_loop.play(task, player, random, episodes)
+            with located(f"the policy of seed={policy.seed}, evaluated with seed={seed}"):
+                return host_loop.play(task, player, random, episodes)
         seeds = np.array([policy.seed, seed], np.uint32)
         return np.asarray(_returns(task, episodes, policy.agent, policy.state, seeds, epsilon))
 
