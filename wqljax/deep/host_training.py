@@ -10,7 +10,7 @@ import itertools
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -37,7 +37,7 @@ from wqljax.deep.host_run import (
 )
 from wqljax.deep.replay import FrameReplay, ring_length, slot_dtype
 from wqljax.deep.status import Status, StatusLine
-from wqljax.environments.faults import FaultyEnvironmentError
+from wqljax.environments.faults import FaultyEnvironmentError, located
 from wqljax.experiments.archives import Arrays, flatten, part, prefixed, read_archive, unflatten
 from wqljax.experiments.experiment import (
     BatchPlan,
@@ -106,7 +106,7 @@ class HostBatch(RunBatch):
             if run.counts.steps:
                 self._status.resumed()
             random = generator(seed, HostStream.TRAINING, run.counts.steps)
-            with _locating_faults(f"{self._label}, step {run.counts.steps:,}"):
+            with located(f"{self._label}, step {run.counts.steps:,}"):
                 envs = stack.enter_context(task.open(training.num_envs, random))
                 self._stepper = Stepper(run, envs)
             self._resources = stack.pop_all()
@@ -190,7 +190,7 @@ class HostBatch(RunBatch):
             random = generator(run.seed, HostStream.EVALUATION, run.counts.epochs)
             player = greedy_player(run.agent, run.state, training.eval_epsilon, random)
             length = (training.eval_episodes, training.eval_steps)
-            with _locating_faults(f"{self._label}, after step {run.counts.steps:,}"):
+            with located(f"{self._label}, after step {run.counts.steps:,}"):
                 scores = play(self._raw_task, player, random, *length, check_stop)
             metrics["greedy_return"] = scores.mean()
             self._status.evaluated(time.monotonic() - began)
@@ -349,7 +349,7 @@ class HostTraining(Training):
             steps += len(stacks)
             return uniform(stacks, masks)
 
-        with _locating_faults("the uniform policy, after all runs"):
+        with located("the uniform policy, after all runs"):
             while len(scores) < _MOST_UNIFORM_EPISODES and steps < _MOST_UNIFORM_STEPS:
                 scores += play(task, player, random, _UNIFORM_ROUND, most_envs=1).tolist()
         return float(np.mean(scores))
@@ -415,12 +415,3 @@ def length_text(task: Any, steps: int) -> str:
 @functools.partial(jax.jit, static_argnums=0)
 def _own_metrics(metrics: Metrics, agent: DeepAgent, state: AgentState) -> dict[str, Array]:
     return metrics(agent, state)
-
-
-@contextlib.contextmanager
-def _locating_faults(place: str) -> Iterator[None]:
-    try:
-        yield
-    except FaultyEnvironmentError as fault:
-        fault.locate(place)
-        raise

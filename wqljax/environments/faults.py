@@ -1,8 +1,9 @@
 """The error for an environment that misbehaves, and the checks of what an environment returns."""
 
+import contextlib
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,15 @@ class FaultyEnvironmentError(ResumableError, ValueError):
     def locate(self, place: str) -> None:
         """Begin the message with the run's seed and step, which only the caller knows."""
         self.args = (f"{place}: {self}",)
+
+
+@contextlib.contextmanager
+def located(place: str) -> Iterator[None]:
+    try:
+        yield
+    except FaultyEnvironmentError as fault:
+        fault.locate(place)
+        raise
 
 
 class InvalidValueError(Exception):

@@ -18,6 +18,7 @@ from wqljax.environments import gymnasium_records as records
 from wqljax.environments import gymnasium_steps as steps
 from wqljax.environments.gymnasium_copies import all_layers, check_copies, copy_of, layers
 from wqljax.environments.gymnasium_steps import Envs
+from wqljax.environments.spaces import MASK_KEY, count_actions
 from wqljax.experiments.identity import MADE_BY, differences, in_brief
 
 PREFIX = "gymnasium:"
@@ -67,7 +68,9 @@ def find(env: Any, options: Any = None) -> Source | None:
     if isinstance(env, str):
         keywords = _keywords(options)
         make = functools.partial(_make_by_id, env.removeprefix(PREFIX), keywords)
-        return _source(make, make(), _made_by(PREFIX + env.removeprefix(PREFIX), keywords))
+        source = _source(make, make(), _made_by(PREFIX + env.removeprefix(PREFIX), keywords))
+        # These are the attributes in which it differs from another of the same id.
+        return _without_what_varies(source, make()) if source.record["attributes"] else source
     if _is_gymnasium(env):
         if options is not None:
             raise TypeError(
@@ -170,30 +173,44 @@ def _from_function(function: Any, options: Any) -> Source | None:
     module = getattr(function, "__module__", "__main__")
     can_import = module != "__main__" and getattr(sys.modules.get(module), name, None) is function
     source = _source(make, first, _made_by(f"{module}:{name}", keywords) if can_import else None)
-    if changes := differences(source.record, _source(make, second, None).record, source.name):
+    return _without_what_varies(source, second)
+
+
+def _without_what_varies(source: Source, second: Any) -> Source:
+    """The record must be the same in every call, or no run could be resumed."""
+
+    def common(one: Any, other: Any) -> Any:
+        if not differences(one, other):
+            return one
+        if isinstance(one, dict) and isinstance(other, dict) and "sha256" not in one:
+            return {key: common(x, other[key]) for key, x in one.items() if key in other}
+        if (
+            isinstance(one, list)
+            and all(isinstance(x, dict) for x in one)
+            and len(one) == len(other)
+        ):
+            return list(map(common, one, other))
+        return "varies"
+
+    other = _source(source.make, second, source.record[MADE_BY]).record
+    if changes := differences(source.record, other, source.name):
         warnings.warn(
-            f"{name} makes a different environment each time ({in_brief(changes)}), so runs cannot "
-            "be repeated or resumed. Draw what varies in `reset`, from `self.np_random`",
+            f"{source.name} is different each time that it is made ({in_brief(changes)}), so "
+            "training and evaluation may not see the same task, and a seed may not repeat a run. "
+            "Draw what varies in `reset`, from `self.np_random`",
             stacklevel=2,
         )
-    return source
+    return dataclasses.replace(source, record=common(source.record, other))
 
 
 def _source(make: Callable[[], Any], env: Any, made_by: dict[str, str] | None) -> Source:
     """`env` is one that `make` gave. It is tried out, and closed."""
-    from gymnasium import spaces
     from gymnasium.vector import VectorEnv
 
     with contextlib.closing(env):
-        base = env.unwrapped
-        name = base.spec.id if base.spec else type(base).__name__
+        name = _name(env)
         observation_space, action_space = records.single_spaces(env)
-        if not isinstance(action_space, spaces.Discrete):
-            raise ValueError(
-                f"{name} has a {type(action_space).__name__} action space, and these agents need "
-                "discrete actions: a continuous or compound space is not supported. Gymnasium's "
-                "wrappers DiscretizeAction and TransformAction can give it a Discrete one"
-            )
+        count_actions(action_space, name)
         _warn_of_running_statistics(env)
         is_vector = isinstance(env, VectorEnv)
         found = _inspect_vector(env, name) if is_vector else _inspect(env, name)
@@ -209,6 +226,11 @@ def _source(make: Callable[[], Any], env: Any, made_by: dict[str, str] | None) -
             has_window=env.render_mode == "human",
             make=make,
         )
+
+
+def _name(env: Any) -> str:
+    base = env.unwrapped
+    return str(base.spec.id if base.spec else type(base).__name__)
 
 
 class _Found(NamedTuple):
@@ -232,8 +254,8 @@ def _inspect(env: Any, name: str) -> _Found:
     first, first_info = _first_reset(env, name)
     reuses_arrays = any(
         np.shares_memory(x, y)
-        for x in _arrays([last, dict(last_info).get(steps.MASK)])
-        for y in _arrays([first, first_info.get(steps.MASK)])
+        for x in _arrays([last, dict(last_info).get(MASK_KEY)])
+        for y in _arrays([first, first_info.get(MASK_KEY)])
     )
     attributes = [
         {key: x for key, x in old.items() if key in new and str(new[key]) == str(x)}
@@ -241,8 +263,9 @@ def _inspect(env: Any, name: str) -> _Found:
     ]
     if (spec := env.unwrapped.spec) is not None and spec.entry_point is not None:
         # The id and its options stand for the attributes that they give.
-        options = {"render_mode": None} if env.render_mode else {}
-        with contextlib.closing(gymnasium.make(spec, **options)) as fresh:
+        options = {key: x for key, x in spec.kwargs.items() if key != "render_mode"}
+        bare = dataclasses.replace(spec, kwargs={})
+        with contextlib.closing(gymnasium.make(bare, **options)) as fresh:
             _first_reset(fresh, name)
             usual = records.attributes_of(fresh)[-1]
         attributes[-1] = {k: x for k, x in attributes[-1].items() if str(usual.get(k)) != str(x)}
@@ -269,10 +292,7 @@ def _inspect_vector(env: Any, name: str) -> _Found:
             inner = base.envs
         if isinstance(base, AsyncVectorEnv):
             inner = [stack.enter_context(contextlib.closing(make())) for make in base.env_fns]
-        found = [
-            _inspect(x, x.unwrapped.spec.id if x.unwrapped.spec else type(x.unwrapped).__name__)
-            for x in inner
-        ]
+        found = [_inspect(x, _name(x)) for x in inner]
     if mode == "SameStep" and any(x.reuses_arrays for x in found):
         raise ValueError(
             f"{found[0].name} writes its observations or masks into one array, so with SAME_STEP "

@@ -13,8 +13,7 @@ from wqljax.environments.faults import (
     checked_reward,
     observation_checker,
 )
-
-MASK = "action_mask"
+from wqljax.environments.spaces import MASK_KEY
 
 
 class Step(NamedTuple):
@@ -43,9 +42,9 @@ class _Seen(NamedTuple):
 
 def mask_in(observation: Any, info: Any) -> Any:
     """The action mask as the environment gave it, or None."""
-    if isinstance(observation, dict) and MASK in observation:
-        return observation[MASK]
-    return info.get(MASK)
+    if isinstance(observation, dict) and MASK_KEY in observation:
+        return observation[MASK_KEY]
+    return info.get(MASK_KEY)
 
 
 class Envs:
@@ -207,7 +206,7 @@ def info_of(infos: Any, copy: int) -> dict[str, Any]:
     if isinstance(infos, list):
         # From the wrapper DictInfoToList.
         return infos[copy]
-    keys = [key for key in (MASK, "final_obs", "final_info") if key in infos]
+    keys = [key for key in (MASK_KEY, "final_obs", "final_info") if key in infos]
     return {
         key: info_of(infos[key], copy) if key == "final_info" else infos[key][copy]
         for key in keys
