@@ -97,7 +97,8 @@ RELEASED = {
     "deep.Preset.train": "self agent",
     "deep.PriorPull": "* weight observations count",
     "deep.PrioritizedReplay": "* alpha beta epsilon",
-    "deep.Spec": "* observation_shape num_actions low high discrete",
+    "deep.Spec": "* observation_shape num_actions low high discrete masked "
+    "observation_start action_start",
     "deep.atari.Game": "name * sticky emulator max_steps",
     "deep.atari.Preset": "* game agents options",
     "deep.atari.Preset.train": "self agent",

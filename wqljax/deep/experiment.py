@@ -132,7 +132,8 @@ class Training(Experiment):
         """`track_observations` as it is described. It must fit every task."""
         if self.tracked is None:
             return None
-        return [_stacked(self.tracked, task.spec) for task in self.tasks.values()][0]
+        first, *_ = (_stacked(self.tracked, task.spec) for task in self.tasks.values())
+        return first
 
     def tracked_in(self, task: Any) -> np.ndarray | None:
         """The observations to measure after each epoch, as the agent sees them."""

@@ -70,15 +70,14 @@ class Spec:
 
     def check_discrete(self, observation: Any) -> None:
         """JAX would take a number outside a Discrete space for another observation."""
-        if self.discrete and not is_traced(observation):
-            value, first = np.asarray(observation), self.observation_start
-            last = first + self.observation_shape[0] - 1
-            if not value.ndim and (
-                value.dtype.kind not in "iuf" or not first <= value <= last or value % 1
-            ):
-                raise ValueError(
-                    f"observation must be one integer from {first} to {last}, got {value.item()!r}"
-                )
+        if not self.discrete or is_traced(observation) or np.ndim(observation):
+            return
+        value, first = np.asarray(observation).item(), self.observation_start
+        last = first + self.observation_shape[0] - 1
+        if value not in range(first, last + 1):
+            raise ValueError(
+                f"observation must be one integer from {first} to {last}, got {value!r}"
+            )
 
     def rescaled(self, observations: Any) -> Any:
         """Map each feature that has two finite bounds onto [-1, 1], in a batch of observations."""

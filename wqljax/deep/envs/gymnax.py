@@ -120,25 +120,24 @@ def _earlier_spec(source: gymnax.Source) -> Spec:
 def _spec(source: gymnax.Source) -> Spec:
     """gymnax does not check its spaces, so the observation's own shape counts."""
     space, actions, masked = source.observation_space, source.action_space, source.masked
-    if spaces.is_discrete(space):
+    if spaces.is_discrete(space) or _describes(space, source.observation_shapes):
         return spec_of(space, actions, masked, name=source.name)
-    shape = jax.eval_shape(as_array, source.observation_shapes).shape
-    if _is_known(space):
-        declared = spec_of(space, actions, masked, name=source.name)
-        if declared.observation_shape == shape:
-            return declared
     return Spec(
-        observation_shape=shape,
+        observation_shape=jax.eval_shape(as_array, source.observation_shapes).shape,
         num_actions=source.num_actions,
         masked=masked,
         action_start=source.action_start,
     )
 
 
-def _is_known(space: Any) -> bool:
-    """False for a space of the user's own making, which gives no bounds."""
+def _describes(space: Any, observation: Any) -> bool:
+    """Whether the observation has the space's parts, so that their bounds are its own."""
     try:
-        spaces.parts_of(space)
+        declared = {part.path: part.shape for part in spaces.parts_of(space)}
     except spaces.UnsupportedSpaceError as error:
+        # Gymnasium's are refused by `spec_of`. A space of the user's own making gives no bounds.
         return type(error.space).__module__.startswith(("gymnasium.", "minigrid."))
-    return True
+    return declared == {
+        tuple(getattr(x, "key", getattr(x, "idx", None)) for x in path): leaf.shape
+        for path, leaf in jax.tree.leaves_with_path(observation)
+    }
