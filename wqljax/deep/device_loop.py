@@ -225,7 +225,8 @@ class Loop:
             batch = batch._replace(
                 weight=importance_weights(prioritized, tree.at(places), replay.added)
             )
-            errors = trainer.td_errors(agent, run.agent, keys, batch)
+            # XLA writes the tree in place only if that must follow every read of it.
+            errors = trainer.td_errors(agent, run.agent, keys, batch) + 0 * batch.weight
             replay = replay._replace(priorities=tree.with_errors(prioritized, places, errors))
         state, loss = trainer.learn(agent, run.agent, keys, batch)
         return (

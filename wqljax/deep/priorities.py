@@ -99,7 +99,8 @@ class SumTree(NamedTuple):
     def with_priorities(self, places: Any, priorities: Any) -> "SumTree":
         """A slot that is given several gets their maximum, in whatever order they are written."""
         where = divmod(places, _CHILDREN)
-        levels = [_raise_to(_write(self.levels[0], where, 0), where, priorities)]
+        # XLA would write a constant 0 before the reads that give `priorities`, and so into a copy.
+        levels = [_raise_to(_write(self.levels[0], where, 0 * priorities), where, priorities)]
         for level in self.levels[1:]:
             sums, where = levels[-1][where[0]].sum(-1), divmod(where[0], _CHILDREN)
             levels.append(_write(level, where, sums))
