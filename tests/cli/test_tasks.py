@@ -260,3 +260,21 @@ def test_a_mistake_gets_one_line_and_writes_nothing(line, message, command, file
     before = set(os.listdir())
     assert message in command(line, status=2)
     assert set(os.listdir()) == before
+
+
+def test_run_takes_an_environment_with_no_table(command, tmp_path, quick_kernels):
+    flags = "--agent ql --discount 1 --reward-range -1 1"
+    printed = command(f"run gymnasium:Blackjack-v1 {flags} --steps 100 --save-config a.toml")
+    assert "Blackjack-v1: 8 runs" in printed
+    assert "mean return" in printed
+    assert "8 runs of 100 steps" in command("rerun a.toml --dry-run")
+    assert "no model" not in command("run gymnasium:FrozenLake-v1 --dry-run")
+
+    (tmp_path / "own_tasks.py").write_text("from tests.tabular.environments import Coins, Env\n")
+    printed = command(f"run own_tasks:Coins --param shift=1 {flags} --dry-run")
+    assert "Coins shift=1: 256 runs" in printed
+    assert "6 states, 3 actions" in command(f"run own_tasks:Env {flags} --dry-run")
+    assert "did you mean 'Coins'" in command("run own_tasks:Coin", 2)
+    assert "does not fit this --param" in command("run own_tasks:Coins --param size=1", 2)
+    assert "no table of transitions" in command("solve own_tasks:Coins", 2)
+    assert "--start needs a table" in command("run Blackjack-v1 --start 3", 2)
