@@ -130,6 +130,8 @@ RELEASED = {
     "mdps.garnet": "num_states num_actions successors * seed reward_share discount horizon",
     "mdps.grid_world": "rows * slip step_reward rewards terminal discount horizon",
     "mdps.river_swim": "length * discount horizon",
+    "mdps.simulated": "env * env_params discretize num_states criterion discount horizon name "
+    "reward_range continuing_reward_range best_return uniform_return eval_episodes",
     "mdps.six_arms": "* discount horizon",
     "mdps.taxi": "rows * payments discount horizon",
     "mean_policy": "q mask",
