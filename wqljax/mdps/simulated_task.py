@@ -258,8 +258,10 @@ def _find_source(env: Any, params: Any) -> Any:
     if source is None and (source := simulators.find(env)) and params is not None:
         raise TypeError(f"{source.name} is a JAX simulator, so it takes no env_params")
     if source is None:
+        hint = f": write {env.__name__}()" if isinstance(env, type) else ""
         raise TypeError(
-            f"expected a Gymnasium or gymnax environment, or a JAX simulator; got {env!r:.80}"
+            "expected a Gymnasium or gymnax environment, or a JAX simulator; "
+            f"got {env!r:.80}{hint}"
         )
     if getattr(source, "num_envs", None) is not None:
         raise TypeError("a sweep makes a copy for each run: pass one environment, not a vector")

@@ -140,8 +140,7 @@ class HostJob(CompiledJob):
         return super().engines_in_use() | ({self.end_epoch.engine} & {"vmap"})
 
     def batch_size(self, runs: int, width: int) -> int:
-        # XLA drops a batch axis of length 1, and the remaining scalar code rounds differently.
-        return max(min(runs, width, _MOST_RUNS), 1 + ("vmap" in self.engines_in_use()))
+        return min(super().batch_size(runs, width), _MOST_RUNS)
 
     def start(self, plan: BatchPlan) -> RunBatch:
         return _HostBatch(self, plan)
