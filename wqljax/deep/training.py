@@ -173,7 +173,7 @@ def plan_training(
     for subject in by_label("agent", agent, "").values():
         if not isinstance(subject, DeepAgent):
             raise TypeError(f"expected a deep agent, such as wq.deep.PDQN(), got {subject!r:.80}")
-    tasks = _tasks(env, env_params)
+    tasks = make_tasks(env, env_params)
     kind, *others = set(map(_training_class, tasks.values()))
     if others:
         raise ValueError(
@@ -222,6 +222,13 @@ def _check_learning(agent: DeepAgent, training: Training) -> None:
         raise ValueError(
             f"replay_capacity ({agent.replay_capacity}) is below num_envs ({num_envs})"
         )
+    # The count of updates is an int32. On the host, the last epoch may run over by a step of each.
+    updates = (steps + num_envs - 1) // agent.steps_per_update * agent.updates_per_step
+    if agent.updates_per_step > 1 and updates >= 2**31:
+        raise ValueError(
+            f"a run would make about {updates:,} updates; the limit is {2**31 - 1:,}. Lower "
+            "updates_per_step or steps"
+        )
     # On the host, the first update comes `steps_per_update` steps after `learning_starts`.
     delay = agent.steps_per_update if isinstance(training, HostTraining) else 0
     if agent.learning_starts + delay > steps:
@@ -233,7 +240,7 @@ def _check_learning(agent: DeepAgent, training: Training) -> None:
         )
 
 
-def _tasks(env: Any, env_params: Any) -> dict[str, Task]:
+def make_tasks(env: Any, env_params: Any) -> dict[str, Task]:
     if isinstance(env, tuple) and len(env) == 2:
         raise TypeError("gymnax.make returns two things: pass them apart, as env and env_params")
     envs = by_label("task", env, "")
