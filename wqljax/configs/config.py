@@ -7,7 +7,7 @@ from typing import Any
 
 import xarray as xr
 
-from wqljax.configs import finite_tasks
+from wqljax.configs import finite_tasks, simulated_tasks
 from wqljax.experiments.experiment import Experiment
 from wqljax.experiments.grid import UNCHANGED
 from wqljax.experiments.identity import engines_in, origin
@@ -107,6 +107,8 @@ def _config(
                 from wqljax.configs import environments
 
                 return environments.table_of(record, task_options)
+            if simulated_tasks.TYPE in record:
+                return simulated_tasks.table_of(record)
             return finite_tasks.table_of(record, task_options)
         except (TypeError, ValueError) as error:
             return str(error)

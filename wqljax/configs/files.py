@@ -15,7 +15,7 @@ from typing import Any
 import xarray as xr
 
 from wqljax.checks import check_choice
-from wqljax.configs import finite_tasks
+from wqljax.configs import finite_tasks, simulated_tasks
 from wqljax.configs.config import ENVIRONMENT_TYPES, Config
 from wqljax.experiments.identity import describe, earlier_values
 from wqljax.experiments.rebuilding import PREFIX, built_in_class
@@ -91,8 +91,9 @@ def _config(data: dict[str, Any]) -> Config:
     origin = {name: str(data.pop(name)) for name in _VERSIONS if name in data}
     labelled = tuple(dim for dim in ("agent", "task") if f"{dim}s" in data)
     agents, tasks = _tables("agent", data), _tables("task", data)
+    types = [*finite_tasks.TYPES, simulated_tasks.TYPE, *ENVIRONMENT_TYPES]
     for table in tasks.values():
-        check_choice("task type", table["type"], [*finite_tasks.TYPES, *ENVIRONMENT_TYPES])
+        check_choice("task type", table["type"], types)
     is_training, *others = {table["type"] in ENVIRONMENT_TYPES for table in tasks.values()}
     if others:
         raise ValueError("finite tasks and the environments of deep agents need separate files")

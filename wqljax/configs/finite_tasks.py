@@ -8,18 +8,11 @@ import numpy as np
 
 from wqljax import mdps
 from wqljax.checks import check_choice, check_flag, check_flags
-from wqljax.environments.gymnasium import PREFIX
-from wqljax.experiments.identity import MADE_BY, differences, in_brief
 from wqljax.mdps.model import FiniteMDP, with_initial
-from wqljax.mdps.simulated_task import SimulatedTask
 from wqljax.tabular.random_tasks import RandomTask
 
-GYMNASIUM, SIMULATED = "gymnasium", "simulated"
-TYPES = (*mdps.BUILT_IN_TASKS, GYMNASIUM, SIMULATED)
-_SIMULATED_OPTIONS = (
-    *("name", "criterion", "discount", "horizon", "reward_range", "continuing_reward_range"),
-    *("best_return", "uniform_return", "eval_episodes"),
-)
+GYMNASIUM = "gymnasium"
+TYPES = (*mdps.BUILT_IN_TASKS, GYMNASIUM)
 _REPLACED = ("name", "criterion", "discount", "horizon", "reward_range")
 
 
@@ -28,8 +21,6 @@ def table_of(record: dict[str, Any], task_options: dict[str, Any]) -> dict[str, 
 
     `task_options` has, by digest, the arguments that a task's origin omits.
     """
-    if SIMULATED in record:
-        return _table_of_simulated(record)
     if "by_seed" not in record:
         return _table_of_one(record, task_options.get(record["sha256"], {}))
     table = table_of(record["seed_0"], task_options)
@@ -43,8 +34,6 @@ def table_of(record: dict[str, Any], task_options: dict[str, Any]) -> dict[str, 
 
 def build(table: dict[str, Any]) -> Any:
     """The task, or with `one_per_seed`, a function from a seed to one."""
-    if table.get("type") == SIMULATED:
-        return _build_simulated(table)
     arguments = dict(table)
     check_flag("one_per_seed", one_per_seed := arguments.pop("one_per_seed", False))
     if not one_per_seed:
@@ -100,47 +89,6 @@ def _build_one(table: dict[str, Any]) -> FiniteMDP:
             "its library has changed it"
         )
     return mdp
-
-
-def _table_of_simulated(record: dict[str, Any]) -> dict[str, Any]:
-    if record["discretize"] is not None or record[SIMULATED] == "simulators":
-        raise ValueError("it runs your own code, which results do not hold")
-    if record[SIMULATED] == "gymnax":
-        from wqljax.configs import environments
-
-        env = environments.table_of(record["env"])
-    elif made_by := record["env"].get(MADE_BY):
-        name, options = made_by["env"].removeprefix(PREFIX), ast.literal_eval(made_by["options"])
-        env = {"type": GYMNASIUM, "id": name, **options}
-    else:
-        raise ValueError("its environment was built in Python, and not from an id")
-    options = {x: record[x] for x in _SIMULATED_OPTIONS if record[x] is not None}
-    # These follow an edit of the environment, or of reward_range.
-    given = {x: y for x, y in options.items() if x not in ("horizon", "continuing_reward_range")}
-    usual = _build_simulated({"env": env, **given})._describe()
-    table = {"type": SIMULATED, "env": env, **given}
-    table |= {x: y for x, y in options.items() if usual[x] != y}
-    if changes := differences(record, _build_simulated(table)._describe()):
-        raise ValueError(f"{env['id']} now gives another task ({in_brief(changes)})")
-    return table
-
-
-def _build_simulated(table: dict[str, Any]) -> SimulatedTask:
-    options = {name: x for name, x in table.items() if name not in ("type", "env")}
-    for name in options:
-        check_choice("option of a simulated task", name, _SIMULATED_OPTIONS)
-    if not isinstance(env := table.get("env"), dict):
-        raise ValueError(
-            'it needs an env, such as env = { type = "gymnasium", id = "Blackjack-v1" }'
-        )
-    check_choice("type of env", env.get("type"), [GYMNASIUM, "gymnax"])
-    if env["type"] == GYMNASIUM:
-        params = {x: None if y == "none" else y for x, y in env.items() if x not in ("type", "id")}
-        return mdps.simulated(_toy_text_id(env.get("id")), env_params=params, **options)
-    from wqljax.configs import environments
-
-    made, params = environments.build(env)
-    return mdps.simulated(made, env_params=params, **options)
 
 
 def _literal_arguments(call: str) -> tuple[list[Any], dict[Any, Any]]:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from wqljax.checks import check_choice, check_flags
-from wqljax.configs import finite_tasks
+from wqljax.configs import finite_tasks, simulated_tasks
 from wqljax.configs.config import Config, as_config
 from wqljax.configs.files import Source, read_source
 from wqljax.experiments.checkpoint import stored_epoch_steps
@@ -194,6 +194,8 @@ def _table(config: Config, label: str) -> dict[str, Any]:
 
 def _task(config: Config, label: str) -> Any:
     with _naming(f"task {label!r}" if label else "task"):
+        if _table(config, label)["type"] == simulated_tasks.TYPE:
+            return simulated_tasks.build(_table(config, label))
         if not config.is_training:
             return finite_tasks.build(_table(config, label))
         from wqljax.configs import environments
