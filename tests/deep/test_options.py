@@ -1,6 +1,7 @@
 """Dueling heads, soft target updates and learning-rate schedules."""
 
 import dataclasses
+import re
 
 import jax
 import numpy as np
@@ -111,3 +112,25 @@ def test_an_optimizer_that_would_keep_the_first_rate_warns():
     with pytest.warns(UserWarning, match="schedule has no effect"):
         agent = deep.DoubleDQN(optimizer=optax.inject_hyperparams(optax.sgd), **options)
         plan_training(agent, PROBE, steps=100)
+
+
+@pytest.mark.parametrize("torso", [deep.MLP((4,)), deep.MinAtar(2, 4)])
+def test_the_matmul_precision_reaches_every_product_and_its_gradient(torso):
+    spec = deep.Spec(observation_shape=(3, 3, 1), num_actions=2)
+    seen = np.zeros((1, 3, 3, 1), np.float32)
+    batch = TERMINAL._replace(observation=seen, next_observation=seen)
+
+    def precisions(**options):
+        agent = deep.DoubleDQN(torso=torso, head_features=2, **options)
+        state = jax.eval_shape(lambda key: agent.init(key, spec), KEYS[0])
+        text = str(jax.make_jaxpr(agent.update)(KEYS[0], state, batch))
+        products = len(re.findall(r"dot_general|conv_general_dilated", text))
+        return products, text.count("precision=(Precision.HIGHEST, Precision.HIGHEST)")
+
+    products, highest = precisions(matmul_precision="highest")
+    assert highest == products > 10
+    assert precisions() == (products, 0)
+    with jax.default_matmul_precision("highest"):
+        assert precisions() == (products, products)
+    with pytest.raises(ValueError, match="unknown matmul_precision 'float64'"):
+        deep.PDQN(matmul_precision="float64")

@@ -107,6 +107,8 @@ class DeepAgent:
         dueling: each head is a state value plus centred advantages.
         target_update_rate: every `target_period` gradient steps, move the target network this share
             of the way to the online network (τ). None copies it, and so does 1.
+        matmul_precision: of the Q-network's matrix products and convolutions on a GPU or TPU:
+            "highest" (float32), "high" or "default". None leaves it to JAX's own setting.
     """
 
     torso: nn.Module = static(default=MLP())
@@ -131,6 +133,7 @@ class DeepAgent:
     )
     dueling: bool = static(default=False, metadata={"before": False})
     target_update_rate: float | None = dataclasses.field(default=None, metadata={"before": None})
+    matmul_precision: str | None = static(default=None, metadata={"before": None})
 
     def __post_init__(self) -> None:
         flax_modules.check_module("torso", self.torso)
@@ -144,6 +147,8 @@ class DeepAgent:
         check_flag("rescale", self.rescale)
         check_flag("dueling", self.dueling)
         check_choice("encoding", self.encoding, ENCODING_REQUIREMENTS)
+        if self.matmul_precision is not None:
+            check_choice("matmul_precision", self.matmul_precision, ("default", "high", "highest"))
         check_number("discount", self.discount, 0, 1)
         if callable(self.learning_rate):
             check_schedule("learning_rate", self.learning_rate, low=0)
@@ -305,7 +310,9 @@ class DeepAgent:
         # `MultiHead` reads the encodings itself, which can be faster.
         if self.rescale or not isinstance(network, MultiHead):
             inputs = _as_floats(self, state.spec, inputs)
-        outputs = flax_modules.apply(network, params, inputs, training_key)
+        precision = self.matmul_precision or jax.config.values["jax_default_matmul_precision"]
+        with jax.default_matmul_precision(precision):
+            outputs = flax_modules.apply(network, params, inputs, training_key)
         heads = self._expected_heads()
         if heads is None or isinstance(network, MultiHead) or is_overridden(self, "posteriors_of"):
             return outputs
