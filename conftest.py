@@ -1,6 +1,4 @@
 import dataclasses
-import gc
-import importlib.util
 import os
 import tempfile
 
@@ -8,24 +6,20 @@ import jax
 import pytest
 
 import wqljax as wq
-from tests.support import UNOPTIMISED, xla_defaults
+from tests.support import COMPILES_QUICKLY, UNOPTIMISED, xla_defaults
 from wqljax.engines.kernel import build, cpu
 from wqljax.engines.recent import Recent
 
 # Most of the tests' time is XLA's compiling, so they and their subprocesses use its quick options.
-# XLA reads the flags when it starts, so a plug-in is the only sign of an accelerator until then.
-_HAS_PLUGIN = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
-_ON_CPU = os.environ.get("JAX_PLATFORMS") == "cpu" or not _HAS_PLUGIN
-_QUICK = _ON_CPU and jax.__version_info__ < (0, 11)
-if _QUICK and "PYTEST_XDIST_WORKER" not in os.environ:
+if COMPILES_QUICKLY and "PYTEST_XDIST_WORKER" not in os.environ:
     _FLAGS = [f"--{name}={value}".lower() for name, value in UNOPTIMISED.items()]
     os.environ["XLA_FLAGS"] = " ".join([*_FLAGS, *os.environ.get("XLA_FLAGS", "").split()])
 
 # Two on any machine, so that every sweep in the tests is split across devices.
 wq.use_cpu_devices(2)
 
-# Tracing makes millions of objects that stay, and the default passes over them far too often.
-gc.set_threshold(50_000, 20, 20)
+# For workers and commands. An idle OpenBLAS thread spins, on a core that another worker needs.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 # Compiled code is kept here and not in the home folder. Workers and commands inherit the folder.
 if "PYTEST_XDIST_WORKER" not in os.environ:

@@ -1,12 +1,15 @@
-"""What several test files share."""
+"""What several test files share. Importing it makes JAX quicker, in a test's subprocess too."""
 
 import contextlib
 import functools
+import gc
+import importlib.util
 import itertools
 import os
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,8 +18,10 @@ import numpy as np
 import pytest
 import xarray as xr
 from jax._src import compiler
+from jax._src.interpreters import mlir
 
 import wqljax as wq
+from tests import threefry
 from wqljax.engines import vmap
 from wqljax.engines.recent import Recent
 
@@ -37,6 +42,30 @@ if jax.__version_info__ < (0, 11):
     }
 quick_jit = functools.partial(jax.jit, compiler_options=UNOPTIMISED)
 
+# XLA reads its flags when it starts, so a plug-in is the only sign of an accelerator until then.
+_HAS_PLUGIN = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
+_ON_CPU = os.environ.get("JAX_PLATFORMS") == "cpu" or not _HAS_PLUGIN
+COMPILES_QUICKLY = _ON_CPU and jax.__version_info__ < (0, 11)
+
+
+class _ThreadContext(threading.local):
+    """One MLIR context for each thread. JAX would spend 6 ms on a new one for each program."""
+
+    def __init__(self, make_context):
+        self._context = make_context()
+
+    def __call__(self):
+        return self._context
+
+
+if COMPILES_QUICKLY:
+    threefry.install()
+    mlir.make_ir_context = _ThreadContext(mlir.make_ir_context)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+
+# Tracing makes millions of objects that stay, and the default passes over them far too often.
+gc.set_threshold(50_000, 20, 20)
+
 # Neither JAX's caches in memory nor the vmap engine's notice a change of XLA's options.
 _USES_XLA_DEFAULTS = jax.make_user_context(False)
 _COMPILED_WITH_XLA_DEFAULTS = Recent()
@@ -51,7 +80,7 @@ VARIANTS = [
 
 @contextlib.contextmanager
 def xla_defaults():
-    """Compile as a user's process does, whatever XLA_FLAGS says. Subprocesses are not affected.
+    """Compile with a user's options, whatever XLA_FLAGS says. Subprocesses are not affected.
 
     JAX has no public way to give options to eager calls, or to a jit inside the package.
     """
@@ -111,6 +140,11 @@ def start_python(*arguments, cwd=None):
     devices = str(len(jax.local_devices(backend="cpu")))
     variables = os.environ | {"PYTHONPATH": str(ROOT), "JAX_NUM_CPU_DEVICES": devices}
     return subprocess.Popen([sys.executable, *arguments], cwd=cwd, env=variables)
+
+
+def start_command(*words):
+    """The command line in a new interpreter that compiles as this one does."""
+    return start_python("-c", "import tests.support, wqljax.cli.main as m; exit(m.main())", *words)
 
 
 def run_python(*arguments, cwd=ROOT, import_from=ROOT):
