@@ -5,7 +5,7 @@ import pytest
 
 import wqljax as wq
 from benchmarks.deep import deep_sea_outcomes
-from tests.support import start_python
+from tests.support import start_command
 
 TRAIN = "train deepsea --size 10 --seeds 2 --batch-width 2"
 # A tenth of the steps, with the same compiled code.
@@ -14,7 +14,7 @@ SHORT = f"{TRAIN} --steps 500"
 
 def test_a_killed_training_resumes_to_the_uninterrupted_result_and_gains_a_seed(command, tmp_path):
     words = [*SHORT.split(), "--checkpoint-seconds", "0", "--out", "killed"]
-    with start_python("-m", "wqljax", *words) as process:
+    with start_command(*words) as process:
         while not list(tmp_path.glob("killed/pieces/*.npz")):
             assert process.poll() is None
             time.sleep(0.01)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import wqljax as wq
-from tests.support import ROOT, start_python
+from tests.support import ROOT, start_command
 from wqljax.cli.main import main
 from wqljax.experiments import checkpoint
 
@@ -18,7 +18,7 @@ SMALL = "--preset fast --num-envs 4 --set learning_starts=80 batch_size=4 head_f
 def test_pdqn_trains_is_killed_resumes_and_is_evaluated(command, tmp_path, capsys):
     line = f"train breakout-v5 --frames 1920 --epoch-frames 640 --eval-episodes 1 {SMALL} --out run"
     words = [*line.split(), "--checkpoint-seconds", "0.2", "--tensorboard"]
-    child = start_python("-m", "wqljax", *words)
+    child = start_command(*words)
     try:
         while not (tmp_path / "run" / "so_far.nc").exists():
             assert child.poll() is None
