@@ -16,6 +16,8 @@ from wqljax.engines.kernel import build, cpu, cuda
 
 SUCCESS, LAUNCH_FAILED = 0, 719
 _THREAD = ctypes.CFUNCTYPE(None, ctypes.c_uint32, ctypes.c_uint32, *[ctypes.c_uint64] * 5)
+# The LLVM IR of each PTX that was made.
+_TEXTS = {}
 
 
 def for_the_cpu(text):
@@ -23,6 +25,13 @@ def for_the_cpu(text):
     text = re.sub(r"\n[^\n]*@llvm\.nvvm\.read[^\n]*", "", text)
     entry = f"void @{cuda.ENTRY}("
     return text.replace(f"ptx_kernel {entry}", f"{entry}i32 %block.32, i32 %thread.32, ")
+
+
+@functools.cache
+def compiled(text):
+    machine = cpu.host().machine()
+    module = build.optimised(for_the_cpu(text), machine, llvm.create_context(), is_thorough=False)
+    return build.Kernel(machine.emit_object(module), [], [], 0)
 
 
 class FakeDriver:
@@ -35,12 +44,12 @@ class FakeDriver:
         self.capability, self.fails_from, self.corrupts = (8, 6), None, False
         # Each launch's device, blocks, and first and last run.
         self.launches = []
-        self._texts, self._allocations, self._current = {}, [], threading.local()
+        self._allocations, self._current = [], threading.local()
         emit, memory = cuda.Gpu.emit, cuda._Device._memory
 
         def emit_and_keep(target, schedule):
             ptx = emit(target, schedule)
-            self._texts[ptx] = cuda.kernel_text(schedule)
+            _TEXTS[ptx] = cuda.kernel_text(schedule)
             return ptx
 
         @contextlib.contextmanager
@@ -76,11 +85,7 @@ class FakeDriver:
 
     def cuModuleLoadData(self, image):
         assert image.endswith(b"\0")
-        machine, text = cpu.host().machine(), for_the_cpu(self._texts[image[:-1]])
-        code = machine.emit_object(
-            build.optimised(text, machine, llvm.create_context(), is_thorough=False)
-        )
-        return SUCCESS, (self._current.device, build.Kernel(code, [], [], 0))
+        return SUCCESS, (self._current.device, compiled(_TEXTS[image[:-1]]))
 
     def cuModuleGetFunction(self, module, name):
         return SUCCESS, (module[0], cpu._load(module[1], (name.decode(),)))

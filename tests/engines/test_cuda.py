@@ -38,8 +38,15 @@ def test_every_agents_kernel_assembles_and_rounds_exactly(names):
             assert kernel.instructions > 100, name
 
 
+@pytest.fixture(scope="module")
+def kernel_folder(tmp_path_factory):
+    """Apart from the other tests' kernels, since the driver must have seen each PTX being made."""
+    return tmp_path_factory.mktemp("kernels")
+
+
 @pytest.fixture
-def driver(monkeypatch, own_caches):
+def driver(monkeypatch, own_caches, kernel_folder):
+    monkeypatch.setenv("WQLJAX_CACHE_DIR", str(kernel_folder))
     return FakeDriver(monkeypatch)
 
 

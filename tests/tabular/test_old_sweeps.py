@@ -13,7 +13,10 @@ from wqljax.experiments.checkpoint import Store
 
 DATA = STORED_V1.parent
 OLD_FAULTS = r"as early as wqljax 0\.3\.0\. They are kept, but may carry faults"
-pytestmark = pytest.mark.filterwarnings("error:.* laid out differently")
+pytestmark = [
+    pytest.mark.filterwarnings("error:.* laid out differently"),
+    pytest.mark.usefixtures("quick_kernels"),
+]
 
 
 @pytest.fixture
