@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import importlib.util
 import itertools
 import os
@@ -22,6 +21,7 @@ from jax._src.interpreters import mlir
 
 import wqljax as wq
 from tests import threefry
+from tests.startup import sitecustomize
 from wqljax.engines import vmap
 from wqljax.engines.recent import Recent
 
@@ -62,9 +62,6 @@ if COMPILES_QUICKLY:
     threefry.install()
     mlir.make_ir_context = _ThreadContext(mlir.make_ir_context)
     jax.config.update("jax_traceback_in_locations_limit", 0)
-
-# Tracing makes millions of objects that stay, and the default passes over them far too often.
-gc.set_threshold(50_000, 20, 20)
 
 # Neither JAX's caches in memory nor the vmap engine's notice a change of XLA's options.
 _USES_XLA_DEFAULTS = jax.make_user_context(False)
@@ -135,10 +132,15 @@ def made_up_results(returns, dims=("seed", "epoch"), uniform=10.0, best=30.0, **
     )
 
 
+def python_path(import_from=ROOT):
+    """PYTHONPATH for a new interpreter."""
+    return f"{import_from}{os.pathsep}{Path(sitecustomize.__file__).parent}"
+
+
 def start_python(*arguments, cwd=None):
     """A new interpreter with as many devices as this one, so that they share compiled code."""
     devices = str(len(jax.local_devices(backend="cpu")))
-    variables = os.environ | {"PYTHONPATH": str(ROOT), "JAX_NUM_CPU_DEVICES": devices}
+    variables = os.environ | {"PYTHONPATH": python_path(), "JAX_NUM_CPU_DEVICES": devices}
     return subprocess.Popen([sys.executable, *arguments], cwd=cwd, env=variables)
 
 
@@ -152,7 +154,7 @@ def run_python(*arguments, cwd=ROOT, import_from=ROOT):
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
-        env=os.environ | {"PYTHONPATH": str(import_from)},
+        env=os.environ | {"PYTHONPATH": python_path(import_from)},
         capture_output=True,
         encoding="utf-8",
     )
@@ -170,7 +172,7 @@ def run_processes(*arguments, cwd):
     cluster = {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": "2"}
 
     def run(rank):
-        own = {"PYTHONPATH": str(ROOT), "JAX_PROCESS_ID": str(rank), "JAX_NUM_CPU_DEVICES": "1"}
+        own = {"PYTHONPATH": python_path(), "JAX_PROCESS_ID": str(rank), "JAX_NUM_CPU_DEVICES": "1"}
         return subprocess.run(
             [sys.executable, *map(str, arguments)],
             cwd=cwd,

@@ -4,7 +4,7 @@ import nbclient
 import nbformat
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, python_path
 
 # Each notebook, and the figures that it shows.
 FIGURES = {"1_tour": 4, "2_paper_figures": 2, "3_your_own_agent": 2, "4_deep_sea": 3}
@@ -18,7 +18,7 @@ def test_every_notebook_is_listed():
 @pytest.mark.parametrize("name", FIGURES)
 def test_a_notebook_runs_at_small_size_and_shows_its_figures(name, tmp_path, monkeypatch):
     monkeypatch.setenv("WQLJAX_QUICK", "1")
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", python_path())
     # This Python's own kernel, and not one that the user has installed under the same name.
     monkeypatch.setenv("JUPYTER_PATH", f"{sys.prefix}/share/jupyter")
     notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)

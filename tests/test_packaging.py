@@ -28,7 +28,7 @@ def test_an_installed_copy_runs_a_sweep(package, tmp_path):
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, source)
     offline = ("--no-deps", "--no-index", "--no-build-isolation")
-    run_python("-m", "pip", "install", *offline, "--target", site, package(source))
+    run_python("-m", "pip", "install", *offline, "--no-compile", "--target", site, package(source))
 
     away = {"cwd": tmp_path, "import_from": site}
     assert str(site) in run_python("-c", "import wqljax; print(wqljax.__file__)", **away)
