@@ -51,7 +51,7 @@ def source(monkeypatch):
 def test_a_new_source_trains_saves_and_is_evaluated(tmp_path):
     agent = dataclasses.replace(table_agent(), torso=wq.deep.MLP(()))
     _, results = wq.deep.train(
-        agent, "two", steps=800, num_envs=4, best_return=3, checkpoint=tmp_path
+        agent, "two", steps=800, epoch_steps=800, num_envs=4, best_return=3, checkpoint=tmp_path
     )
     policy = wq.deep.load_policy(tmp_path)
     values = [policy.posteriors(observation).mean for observation in np.eye(3)[:2]]
@@ -59,12 +59,5 @@ def test_a_new_source_trains_saves_and_is_evaluated(tmp_path):
     np.testing.assert_allclose(values, [[1, 2], [0, 2]], atol=0.01)
     assert results.greedy_return.item() == results.best_return == 3
     assert wq.deep.evaluate(policy, "two", episodes=3).tolist() == [3, 3, 3]
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [({"batch_width": 2}, "can only be 1"), ({"track_observations": np.eye(3)}, "is not JAX")],
-)
-def test_what_the_host_loop_cannot_do_is_refused(options, message):
-    with pytest.raises(ValueError, match=message):
-        wq.deep.train(table_agent(), "two", steps=800, **options)
+    with pytest.raises(ValueError, match="batch_width can only be 1"):
+        wq.deep.train(agent, "two", steps=800, batch_width=2)

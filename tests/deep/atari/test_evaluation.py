@@ -11,7 +11,7 @@ from wqljax.deep.envs import make_task
 from wqljax.deep.envs.atari import EMULATORS
 
 
-def always_paid(stacks):
+def always_paid(stacks, masks):
     return np.ones(len(stacks), int)
 
 
