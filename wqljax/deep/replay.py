@@ -182,11 +182,19 @@ class FrameReplay:
         envs: np.ndarray | None = None,
     ) -> None:
         """A step of `envs`, by default all, and the frames and action masks at which it arrived."""
+        if envs is None and len(self.slots) == 1:
+            # Indexing by arrays would take several times as long as a step of CartPole.
+            ring, number = self.slots[0], self.written.item()
+            age = min(ring["age"].item((number - 1) % self.length) + 1, self.depth)
+            slot = (frames[0], reward[0], action[0], terminated[0], age)
+            ring[number % self.length] = slot if masks is None else (*slot, masks[0])
+            self.written[0] = number + 1
+            return
         envs = np.arange(len(self.slots)) if envs is None else envs
         newest = (self.written[envs] - 1) % self.length
-        age = np.minimum(self.slots["age"][envs, newest] + 1, self.depth)
+        ages = np.minimum(self.slots["age"][envs, newest] + 1, self.depth)
         self._append(
-            envs, masks, frame=frames, reward=reward, action=action, terminated=terminated, age=age
+            envs, masks, frame=frames, reward=reward, action=action, terminated=terminated, age=ages
         )
 
     def sample(self, random: np.random.Generator, shape: tuple[int, ...]) -> Transitions:
@@ -255,8 +263,9 @@ class FrameReplay:
             raise ValueError("give action masks if and only if the replay buffer stores them")
         if masks is not None:
             fields["action_mask"] = masks
+        places = (envs, self.written[envs] % self.length)
         for name, values in fields.items():
-            self.slots[name][envs, self.written[envs] % self.length] = values
+            self.slots[name][places] = values
         self.written[envs] += 1
 
     def _frames(self, envs: np.ndarray, numbers: np.ndarray, back: np.ndarray) -> np.ndarray:
