@@ -72,7 +72,7 @@ def peer_seconds(peer: Any, steps: int, num_envs: int, period: int) -> tuple[flo
 def main(words: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--peer-python", default=sys.executable)
-    parser.add_argument("--steps", type=int, default=10_000)
+    parser.add_argument("--steps", type=int, default=20_000)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--cpu-time", action="store_true", help="count CPU time, of all threads")
     options = parser.parse_args(words)

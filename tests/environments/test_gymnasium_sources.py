@@ -147,6 +147,8 @@ def with_item(index, value):
         (with_item(1, np.nan), False, "the reward nan, which is not finite"),
         (with_item(1, 1e39), False, "too large for float32"),
         (with_item(1, None), False, "not a number"),
+        (with_item(0, np.float32([0, np.nan, 0])), False, r"observation\[1\] = nan"),
+        (with_item(0, np.float32([-1, 0, 0])), False, r"observation\[0\] = -1.0"),
         (with_item(0, [0, np.inf, 0]), False, r"observation\[1\] = inf, which is not finite"),
         (with_item(0, [0, 0, 1.5]), False, r"observation\[2\] = 1.5, but .* from 0.0 to 1.0"),
         (with_item(0, [0, 0]), False, r"shape \[2\], but its space declares \[3\]"),

@@ -65,11 +65,12 @@ class Stepper:
             self._turns[~ended] = self._indices[: np.count_nonzero(~ended)]
         run.counts.steps += count
         self._scores += step.score
-        if np.count_nonzero(began):
+        # On a few numbers, `any` of a list is quicker than NumPy's.
+        if any(began.tolist()):
             self._begin_episodes(self._indices[began])
-        if not np.count_nonzero(is_over := step.terminated | ended):
+        if not any(ended.tolist() + step.terminated.tolist()):
             return self._scores[:0]
-        self._number_episodes(self._indices[is_over])
+        self._number_episodes(self._indices[step.terminated | ended])
         scores, self._scores[ended] = self._scores[ended], 0
         run.sums.games += len(scores)
         run.sums.score += float(scores.sum())

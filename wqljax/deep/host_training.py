@@ -54,6 +54,8 @@ from wqljax.memory import size_text
 
 MOST_ENVS, MOST_EPOCHS, MOST_STEPS = 1_024, 10_000, 2_000_000_000
 _EMULATOR_EPOCH_STEPS = 250_000
+# Returning to the runner after every step would slow a quick environment.
+_SECONDS_OF_STEPS = 0.05
 # The uniform policy plays rounds of this many episodes, up to the most episodes or steps.
 _UNIFORM_ROUND, _MOST_UNIFORM_EPISODES, _MOST_UNIFORM_STEPS = 16, 128, 10_000
 # The agent's state, its gradients, and a copy that is being saved.
@@ -84,7 +86,7 @@ class HostJob(TrainingJob):
 
 
 class HostBatch(RunBatch):
-    """A batch of one run. Each `advance` is one step, or the evaluation that ends an epoch."""
+    """A batch of one run. Each `advance` is some steps, or the evaluation that ends an epoch."""
 
     def __init__(self, job: HostJob, number: int, saved: Snapshot | None) -> None:
         training, agent, seed = job.training, job.agent(number), int(job.identify(number)[1])
@@ -114,13 +116,7 @@ class HostBatch(RunBatch):
     def advance(self, seconds: float, check_stop: Callable[[], None]) -> Arrays:
         counts = self._run.counts
         if counts.steps < (counts.epochs + 1) * self._training.epoch_steps and not counts.nan_step:
-            try:
-                self._status.stepped(self._stepper.step())
-            except FaultyEnvironmentError as fault:
-                fault.locate(f"{self._label}, step {counts.steps + 1 + (fault.copy or 0):,}")
-                raise
-            unsaved = counts.steps - self._saved_steps
-            self.needs_save = unsaved >= most_unsaved_steps(self._run.replay.slots.size)
+            self._take_steps(min(seconds, _SECONDS_OF_STEPS), check_stop)
             return {}
         self._stepper.learner.finish_updates()
         if not trainer.is_finite(self._run.state.params):
@@ -154,6 +150,21 @@ class HostBatch(RunBatch):
         if saved_early:
             self._status.saved()
         self._resources.close()
+
+    def _take_steps(self, seconds: float, check_stop: Callable[[], None]) -> None:
+        """At least one step, and more until the epoch ends, a save is due or the time is up."""
+        counts, deadline = self._run.counts, time.monotonic() + seconds
+        next_save = self._saved_steps + most_unsaved_steps(self._run.replay.slots.size)
+        end = min(next_save, (counts.epochs + 1) * self._training.epoch_steps)
+        try:
+            self._status.stepped(self._stepper.step())
+            while counts.steps < end and not counts.nan_step and time.monotonic() < deadline:
+                check_stop()
+                self._status.stepped(self._stepper.step())
+        except FaultyEnvironmentError as fault:
+            fault.locate(f"{self._label}, step {counts.steps + 1 + (fault.copy or 0):,}")
+            raise
+        self.needs_save = counts.steps >= next_save
 
     def _restore(self, saved: Snapshot) -> None:
         run, arrays = self._run, {name: rows[0] for name, rows in saved.arrays.items()}

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +15,8 @@ from wqljax.experiments.experiment import ResumableError
 _LARGEST = float(np.finfo(np.float32).max)
 # How far a float may pass a bound by rounding, in units of float32's precision at that bound.
 _ROUNDING_UNITS = 8
+# Up to this length, Python compares the numbers sooner than NumPy does.
+_LONGEST_SHORT_ARRAY = 16
 
 
 class FaultyEnvironmentError(ResumableError, ValueError):
@@ -142,7 +145,14 @@ def _array_checker(space: Any, name: str, low: Any, high: Any) -> Callable[[Any]
         least = np.maximum(least - margin * np.maximum(1, abs(least)), -_LARGEST)
         most = np.minimum(most + margin * np.maximum(1, abs(most)), _LARGEST)
 
+    is_short = len(shape) == 1 and shape[0] <= _LONGEST_SHORT_ARRAY
+    floors, ceilings = (x.tolist() if is_short else [] for x in (least, most))
+
     def check(value: Any) -> np.ndarray:
+        if is_short and type(value) is np.ndarray and value.dtype == dtype and value.shape == shape:
+            numbers = value.tolist()
+            if all(map(operator.le, floors, numbers)) and all(map(operator.le, numbers, ceilings)):
+                return value.copy()
         try:
             given = np.asarray(value)
         except ValueError:
