@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import shutil
 
 import gymnasium as gym
 import jax
@@ -10,6 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import wqljax as wq
 from tests.environments.ladder import MASKS, Ladder
+from tests.support import STORED_V1
 from wqljax.deep import host_loop, spec
 from wqljax.deep.envs import gymnasium as source
 from wqljax.deep.envs import make_task
@@ -165,6 +167,22 @@ def test_a_fault_ends_the_run_after_a_save(tmp_path, monkeypatch, method, calls,
     states, results = call()
     assert states.updates.item() == 120 - 20
     assert results.greedy_return.notnull().all()
+
+
+def train_as_stored(env, steps, folder):
+    agent = dataclasses.replace(AGENT, learning_rate=0.01)
+    return wq.deep.train(
+        agent, env, steps=steps, epoch_steps=30, eval_episodes=0, checkpoint=folder
+    )
+
+
+@pytest.mark.filterwarnings("ignore:the runs in .* other versions")
+def test_a_stored_run_is_recognised_and_grows(tmp_path):
+    folder = shutil.copytree(STORED_V1.with_name("checkpoint_v4_gymnasium"), tmp_path / "run")
+    assert wq.deep.load_policy(folder).step == 30
+    states, _ = train_as_stored(gym.make("CartPole-v1"), 60, folder)
+    # With its replay, it goes on learning at once.
+    assert states.updates.item() == 60 - 20
 
 
 def test_an_evaluation_without_a_time_limit_is_cut_off(monkeypatch):
