@@ -93,7 +93,7 @@ def record(
     with open_emulators(game, 1, random) as emulators:
         stacks, _ = emulators.reset()
         for _ in range(steps):
-            actions.append(player(stacks))
+            actions.append(player(stacks, None))
             emulators.send(actions[-1])
             q = _posteriors(policy.agent, policy.state, stacks)
             if isinstance(q, Particles):
