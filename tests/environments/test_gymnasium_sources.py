@@ -202,6 +202,16 @@ def test_a_terminal_state_needs_no_legal_action():
     assert ends[-1].final_masks.tolist() == [[True, True]]
 
 
+def test_an_error_in_closing_does_not_hide_a_fault(monkeypatch):
+    source = find(Altered(Ladder(), with_item(1, np.nan)))
+    monkeypatch.setattr(Ladder, "close", lambda self: 1 / 0)
+    with (
+        pytest.warns(UserWarning, match="the close of Ladder raised"),
+        pytest.raises(FaultyEnvironmentError, match="nan"),
+    ):
+        first_steps(source, [0])
+
+
 class OldGym:
     action_space = spaces.Discrete(2)
 

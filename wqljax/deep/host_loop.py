@@ -60,7 +60,8 @@ class Stepper:
         else:
             began, moved = step.resetting, self._indices[~step.resetting]
             count, masks = len(moved), _rows(step.final_action_mask, moved)
-            run.replay.add(*(x[moved] for x in arrival), masks, envs=moved)
+            frames, actions, rewards, terminated = (x[moved] for x in arrival)
+            run.replay.add(frames, actions, rewards, terminated, masks, moved)
             # Those that are about to reset take no turn, so no two actions share a key.
             self._turns[~ended] = self._indices[: np.count_nonzero(~ended)]
         run.counts.steps += count
@@ -90,7 +91,7 @@ def greedy_player(
 ) -> Player:
     packed = pack(jax.device_put((agent, state, float(epsilon))))
 
-    def player(stacks: np.ndarray, masks: np.ndarray | None = None) -> np.ndarray:
+    def player(stacks: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         seeds = random.integers(2**32, size=len(stacks), dtype=np.uint32)
         return np.asarray(_act_greedily(packed, seeds, stacks, masks))
 

@@ -352,7 +352,7 @@ class HostTraining(Training):
         # An environment that never ends has no return.
         if not self.eval_episodes and (task.max_episode_steps or math.inf) > self.steps:
             return math.nan
-        random, steps, scores = generator(0, HostStream.UNIFORM, 0), 0, []
+        random, steps, scores = generator(0, HostStream.UNIFORM, 0), 0, list[float]()
         uniform = uniform_player(task.spec.num_actions, random)
 
         def player(stacks: np.ndarray, masks: np.ndarray | None) -> np.ndarray:

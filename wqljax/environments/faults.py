@@ -146,7 +146,7 @@ def _array_checker(space: Any, name: str, low: Any, high: Any) -> Callable[[Any]
         most = np.minimum(most + margin * np.maximum(1, abs(most)), _LARGEST)
 
     is_short = len(shape) == 1 and shape[0] <= _LONGEST_SHORT_ARRAY
-    floors, ceilings = (x.tolist() if is_short else [] for x in (least, most))
+    floors, ceilings = (np.ravel(x)[:_LONGEST_SHORT_ARRAY].tolist() for x in (least, most))
 
     def check(value: Any) -> np.ndarray:
         if is_short and type(value) is np.ndarray and value.dtype == dtype and value.shape == shape:

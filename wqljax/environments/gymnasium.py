@@ -50,9 +50,11 @@ class Source:
 
             def new() -> Any:
                 try:
-                    return stack.enter_context(contextlib.closing(self.make()))
+                    env = self.make()
                 except Exception as error:
                     raise steps.fault_of(self.name, "making", error) from error
+                stack.callback(_close, env, self.name)
+                return env
 
             if self.num_envs is None:
                 yield steps.Copies(self, seeds, [new() for _ in seeds])
@@ -108,6 +110,14 @@ def from_record(record: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
 def is_record(record: Any) -> bool:
     """Whether a task's record is that of a Gymnasium environment."""
     return isinstance(record, dict) and record.get("library") == "gymnasium"
+
+
+def _close(env: Any, name: str) -> None:
+    """A simulator that has failed may fail to close too, which must not hide its first error."""
+    try:
+        env.close()
+    except Exception as error:
+        warnings.warn(str(steps.fault_of(name, "close", error)), stacklevel=2)
 
 
 def _is_gymnasium(env: Any) -> bool:

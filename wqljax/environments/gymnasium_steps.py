@@ -92,7 +92,7 @@ class Envs:
         flags = np.array(terminated), np.array(ended)
         return Step(observations, finals, np.array(rewards), *flags, masks, final_masks)
 
-    def _fail(self, method: str, error: Exception, copy: int | None) -> NoReturn:
+    def _fail(self, method: str, error: BaseException, copy: int | None) -> NoReturn:
         which = f" (copy {copy})" if copy is not None and len(self._seeds) > 1 else ""
         fault = fault_of(f"{self._name}{which}", method, error)
         fault.copy = copy
@@ -177,6 +177,12 @@ class Vector(Envs):
                     rows[copy] = (self._seen(*first[copy]), *rows[copy][1:])
         except Exception as error:
             self._fail(method, error, copy)
+        except KeyboardInterrupt as error:
+            # Ctrl-C also ends the workers of an AsyncVectorEnv, which drops their pipes and raises
+            # it again. As a fault, it leads to a save.
+            if None not in getattr(self._env.unwrapped, "parent_pipes", ()):
+                raise
+            self._fail(method, error, None)
         step = self._step(rows)
         if self._mode != "NextStep":
             return step
@@ -195,7 +201,7 @@ class Vector(Envs):
         return [(observation, info_of(infos, at)) for at, observation in enumerate(rows)]
 
 
-def fault_of(name: str, method: str, error: Exception) -> FaultyEnvironmentError:
+def fault_of(name: str, method: str, error: BaseException) -> FaultyEnvironmentError:
     if isinstance(error, InvalidValueError):
         return FaultyEnvironmentError(f"the {method} of {name} returned {error}")
     return FaultyEnvironmentError(f"the {method} of {name} raised {type(error).__name__}: {error}")

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ def encoded(task: HostTask, encoding: str) -> HostTask:
     frames = (
         FrameStack((math.ceil(size / 8),), "u1") if encoding == "binary" else FrameStack((), "<i4")
     )
-    fields = {x.name: getattr(task, x.name) for x in dataclasses.fields(HostTask)}
+    fields: Any = {x.name: getattr(task, x.name) for x in dataclasses.fields(HostTask)}
     return EncodedTask(**fields | {"frames": frames}, raw=task, encoding=encoding)
 
 
