@@ -45,6 +45,12 @@ _CLASSIC_CONTROL: dict[str, dict[str, Any]] = {
         "regularizer": PriorPull(weight=0.003),
     },
 }
+# These keep the return from falling after its peak. The preset for gymnax's id lacks them, since its
+# stored runs must resume.
+_STEADY_CARTPOLE: dict[str, Any] = {
+    "n_step": 5,
+    "learning_rate": Linear(start=1e-3, end=1e-5, steps=150_000),
+}
 
 _AgentsAndOptions = tuple[dict[str, DeepAgent], dict[str, Any]]
 
@@ -124,6 +130,9 @@ def preset(
         agents, options, note = _for_finite_task(task.mdp)
     elif not others and task.name in _CLASSIC_CONTROL:
         agents, options = _classic_control(**_CLASSIC_CONTROL[task.name])
+        if task.name == "CartPole-v1":
+            agents = {x: dataclasses.replace(y, **_STEADY_CARTPOLE) for x, y in agents.items()}
+            options["steps"] = 150_000
         note = f"The hyperparameters were tuned on gymnax's {task.name}, with its default options."
     else:
         agents, options, note = _untuned(", ".join(tasks) if others else label)

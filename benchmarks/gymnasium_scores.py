@@ -1,0 +1,80 @@
+"""What PDQN learns on other people's environments. `python -m benchmarks.gymnasium_scores PART...`
+
+The hyperparameters were chosen on seeds from 100 up, and the default seeds chose nothing. The part
+`minigrid` needs `pip install minigrid`.
+"""
+
+import argparse
+from collections import Counter
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+import wqljax as wq
+from wqljax.schedules import Linear
+
+TAXI_STEPS, MINIGRID_STEPS = 60_000, 30_000
+TAXI = wq.deep.PDQN(q_min=0, q_max=20, discount=0.95, steps_per_update=4, batch_size=64)
+MINIGRID = wq.deep.PDQN(
+    discount=0.95,
+    n_step=3,
+    steps_per_update=4,
+    epsilon=Linear(start=1, end=0.05, steps=10_000),
+    learning_rate=Linear(start=1e-3, end=0, steps=MINIGRID_STEPS),
+)
+# Over every copy of Taxi, in training and in evaluation: whether each action was legal.
+ACTIONS = Counter[bool]()
+
+
+class CountMaskedActions(gymnasium.Wrapper):
+    def step(self, action: Any) -> Any:
+        taxi: Any = self.unwrapped
+        ACTIONS[bool(taxi.action_mask(taxi.s)[action])] += 1
+        return super().step(action)
+
+
+def cartpole(seeds: list[int]) -> str:
+    _, results = wq.deep.preset("gymnasium:CartPole-v1").train("pdqn", seeds=seeds)
+    return row("CartPole-v1", results)
+
+
+def taxi(seeds: list[int]) -> str:
+    def make() -> Any:
+        return CountMaskedActions(gymnasium.make("Taxi-v4"))
+
+    options: Any = {"steps": TAXI_STEPS, "epoch_steps": TAXI_STEPS // 20, "eval_episodes": 32}
+    _, results = wq.deep.train(TAXI, make, seeds=seeds, **options)
+    return f"{row('Taxi-v4', results)}\n\nMasked actions: {ACTIONS[False]} of {ACTIONS.total():,}"
+
+
+def minigrid(seeds: list[int]) -> str:
+    from minigrid.wrappers import ImgObsWrapper
+
+    env = ImgObsWrapper(gymnasium.make("MiniGrid-Empty-8x8-v0"))
+    # Its start is fixed and its steps are deterministic, so one episode is a whole evaluation.
+    _, results = wq.deep.train(MINIGRID, env, steps=MINIGRID_STEPS, seeds=seeds, eval_episodes=1)
+    return row("MiniGrid-Empty-8x8-v0", results)
+
+
+def row(name: str, results: Any) -> str:
+    lasts = results["greedy_return"].values[:, -5:].mean(1)
+    cells = [f"{results.attrs['steps']:,}", f"{float(results['uniform_return']):.3g}"]
+    cells += [", ".join(f"{x:.3g}" for x in lasts), f"{np.median(lasts):.3g}"]
+    return f"| {name} | {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (cartpole, taxi, minigrid)}
+    parser = argparse.ArgumentParser(description="Train PDQN on Gymnasium environments.")
+    parser.add_argument("parts", nargs="+", choices=parts)
+    parser.add_argument("--seeds", nargs="+", type=int, default=list(range(5)))
+    options = parser.parse_args()
+    print("| environment | steps | uniform policy | last 5 evaluations, by seed | median |")
+    print("|---|--:|--:|---|--:|")
+    for name in options.parts:
+        print(parts[name](options.seeds), flush=True)
+
+
+if __name__ == "__main__":
+    main()
