@@ -16,7 +16,9 @@ from jax import Array
 import wqljax as wq
 from wqljax.deep import MLP, PDQN, AgentState, Batch, Spec
 
-EMBEDDING, ADAM = nn.Sequential([MLP((64,)), nn.Dense(16)]), optax.adam(1e-3)
+# The normalisation makes the first errors about 2, whatever the scale of the observations.
+EMBEDDING = nn.Sequential([MLP((64,)), nn.Dense(16), nn.LayerNorm()])
+ADAM = optax.adam(1e-3)
 
 
 @wq.frozen
