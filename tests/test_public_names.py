@@ -97,7 +97,8 @@ RELEASED = {
     "deep.Preset.train": "self agent",
     "deep.PriorPull": "* weight observations count",
     "deep.PrioritizedReplay": "* alpha beta epsilon",
-    "deep.Spec": "* observation_shape num_actions low high discrete",
+    "deep.Spec": "* observation_shape num_actions low high discrete masked "
+    "observation_start action_start",
     "deep.atari.Game": "name * sticky emulator max_steps",
     "deep.atari.Preset": "* game agents options",
     "deep.atari.Preset.train": "self agent",
@@ -130,6 +131,8 @@ RELEASED = {
     "mdps.garnet": "num_states num_actions successors * seed reward_share discount horizon",
     "mdps.grid_world": "rows * slip step_reward rewards terminal discount horizon",
     "mdps.river_swim": "length * discount horizon",
+    "mdps.simulated": "env * env_params discretize num_states criterion discount horizon name "
+    "reward_range continuing_reward_range best_return uniform_return eval_episodes",
     "mdps.six_arms": "* discount horizon",
     "mdps.taxi": "rows * payments discount horizon",
     "mean_policy": "q mask",

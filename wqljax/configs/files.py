@@ -15,14 +15,14 @@ from typing import Any
 import xarray as xr
 
 from wqljax.checks import check_choice
-from wqljax.configs import finite_tasks
+from wqljax.configs import finite_tasks, simulated_tasks
 from wqljax.configs.config import ENVIRONMENT_TYPES, Config
 from wqljax.experiments.identity import describe, earlier_values
 from wqljax.experiments.rebuilding import PREFIX, built_in_class
 from wqljax.experiments.results import latest_results_file, load_results
 from wqljax.files import write_atomically
 from wqljax.mdps.io.csv import read_text
-from wqljax.registry import REBUILT_CLASSES
+from wqljax.registry import DEEP_AGENTS, REBUILT_CLASSES
 
 Source = xr.Dataset | str | os.PathLike[str]
 
@@ -91,11 +91,14 @@ def _config(data: dict[str, Any]) -> Config:
     origin = {name: str(data.pop(name)) for name in _VERSIONS if name in data}
     labelled = tuple(dim for dim in ("agent", "task") if f"{dim}s" in data)
     agents, tasks = _tables("agent", data), _tables("task", data)
+    types = [*finite_tasks.TYPES, simulated_tasks.TYPE, *ENVIRONMENT_TYPES]
     for table in tasks.values():
-        check_choice("task type", table["type"], [*finite_tasks.TYPES, *ENVIRONMENT_TYPES])
+        check_choice("task type", table["type"], types)
     is_training, *others = {table["type"] in ENVIRONMENT_TYPES for table in tasks.values()}
     if others:
         raise ValueError("finite tasks and the environments of deep agents need separate files")
+    deep_types = [entry.path.partition(":")[2] for entry in DEEP_AGENTS.values()]
+    is_training |= any(table["type"] in deep_types for table in agents.values())
     coordinates = {label: dict(table.pop("coordinates", {})) for label, table in tasks.items()}
     for label, table in tasks.items():
         _warn_of_stale_names(label, table, coordinates[label])
