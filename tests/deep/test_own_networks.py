@@ -11,6 +11,7 @@ from flax import nnx
 
 import wqljax as wq
 from tests.deep.test_agents import KEYS, SPEC, ZERO
+from tests.support import STORED_V1
 from wqljax.deep.flax_modules import COLLECTIONS
 from wqljax.deep.preflight import Traces
 from wqljax.deep.spec import OneHot
@@ -175,7 +176,7 @@ def test_a_module_that_cannot_leave_training_mode_is_refused(torso):
         jax.eval_shape(lambda key: agent.posteriors(agent.init(key, SPEC), ZERO), KEYS[0])
 
 
-def test_dropout_that_cannot_follow_the_mode_is_reported():
+def test_a_layer_that_cannot_follow_the_mode_is_reported():
     @wq.frozen
     class OwnLoss(deep.DoubleDQN):
         def losses(self, key, params, state, batch):
@@ -185,10 +186,43 @@ def test_dropout_that_cannot_follow_the_mode_is_reported():
         def __call__(self, x):
             return self.dropout(x)
 
+    @wq.frozen
+    class OwnUpdate(deep.DoubleDQN):
+        def update(self, key, state, batch):
+            return state, self.losses(key, state.params, state, batch).mean()
+
+    assert "keeps BatchNorm's statistics" in faults(OwnUpdate(torso=nn.BatchNorm()))
     agent = OwnLoss(torso=ByTrain())
     assert "never puts its network in training mode" in faults(agent)
     assert "is never on" in faults(dataclasses.replace(agent, torso=nn.Dropout(0.5, (), True)))
     assert "stays on" in faults(deep.DoubleDQN(torso=nnx.bridge.to_linen(AlwaysOn)))
+
+
+@wq.frozen
+class Stored(deep.PDQN):
+    """tests/data/checkpoint_own_agent has 8 steps of it on the probe, with `learning_starts=1`."""
+
+    def network(self, spec):
+        heads = deep.MultiHead(nn.BatchNorm(), spec.num_actions, self.num_particles, dueling=True)
+        return nn.Sequential([heads])
+
+    def init(self, key, spec):
+        return dataclasses.replace(super().init(key, spec), extra={"mark": jax.numpy.int32(7)})
+
+    def extra_metrics(self, state):
+        return {"updates": state.updates}
+
+
+def test_a_stored_agent_keeps_its_state_statistics_prior_and_metric():
+    folder = STORED_V1.with_name("checkpoint_own_agent")
+    state = deep.load_policy(folder, like=Stored()).state
+    assert state.extra == {"mark": 7}
+    assert state.prior_params["output_offset"].tolist() == [0, 1]
+    assert "value_output" in state.params["layers_0"]
+    # The observations are one-hot, so their means sum to 1. The momentum is 0.99.
+    means = state.params["flax_collections"]["batch_stats"]["layers_0"]["torso"]["mean"]
+    assert np.sum(means) == pytest.approx(1 - 0.99**8, rel=1e-4)
+    assert wq.load_results(folder / "results.nc").updates.values.tolist() == [[8]]
 
 
 def test_an_nnx_module_is_pointed_to_the_bridge():

@@ -206,6 +206,14 @@ class Traces:
                 "off and BatchNorm keeps its first statistics. In `losses`, pass training_key=key "
                 "to self.outputs for batch.observation. An override of `outputs` must pass it on"
             )
+        elif "batch_stats" in flax_modules.split(self.state.params)[1] and not _depends_on(
+            self._next_statistics, self.batch.observation, self.key, self.state, self.batch
+        ):
+            yield f"{self.name}.update must call super().update, which keeps BatchNorm's statistics"
+
+    def _next_statistics(self, observation: Any, key: Any, state: AgentState, batch: Batch) -> Any:
+        state, _ = self.agent.update(key, state, batch._replace(observation=observation))
+        return flax_modules.split(state.params)[1]
 
     def _update_reads(self, setting: str, part: str) -> bool:
         """Whether a hyperparameter reaches this part of the next state."""
