@@ -12,7 +12,7 @@ from wqljax.core.posterior import Posterior
 from wqljax.core.wtd import barycenter, wasserstein_squared, wtd_target
 from wqljax.experiments.batching import group_variants
 from wqljax.experiments.runner import fixed_numerics
-from wqljax.mdps.model import FiniteMDP
+from wqljax.mdps.model import FiniteMDP, check_task
 from wqljax.tabular.agents.base import BuiltInAgent
 from wqljax.tabular.agents.wql import WQL
 from wqljax.tabular.protocol import Agent, Transition, check_protocol, check_shapes, time_keyword
@@ -46,6 +46,7 @@ def check_agent(agent: Any, mdp: Any = None) -> None:
         testing.check_agent(agent, mdp)
         return
     mdp = _default_task() if mdp is None else mdp
+    check_task(mdp)
     with rule("an agent has init, act, update and q_values"):
         check_protocol(agent)
     if hasattr(agent, "validate"):
