@@ -31,14 +31,14 @@ TRIP = wq.FiniteMDP.from_arrays(
 pytestmark = pytest.mark.filterwarnings("ignore:on trip, the best return of 8")
 Q_STAR = np.array([[3, 4, np.nan], [2, 8, 2]])
 AGENT = wq.deep.PDQN(**TABLE | {"replay_capacity": 2_000}, discount=0.5, q_max=10, num_particles=3)
+OPTIONS = {"epoch_steps": 500, "num_envs": 2, "eval_epsilon": 0.5, "calibration": 0.9}
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trip")
-    options = {"epoch_steps": 500, "num_envs": 2, "eval_epsilon": 0.5, "calibration": 0.9}
-    wq.deep.train(AGENT, TRIP, steps=500, checkpoint=folder, **options)
-    return folder, wq.deep.train(AGENT, TRIP, steps=2_000, checkpoint=folder, **options)[1]
+    wq.deep.train(AGENT, TRIP, steps=500, checkpoint=folder, **OPTIONS)
+    return folder, wq.deep.train(AGENT, TRIP, steps=2_000, checkpoint=folder, **OPTIONS)[1]
 
 
 def test_regret_and_rewards_are_those_of_the_steps_taken(trained):
@@ -101,9 +101,18 @@ def test_a_training_merges_with_a_sweep_and_is_plotted_as_one(trained):
     assert wq.merge([both, results]).equals(both)
     lines = wq.plot_posteriors(results, state="road").axes[0].lines
     assert [x.get_ydata()[0] for x in lines if x.get_linestyle() == "--"] == [2, 8, 2]
+    with pytest.raises(ValueError, match="deep_sea_cells"):
+        wq.deep.plot_deep_sea(results)
     uninterrupted = sweep.attrs["experiment"].replace('epoch": true', 'epoch": false')
     with pytest.raises(ValueError, match="reset_each_epoch"):
         wq.merge([results, sweep.assign_attrs(experiment=uninterrupted)])
+
+
+def test_shorter_results_from_a_checkpoint_have_no_final_posteriors(trained):
+    folder, results = trained
+    with pytest.warns(UserWarning, match="lack q_mean|states are None"):
+        _, shorter = wq.deep.train(AGENT, TRIP, steps=500, checkpoint=folder, **OPTIONS)
+    assert shorter.equals(results.isel(epoch=[0]).drop_vars(["q_mean", "q_std", "q_particles"]))
 
 
 def play(mdp, actions):

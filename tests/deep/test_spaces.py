@@ -151,9 +151,9 @@ def test_a_training_and_its_policy_honour_the_mask_and_the_actions_start(tmp_pat
     policy = wq.deep.load_policy(tmp_path)
     assert [policy(x) for x in seen] == [1, 1, 0]
     assert policy(seen[0], mask=[0, 1, 0]) == 0
-    assert jax.vmap(policy)(jax.tree.map(lambda *x: jnp.stack(x), *seen)).tolist() == [1, 1, 0]
+    assert jax.eval_shape(lambda x: policy(x), seen[0]).dtype == jnp.int32
     assert wq.deep.evaluate(policy, env, episodes=50, epsilon=1).max() <= BEST_LEGAL
-    means = [policy.posteriors(x).mean for x in seen]
+    means = list(map(jax.jit(lambda x: policy.posteriors(x).mean), seen))
     np.testing.assert_allclose(results.tracked_mean[0, -1], means, atol=1e-5)
     for mask, message in [(None, "trained with action masks"), ([1], "3 actions"), ([0] * 3, "no")]:
         with pytest.raises(ValueError, match=message):

@@ -24,6 +24,7 @@ from wqljax.deep.device_training import DeviceJob, DeviceTraining
 from wqljax.deep.envs.finite import FiniteTask
 from wqljax.experiments.archives import Arrays, unflatten
 from wqljax.experiments.batching import Skeleton
+from wqljax.experiments.experiment import RunOptions
 from wqljax.experiments.identity import describe
 from wqljax.experiments.runner import MetricsBuffer, Outcome
 from wqljax.mdps.coordinates import coordinates
@@ -180,6 +181,16 @@ class FiniteTraining(DeviceTraining):
         """By digest, what else `wq.rerun` needs."""
         mdps = [task.mdp for task in self.tasks.values() if task.mdp._options]
         return {mdp._describe()["sha256"]: describe(mdp._options) for mdp in mdps}
+
+    def run(self, options: RunOptions) -> tuple[Any, xr.Dataset]:
+        states, results = super().run(options)
+        if states is None:
+            warnings.warn(
+                "the results lack q_mean and the other final posteriors, because the checkpoint "
+                "has taken some runs further. The tracked posteriors are complete",
+                stacklevel=4,
+            )
+        return states, results
 
     def uniform_return(self, task: Any) -> float:
         return task.values.uniform_return

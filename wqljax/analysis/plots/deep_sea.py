@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from wqljax.analysis.labels import check_results, recorded_name
+from wqljax.analysis.labels import check_results, recorded_name, recorded_option
 from wqljax.analysis.plots import figures
 from wqljax.analysis.plots.posteriors import select_label
 from wqljax.checks import check_count
@@ -52,7 +52,11 @@ def plot_deep_sea(
     check_results(results)
     cells = results.sizes.get("tracked_state", 0)
     size = math.isqrt(2 * cells)
-    if not cells or size * (size + 1) != 2 * cells or "epoch" not in results.dims:
+    # By default, a training on a FiniteMDP tracks its first states, which are no such cells.
+    has_cells = cells and (
+        "q_star" not in results or recorded_option(results, "track_observations")
+    )
+    if not has_cells or size * (size + 1) != 2 * cells or "epoch" not in results.dims:
         raise ValueError(
             "expected epochs of a training with track_observations=deep_sea_cells(size)"
         )

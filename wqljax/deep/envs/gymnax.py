@@ -84,14 +84,17 @@ def as_stored(task: GymnaxTask, stored: list[dict[str, Any]], folder: Path) -> G
 
 def as_trained(task: GymnaxTask, trained: Spec) -> GymnaxTask:
     """The task, or its earlier reading if a policy with the spec `trained` learned from that."""
-    if not task.earlier or trained != task.earlier.spec:
+
+    def is_plain(spec: Spec) -> bool:
+        # A policy has its own bounds, so those change no evaluation.
+        return not (spec.masked or spec.observation_start or spec.action_start)
+
+    if not task.earlier or is_plain(task.spec) or not is_plain(trained):
         return task
-    # A policy has its own bounds, so those alone change no evaluation.
-    if task.spec.masked or task.spec.observation_start or task.spec.action_start:
-        warnings.warn(
-            f"this policy was trained {_earlier_reading(task)}. It is evaluated in the same way",
-            stacklevel=3,
-        )
+    warnings.warn(
+        f"this policy was trained {_earlier_reading(task)}. It is evaluated in the same way",
+        stacklevel=3,
+    )
     return task.earlier
 
 
