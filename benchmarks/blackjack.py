@@ -9,6 +9,7 @@ the same rules, which is a thousand times faster. Its results come from Gymnasiu
 import argparse
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ import wqljax as wq
 CARDS = {card: (4 if card == 10 else 1) / 13 for card in range(1, 11)}
 STICK, HIT = 0, 1
 # A first step size of 1 replaces WQL's prior by one terminal reward, with no uncertainty left.
-AGENTS = {
+AGENTS: dict[str, Any] = {
     "WQL, step size 1 / (n + offset)": (
         wq.WQL(q_min=-1, q_max=1, step_size=wq.schedules.Polynomial(power=1)),
         {"q_max": [1, 2, 3], "step_size.offset": [1, 3, 10, 30]},
@@ -45,7 +46,7 @@ def dealer_scores(hard_sum: int, has_ace: bool) -> np.ndarray:
     """The probability of each final score, where 0 is a bust. The dealer draws to 17."""
     if (score := total(hard_sum, has_ace)) >= 17:
         return np.eye(22)[score if score <= 21 else 0]
-    return sum(p * dealer_scores(hard_sum + x, has_ace or x == 1) for x, p in CARDS.items())
+    return np.sum([p * dealer_scores(hard_sum + x, has_ace or x == 1) for x, p in CARDS.items()], 0)
 
 
 @functools.cache
@@ -79,16 +80,16 @@ def policy_value(policy: Policy | None) -> float:
 
 
 class Blackjack:
-    """The same game in JAX. A state is the hand's hard sum, its aces, its size and the card shown."""
+    """The same game in JAX. A state is (hard sum, has an ace, cards held, dealer's card)."""
 
     num_states, num_actions = (32, 11, 2), 2
 
-    def reset(self, key):
+    def reset(self, key: Any) -> Any:
         first, second, shown = self._cards(key, 3)
         state = first + second, (first == 1) | (second == 1), jnp.int32(2), shown
         return state, (self._total(*state[:2]), shown, self._total(*state[:2]) > state[0])
 
-    def step(self, key, state, action):
+    def step(self, key: Any, state: Any, action: Any) -> Any:
         hard_sum, has_ace, size, shown = state
         # The dealer never needs more than 12 cards.
         card, *drawn = self._cards(key, 13)
@@ -105,14 +106,14 @@ class Blackjack:
         state = hard_sum, has_ace, size + is_hit, shown
         return state, (score, shown, score > hard_sum), reward, ~is_hit | (score > 21)
 
-    def _cards(self, key, count):
+    def _cards(self, key: Any, count: int) -> Any:
         return jnp.minimum(jax.random.bits(key, (count,)) % 13 + 1, 10).astype(jnp.int32)
 
-    def _total(self, hard_sum, has_ace):
+    def _total(self, hard_sum: Any, has_ace: Any) -> Any:
         return hard_sum + 10 * (has_ace & (hard_sum <= 11))
 
 
-def greedy_values(task, results: xr.Dataset) -> xr.DataArray:
+def greedy_values(task: Any, results: xr.Dataset) -> xr.DataArray:
     """For each run, the exact value of its final greedy policy, which breaks ties at random."""
 
     def value(q: np.ndarray) -> float:
@@ -129,7 +130,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100_000)
     parser.add_argument("--seeds", type=int, default=5)
     options = parser.parse_args()
-    settings = {"discount": 1, "reward_range": (-1, 1)}
+    settings: dict[str, Any] = {"discount": 1, "reward_range": (-1, 1)}
     task, quick = (wq.mdps.simulated(x, **settings) for x in ("Blackjack-v1", Blackjack()))
     run = functools.partial(wq.sweep, steps=options.steps, posteriors=True)
     fresh = range(TUNING_SEEDS, TUNING_SEEDS + options.seeds)

@@ -8,6 +8,7 @@ environment is also timed alone, with actions that were drawn beforehand.
 
 import functools
 import time
+from typing import Any
 
 import gymnasium
 import jax.numpy as jnp
@@ -15,15 +16,15 @@ import numpy as np
 
 import wqljax as wq
 
-RANGES = {"discount": 0.99, "reward_range": (-10, 20)}
+RANGES: dict[str, Any] = {"discount": 0.99, "reward_range": (-10, 20)}
 
 
-def pole_cell(observation):
+def pole_cell(observation: Any) -> tuple[Any, Any]:
     angle, turning = jnp.array([-0.1, -0.02, 0, 0.02, 0.1]), jnp.array([-0.8, 0, 0.8])
     return jnp.digitize(observation[2], angle), jnp.digitize(observation[3], turning)
 
 
-def sweep_rate(task, runs: int, steps: int) -> float:
+def sweep_rate(task: Any, runs: int, steps: int) -> float:
     """`steps` counts those of all runs in an epoch."""
     times: list[float] = []
     epoch_steps = steps // runs
@@ -50,7 +51,7 @@ def bare_rate(env_id: str, steps: int) -> float:
 
 
 def main() -> None:
-    simulated = functools.partial(wq.mdps.simulated, **RANGES)
+    simulated: Any = functools.partial(wq.mdps.simulated, **RANGES)
     print("| Gymnasium | alone | WQL, 1 run | WQL, 32 runs |\n|---|---|---|---|")
     for env_id in ("Blackjack-v1", "FrozenLake-v1", "Taxi-v4"):
         rates = [bare_rate(env_id, 16_000)]

@@ -1,4 +1,4 @@
-"""One deterministic task as a table, a JAX simulator and a Gymnasium environment; and a noisy one."""
+"""One deterministic task as a table, a JAX simulator and a Gymnasium environment; and coins."""
 
 import gymnasium
 import jax
@@ -7,7 +7,7 @@ import numpy as np
 
 import wqljax as wq
 
-# State 5 is terminal. The others have two or three legal actions, and episodes have 6 steps at most.
+# State 5 is terminal. The others have two or three legal actions.
 NEXT = np.array([[1, 2, 0], [0, 3, 2], [4, 2, 1], [3, 5, 0], [5, 1, 4], [5, 5, 5]])
 REWARDS = np.array([[0, 1, -1], [2, 0, 1], [0, 1, -2], [1, 4, 0], [-1, 0, 2], [0, 0, 0]]) / 4
 LEGAL = np.array([[1, 1, 0], [1, 1, 1], [0, 1, 1], [1, 1, 0], [1, 0, 1], [0, 0, 0]], bool)

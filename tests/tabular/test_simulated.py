@@ -25,7 +25,7 @@ UNIT = {"discount": 1, "reward_range": (-1, 1)}
 
 
 def blackjack(**options):
-    return simulated("Blackjack-v1", **UNIT | options)
+    return simulated(gymnasium.make("Blackjack-v1"), **UNIT | options)
 
 
 def test_every_form_of_one_task_gives_the_runs_of_its_table():

@@ -63,7 +63,7 @@ def find_task(options: argparse.Namespace) -> tuple[Any, PaperTask | None]:
         mdp = _apply_flags(mdp, options) if isinstance(mdp, FiniteMDP) else mdp
 
     paper = PAPER_TASKS.get(key)
-    if paper is not None and _is_same(mdp, paper.build()):
+    if paper is not None and isinstance(mdp, FiniteMDP) and _is_same(mdp, paper.build()):
         return mdp, paper
     # The parameters join the name, so that a plot tells the variants of a task apart.
     short = [given for given in options.param if len(given) <= 30]

@@ -21,7 +21,7 @@ def table_of(record: dict[str, Any]) -> dict[str, Any]:
     from wqljax.configs import environments
 
     options = {x: record[x] for x in _OPTIONS if record[x] is not None}
-    table = {"type": TYPE, "env": environments.table_of(record["env"])}
+    table: dict[str, Any] = {"type": TYPE, "env": environments.table_of(record["env"])}
     # At their defaults, these two follow an edit of the environment or of reward_range.
     table |= {x: y for x, y in options.items() if x not in ("horizon", "continuing_reward_range")}
     usual = build(table)._describe()

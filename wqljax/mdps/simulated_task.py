@@ -260,8 +260,7 @@ def _find_source(env: Any, params: Any) -> Any:
     if source is None:
         hint = f": write {env.__name__}()" if isinstance(env, type) else ""
         raise TypeError(
-            "expected a Gymnasium or gymnax environment, or a JAX simulator; "
-            f"got {env!r:.80}{hint}"
+            f"expected a Gymnasium or gymnax environment, or a JAX simulator; got {env!r:.80}{hint}"
         )
     if getattr(source, "num_envs", None) is not None:
         raise TypeError("a sweep makes a copy for each run: pass one environment, not a vector")

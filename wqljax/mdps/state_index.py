@@ -39,7 +39,7 @@ class StateIndex:
 
     @classmethod
     def of_space(cls, space: Any, name: str) -> "StateIndex":
-        low, high = [], []
+        low, high = list[int](), list[int]()
         for part in parts_of(space, name):
             ends = [np.broadcast_to(x, part.shape).ravel() for x in (part.low, part.high)]
             if part.dtype.kind not in "iub" or not np.isfinite(ends).all():

@@ -147,6 +147,9 @@ class HostJob(CompiledJob):
 
 
 class _HostBatch(RunBatch):
+    # As they were at the last epoch's end.
+    _states: Any
+
     def __init__(self, job: HostJob, plan: BatchPlan) -> None:
         self._job, self._task = job, job.program.simulated
         self._count, self._epochs = len(plan.runs), plan.epochs

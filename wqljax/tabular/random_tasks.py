@@ -63,7 +63,9 @@ class RandomTask:
             reason = ", which every sweep uses to identify it" if seed == 0 else ""
             error.add_note(f"The task function raised this for seed {seed}{reason}.")
             if "key" in inspect.signature(self._function).parameters:
-                error.add_note("To make an environment from a key, use wq.mdps.simulated(function).")
+                error.add_note(
+                    "To make an environment from a key, use wq.mdps.simulated(function)."
+                )
             raise
         if isinstance(mdp, SimulatedTask) or is_environment(mdp):
             raise TypeError(

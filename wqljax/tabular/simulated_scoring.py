@@ -48,7 +48,8 @@ class SimulatedScoring:
     def job(self, loop: Loop, visits: bool, **fields: Any) -> CompiledJob:
         """`loop` has the sweep's options."""
         task, spec = self.mdp, self.mdp.spec
-        options = vars(loop) | {"mark_greedy_actions": False, "evaluates": loop.mark_greedy_actions}
+        options: dict[str, Any] = vars(loop) | {"mark_greedy_actions": False}
+        options["evaluates"] = loop.mark_greedy_actions
         pairs = np.ones((spec.num_states, spec.num_actions), bool) if visits else None
         tables, postprocessor = Task(None, None, reachable=pairs), self._postprocessor
         fields |= {"start_context": (spec, tables), "context": tables}
