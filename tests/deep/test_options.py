@@ -109,8 +109,8 @@ def test_a_learning_rate_schedule_counts_environment_steps():
 
 def test_an_optimizer_that_would_keep_the_first_rate_warns():
     options = {"torso": deep.MLP(()), "learning_rate": wq.schedules.Linear()}
+    agent = deep.DoubleDQN(optimizer=optax.inject_hyperparams(optax.sgd), **options)
     with pytest.warns(UserWarning, match="schedule has no effect"):
-        agent = deep.DoubleDQN(optimizer=optax.inject_hyperparams(optax.sgd), **options)
         plan_training(agent, PROBE, steps=100)
 
 

@@ -151,7 +151,7 @@ BROKEN = {
     "extra was missing and is float32": changing_state(lambda *_: {"extra": jnp.zeros(2)}),
     "changed its state in place": {"update": in_place},
     "two calls differ": changing_batch(reward=lambda batch: batch.reward + next(COUNTER)),
-    "vmapped over hyperparameters": changing_state(lambda self, _: {} if self.epsilon else {}),
+    "vmapped over hyperparameters": changing_state(lambda self, _: {"extra": None} if self.epsilon else {}),
     "ignores Batch.discount": changing_batch(discount=lambda _: None),
     "ignores Batch.next_action_mask": changing_batch(next_action_mask=lambda _: None),
     "act ignores the action mask": {"act": lambda *x, **_: Base.act(*x)},
@@ -159,6 +159,7 @@ BROKEN = {
         "act": lambda *x, mask=None, **_: Base.act(*x, mask=mask if mask is None else ~mask)
     },
     "bootstrap from a terminal state": changing_batch(terminated=lambda x: x.terminated & False),
+    "some are negative or NaN": {"losses": lambda *x: Base.losses(*x) - 100},
     "greedy actions are still wrong": changing_batch(reward=lambda batch: -batch.reward),
 }
 

@@ -153,7 +153,7 @@ def test_batch_norm_learns_its_statistics_in_updates_and_the_target_follows():
     seen = np.array([[2, 0], [6, 0]], np.float32)
     batch = deep.Batch(seen, np.zeros(2, int), np.zeros(2), 9 * seen, np.zeros(2, bool))
     state, _ = jax.jit(lambda key: agent.update(key, agent.init(key, SPEC), batch))(KEYS[0])
-    # The statistics start at mean 0 and variance 1. The batch has means (4, 0) and variances (4, 0).
+    # The statistics start at mean 0 and variance 1. The batch's are both (4, 0).
     for params, share in [
         (state.params, 0.5),
         (state.target_params, 0.125),

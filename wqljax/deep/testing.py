@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -45,7 +45,7 @@ def check_agent(agent: DeepAgent, spec: Spec | None = None) -> None:
 
 def _check_traces(traces: Traces) -> None:
     """The rules that need nothing to be compiled."""
-    agent, spec, key = traces.agent, traces.spec, traces.key
+    agent, key = traces.agent, traces.key
     with rule("init traces; pass a Spec if the network needs other observations"):
         state = traces.state
         expect(
@@ -162,6 +162,9 @@ class _Probe:
             self._check_terminal_states()
         with rule("the agent learns which action pays, in a task of one step"):
             state = self._learned_state()
+        with rule("td_errors are distances; override the method if a loss can be negative"):
+            errors = np.asarray(self._update(state, self._batch(), 0.9)[2])
+            expect((errors >= 0).all(), "some are negative or NaN")
         with rule("a checkpoint restores the agent and its state"):
             stored = flatten(state)
             restored = flatten(unflatten(from_bytes(to_bytes(stored)), state))
@@ -170,8 +173,11 @@ class _Probe:
             rebuild(describe_for_resuming(self.agent), self.agent)
 
     def _traced_update(self, state: AgentState, batch: Batch, discount: Any) -> Any:
-        agent = with_fields(self.agent, discount=discount)
-        return trainer.learn(agent, state, trainer.stream_keys(jnp.uint32(0)), batch)
+        """The next state, the loss, and the TD errors if a user's code computes them."""
+        agent, keys = with_fields(self.agent, discount=discount), trainer.stream_keys(jnp.uint32(0))
+        is_own = is_overridden(agent, "losses") or is_overridden(agent, "td_errors")
+        errors = trainer.td_errors(agent, state, keys, batch) if is_own else 0
+        return *trainer.learn(agent, state, keys, batch), errors
 
     def _traced_actions(self, state: AgentState, observations: Any, masks: Any) -> Any:
         def both(key: Any, observation: Any, mask: Any) -> Any:
@@ -229,7 +235,7 @@ class _Probe:
         self.best = (self._greedy_actions(state) + 1) % self.spec.num_actions
         for updates in range(_UPDATES_BETWEEN_TESTS, _MOST_UPDATES + 1, _UPDATES_BETWEEN_TESTS):
             for _ in range(_UPDATES_BETWEEN_TESTS):
-                state, loss = self._update(state, self._batch(), 0.9)
+                state, loss, _ = self._update(state, self._batch(), 0.9)
             expect(np.isfinite(loss), f"the loss is {loss} after {updates} updates")
             counted = f"state.updates is {state.updates} after {updates} updates"
             expect(int(state.updates) == updates, f"{counted}, and a run's keys follow from it")
