@@ -7,7 +7,7 @@ import pytest
 import wqljax as wq
 from examples.rnd import RND
 from tests.deep.probes import PROBE
-from wqljax.deep.presets import agent_like
+from wqljax.deep.preset_agents import agent_like
 from wqljax.deep.training import plan_training
 
 deep = wq.deep

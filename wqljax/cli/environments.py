@@ -15,7 +15,8 @@ from wqljax.cli.parsing import ByAgent, given_flags, refuse_flags, split_hyperpa
 from wqljax.configs.environments import with_changes
 from wqljax.deep.agents.base import DeepAgent
 from wqljax.deep.agents.regularizer import PriorPull
-from wqljax.deep.presets import Preset, agent_like, gymnax_id, preset
+from wqljax.deep.preset_agents import agent_like
+from wqljax.deep.presets import Preset, gymnax_id, preset
 from wqljax.deep.priorities import PrioritizedReplay
 from wqljax.experiments.grid import with_settings
 from wqljax.schedules import Linear

@@ -21,7 +21,7 @@ from wqljax.deep.atari.training import EPISODES, EPSILON
 from wqljax.deep.atari.video import VIDEO_SECONDS
 from wqljax.deep.envs.atari import FRAMES_PER_STEP
 from wqljax.deep.policy import MissingAgentError, OtherAgentError, Policy, StoredTraining, evaluate
-from wqljax.deep.presets import make_agents
+from wqljax.deep.preset_agents import make_agents
 from wqljax.deep.stored_runs import StoredRun
 
 _Loader = Callable[[StoredRun], Policy | None]

@@ -4,14 +4,13 @@ The presets for Atari are in atari/presets.py.
 """
 
 import dataclasses
-import inspect
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import xarray as xr
 
-from wqljax.checks import check_choice, check_count, check_number, unknown_name
+from wqljax.checks import check_count, check_number, unknown_name
+from wqljax.deep import atari
 from wqljax.deep.agents.base import DeepAgent
 from wqljax.deep.agents.baselines import BootstrappedDQN
 from wqljax.deep.agents.pdqn import WassersteinDQN
@@ -19,13 +18,10 @@ from wqljax.deep.agents.regularizer import PriorPull
 from wqljax.deep.envs.atari import Game
 from wqljax.deep.envs.finite import FiniteTask
 from wqljax.deep.networks import MLP, MinAtar
+from wqljax.deep.preset_agents import make_agents, pick_agents, with_stored_epochs
 from wqljax.deep.training import make_tasks, train
-from wqljax.experiments.checkpoint import stored_epoch_steps
-from wqljax.experiments.experiment import RunOptions
-from wqljax.experiments.grid import settings_of
 from wqljax.mdps.model import FiniteMDP
 from wqljax.mdps.simulated_task import is_gymnax_pair
-from wqljax.registry import DEEP_AGENTS
 from wqljax.schedules import Linear
 
 DEEP_SEA = "DeepSea-bsuite"
@@ -93,12 +89,6 @@ class Preset:
         return options
 
 
-def with_stored_epochs(options: dict[str, Any]) -> dict[str, Any]:
-    """The checkpoint's `epoch_steps` comes before a preset's."""
-    stored = stored_epoch_steps(RunOptions(options.get("checkpoint")).folder, "training")
-    return ({"epoch_steps": stored} if stored else {}) | options
-
-
 def preset(
     name: Any, env_params: Any = None, *, size: int | None = None, sticky: float | None = None
 ) -> Any:
@@ -117,8 +107,6 @@ def preset(
     for option in [x for x, value in {"size": size, "sticky": sticky}.items() if value is not None]:
         raise ValueError(f"{option} is only for a gymnax id; give an environment its own options")
     if isinstance(name, Game) and env_params is None:
-        from wqljax.deep import atari
-
         return atari.preset(name)
     if isinstance(name, str):
         _check_gymnasium_id(name)
@@ -139,22 +127,6 @@ def preset(
     if others and any(isinstance(x, Game) for x in name.values()):
         raise ValueError("each Atari game has a preset of its own: call preset once for each")
     return Preset(env=name, env_params=env_params, agents=agents, options=options, note=note)
-
-
-def agent_like(agents: dict[str, DeepAgent], kind: type[DeepAgent]) -> DeepAgent:
-    """A user's class, with the hyperparameters of the preset's agent that it inherits from.
-
-    A direct subclass of `DeepAgent` gets those of Double DQN. The class's own defaults come first.
-    """
-    model = next((x for x in agents.values() if issubclass(kind, type(x))), agents["ddqn"])
-    own = {
-        name
-        for base in kind.__mro__
-        if base not in type(model).__mro__
-        for name in inspect.get_annotations(base)
-    }
-    inherited = settings_of(model).items()
-    return kind(**{name: value for name, value in inherited if name not in own})
 
 
 def _gymnax_preset(name: str, size: int | None, sticky: float | None) -> Preset:
@@ -185,21 +157,6 @@ def _gymnax_preset(name: str, size: int | None, sticky: float | None) -> Preset:
         env = StickyActionWrapper(env, sticky)
         notes.append(f"Actions are sticky: the last one repeats with probability {sticky:g}.")
     return Preset(env=env, env_params=params, agents=agents, options=options, note=" ".join(notes))
-
-
-def make_agents(by_class: Mapping[type[DeepAgent], dict[str, Any]]) -> dict[str, DeepAgent]:
-    """Every agent in the registry, with the hyperparameters that `by_class` gives its classes.
-
-    `DeepAgent`'s apply to all agents, and a subclass's override them. Hyperparameters that are in
-    an agent's registry entry define that agent, so they override both.
-    """
-    agents = {}
-    for name, entry in DEEP_AGENTS.items():
-        hyperparameters: dict[str, Any] = {}
-        for base in reversed(entry.agent_class.__mro__):
-            hyperparameters |= by_class.get(base, {})
-        agents[name] = entry(**hyperparameters | entry.hyperparameters)
-    return agents
 
 
 def _untuned(name: str) -> tuple[dict[str, DeepAgent], dict[str, Any], str]:
@@ -287,16 +244,6 @@ def _minatar() -> _AgentsAndOptions:
     }
     agents = make_agents({DeepAgent: shared, WassersteinDQN: {"q_max": 5}})
     return agents, {"steps": 500_000, "epoch_steps": 20_000, "num_envs": 8, "eval_episodes": 20}
-
-
-def pick_agents(agents: dict[str, DeepAgent], wanted: Any) -> Any:
-    """Look up a name, or a list of names as {name: agent}. Return anything else unchanged."""
-    if isinstance(wanted, list | tuple):
-        return {name: pick_agents(agents, str(name)) for name in wanted}
-    if isinstance(wanted, str):
-        check_choice("agent", wanted, agents)
-        return agents[wanted]
-    return wanted
 
 
 def gymnax_id(name: str) -> str | None:

@@ -11,7 +11,7 @@ from wqljax.deep.agents.pdqn import WassersteinDQN
 from wqljax.deep.atari.training import train
 from wqljax.deep.envs.atari import FRAMES_PER_STEP, Game
 from wqljax.deep.networks import Nature
-from wqljax.deep.presets import make_agents, pick_agents, with_stored_epochs
+from wqljax.deep.preset_agents import make_agents, pick_agents, with_stored_epochs
 from wqljax.schedules import Linear
 
 # The games on which the authors ran PDQN with Thompson sampling, and for how many frames.
