@@ -83,8 +83,10 @@ class FiniteLoop(Loop):
 class FiniteJob(DeviceJob):
     @functools.cached_property
     def loop(self) -> Loop:
+        fields = self.loop_fields()
+        fields["eval_episodes"] = 0
         return FiniteLoop(
-            **self.loop_fields() | {"eval_episodes": 0},
+            **fields,
             records_greedy_actions=bool(self.training.eval_episodes),
             calibration=self.training.calibration,
         )

@@ -129,6 +129,8 @@ def _part(path: tuple[Any, ...], space: Any, name: str) -> Part:
     if is_discrete(space):
         start = start_of(space)
         return Part(path, (), np.dtype(np.int64), start, start + int(space.n) - 1)
+    low: Any
+    high: Any
     if _is_a(space, "MultiBinary"):
         low, high = 0, 1
     elif hasattr(space, "nvec"):

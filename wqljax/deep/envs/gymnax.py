@@ -37,9 +37,11 @@ class GymnaxEnv(NamedTuple):
     def step(self, key: Array, state: Any, action: Array) -> tuple[Any, TimeStep]:
         state, step = self.env.step(key, state, action)
         # Evaluation can do without the final observation, so it may be None.
-        seen = jax.tree.map(self.spec.from_zero, (step.observation, step.final_observation))
+        seen, final = jax.tree.map(self.spec.from_zero, (step.observation, step.final_observation))
         ended, masks = step.terminated | step.truncated, (step.action_mask, step.final_action_mask)
-        return state, TimeStep(*seen, step.reward, step.terminated, step.reward, ended, *masks)
+        return state, TimeStep(
+            seen, final, step.reward, step.terminated, step.reward, ended, *masks
+        )
 
 
 def make_task(env: Any, params: Any = None) -> GymnaxTask | None:
