@@ -41,8 +41,8 @@ _CLASSIC_CONTROL: dict[str, dict[str, Any]] = {
         "regularizer": PriorPull(weight=0.003),
     },
 }
-# These keep the return from falling after its peak. The preset for gymnax's id lacks them, since its
-# stored runs must resume.
+# These keep the return from falling after its peak. The preset for gymnax's id lacks them, since
+# its stored runs must resume.
 _STEADY_CARTPOLE: dict[str, Any] = {
     "n_step": 5,
     "learning_rate": Linear(start=1e-3, end=1e-5, steps=150_000),
