@@ -1,6 +1,7 @@
 """Dueling heads, soft target updates and learning-rate schedules."""
 
 import dataclasses
+import functools
 import re
 
 import jax
@@ -47,16 +48,15 @@ def test_dueling_heads_start_at_the_prior_and_vary_as_plain_heads_do():
 
     drawn = np.asarray(jax.jit(jax.vmap(outputs))(KEYS))
     np.testing.assert_allclose(drawn[:, 0], np.broadcast_to([-1, 1, 3], (4_000, 4, 3)), atol=1e-6)
-    # With LeCun's initialisation, plain heads are independent, and have variance 1 at such an input.
+    # By LeCun's initialisation, plain heads are independent, with variance 1 at this input.
     np.testing.assert_allclose(np.cov(drawn[:, 1, :, 0].T), np.eye(4), atol=0.08)
 
 
 @pytest.mark.parametrize("name", ["GaussianDQN", "DoubleDQN", "BootstrappedDQN"])
 def test_every_agent_has_dueling_heads_only_on_request(name):
     for dueling in (False, True):
-        state = jax.eval_shape(
-            lambda: linear(getattr(deep, name), dueling=dueling).init(KEYS[0], SPEC)
-        )  # noqa: B023
+        agent = linear(getattr(deep, name), dueling=dueling)
+        state = jax.eval_shape(functools.partial(agent.init, spec=SPEC), KEYS[0])
         assert set(state.params) == {"output", "value_output" if dueling else "output"}
 
 

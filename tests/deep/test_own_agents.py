@@ -151,7 +151,9 @@ BROKEN = {
     "extra was missing and is float32": changing_state(lambda *_: {"extra": jnp.zeros(2)}),
     "changed its state in place": {"update": in_place},
     "two calls differ": changing_batch(reward=lambda batch: batch.reward + next(COUNTER)),
-    "vmapped over hyperparameters": changing_state(lambda self, _: {"extra": None} if self.epsilon else {}),
+    "vmapped over hyperparameters": changing_state(
+        lambda self, _: {"extra": None} if self.epsilon else {}
+    ),
     "ignores Batch.discount": changing_batch(discount=lambda _: None),
     "ignores Batch.next_action_mask": changing_batch(next_action_mask=lambda _: None),
     "act ignores the action mask": {"act": lambda *x, **_: Base.act(*x)},

@@ -89,13 +89,13 @@ def with_new_collections(loss: Callable[[Any], Array], collections: Any) -> Call
     """
 
     def loss_and_collections(weights: Any) -> tuple[Array, Any]:
-        token = _RECORDED.set(recorded := [])
+        token = _RECORDED.set(recorded := list[Any]())
         try:
             value = loss(joined(weights, collections))
         finally:
             _RECORDED.reset(token)
         changed = recorded[0] if recorded else collections
-        if jax.tree.structure(changed) != jax.tree.structure(collections):
+        if len({jax.tree.structure(changed), jax.tree.structure(collections)}) > 1:
             raise ValueError(
                 f"the network's collections ({', '.join(collections)}) must keep their structure, "
                 "but grew in an update. Sow only into 'intermediates', which is not stored"

@@ -97,7 +97,7 @@ def _check_shapes(traces: Traces, found: dict[str, Any]) -> None:
     for name in sorted(x for x in before | after if before.get(x) != after.get(x)):
         was, now = (x.get(name, "missing") for x in (before, after))
         expect(False, f"update must keep the state's structure, but {name} was {was} and is {now}")
-    is_same = jax.tree.structure(state) == jax.tree.structure(found["state"])
+    is_same = len({jax.tree.structure(x) for x in (state, found["state"])}) == 1
     expect(is_same, "update must keep the state's structure, but changes a container's type")
 
 
@@ -251,7 +251,7 @@ def _distinct_observations(spec: Spec, encoding: str) -> Any:
     random, size = np.random.default_rng(0), int(np.prod(spec.observation_shape))
     count = min(_PROBE_STATES, size)
     if spec.discrete:
-        values = np.arange(count)
+        values: Any = np.arange(count)
     elif encoding != "raw":
         values = np.eye(count, size)
     else:
