@@ -146,13 +146,17 @@ class Batch(_Transitions):
 
     def __new__(
         cls,
-        *values: Any,
+        observation: Any,
+        action: Any,
+        reward: Any,
+        next_observation: Any,
+        terminated: Any,
+        *,
         discount: Any = None,
         weight: Any = None,
         next_action_mask: Any = None,
-        **named: Any,
     ) -> Self:
-        batch = super().__new__(cls, *values, **named)
+        batch = super().__new__(cls, observation, action, reward, next_observation, terminated)
         batch.discount, batch.weight, batch.next_action_mask = discount, weight, next_action_mask
         return batch
 
