@@ -32,6 +32,12 @@ def test_a_built_in_agent_needs_no_help(name):
     assert rebuild(stored(deep.PDQN(optimizer=optax.adamw, q_max=3)), None) == deep.PDQN(q_max=3)
 
 
+def test_prioritised_replay_and_its_schedule_are_rebuilt():
+    prioritized = deep.PrioritizedReplay(alpha=0.5, beta=wq.schedules.Linear(start=0.4, end=1))
+    agent = deep.PDQN(n_step=3, updates_per_step=2, prioritized_replay=prioritized)
+    assert rebuild(stored(agent), None) == agent
+
+
 def test_the_recorded_settings_win_over_those_of_like():
     trained = deep.BootstrappedDQN(torso=Torso(8), prior_scale=5)
     assert rebuild(stored(trained), deep.BootstrappedDQN(torso=Torso(), prior_scale=1)) == trained

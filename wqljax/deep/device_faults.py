@@ -36,7 +36,8 @@ _MESSAGES = {
     "terminal",
     Fault.EVALUATION: "in evaluation, {env} returned a reward or an observation that is not finite "
     "or not in its Discrete space, or an action_mask with no legal action",
-    Fault.OUT_OF_BOUNDS: "{env} returned an observation outside the bounds that its space declares",
+    Fault.OUT_OF_BOUNDS: "{env} returned an observation outside the bounds that its space "
+    "declares. The training goes on; rescale=True and PriorPull rely on those bounds",
 }
 NEVER = np.uint32(2**32 - 1)
 # The first step of each kind of fault, for a run that has had none.

@@ -159,10 +159,10 @@ class Learner:
             return False
         slots, batches, first, end = self._next or self._sample()
         step = None if run.priorities is None else np.int32(run.counts.steps)
-        run.stored_state, outputs = self._learn(
+        run.stored_state, (total, errors) = self._learn(
             self.agent, run.stored_state, self.seed, batches, np.int32(count), step, np.int32(first)
         )
-        self._under_way = ((slots[0][:count], slots[1][:count]), *outputs)
+        self._under_way = ((slots[0][:count], slots[1][:count]), total, errors)
         has_more = first + count + self._most_due <= end
         self._next = _Round(slots, batches, first + count, end) if has_more else None
         run.counts.updates += count
