@@ -119,7 +119,10 @@ def _policy_loader(options: argparse.Namespace, stored: StoredTraining) -> _Load
 
     def load(run: StoredRun) -> Policy | None:
         failure = None
-        for like in [own[run.agent_label]] if run.agent_label in own else [*own.values()] or [None]:
+        candidates: list[Any] = (
+            [own[run.agent_label]] if run.agent_label in own else [*own.values()]
+        )
+        for like in candidates or [None]:
             try:
                 return stored.policy(run, like)
             except MissingAgentError:

@@ -64,6 +64,7 @@ def complete(
         # An Atari run reports its progress even when stderr is a log file.
         progress=True if isinstance(training, EmulatorTraining) else None,
     )
+    training = training.resuming(file.parent)
     return session.complete_results(training, how, file, lines, lambda rest, how: rest.run(how)[1])
 
 
