@@ -147,6 +147,8 @@ def with_item(index, value):
         (with_item(1, np.nan), False, "the reward nan, which is not finite"),
         (with_item(1, 1e39), False, "too large for float32"),
         (with_item(1, None), False, "not a number"),
+        (with_item(0, np.float32([0, np.nan, 0])), False, r"observation\[1\] = nan"),
+        (with_item(0, np.float32([-1, 0, 0])), False, r"observation\[0\] = -1.0"),
         (with_item(0, [0, np.inf, 0]), False, r"observation\[1\] = inf, which is not finite"),
         (with_item(0, [0, 0, 1.5]), False, r"observation\[2\] = 1.5, but .* from 0.0 to 1.0"),
         (with_item(0, [0, 0]), False, r"shape \[2\], but its space declares \[3\]"),
@@ -198,6 +200,16 @@ def test_a_terminal_state_needs_no_legal_action():
         envs.reset()
         ends = [step for step in (envs.step([0]) for _ in range(9)) if step.ended[0]]
     assert ends[-1].final_masks.tolist() == [[True, True]]
+
+
+def test_an_error_in_closing_does_not_hide_a_fault(monkeypatch):
+    source = find(Altered(Ladder(), with_item(1, np.nan)))
+    monkeypatch.setattr(Ladder, "close", lambda self: 1 / 0)
+    with (
+        pytest.warns(UserWarning, match="the close of Ladder raised"),
+        pytest.raises(FaultyEnvironmentError, match="nan"),
+    ):
+        first_steps(source, [0])
 
 
 class OldGym:

@@ -21,7 +21,7 @@ from wqljax.deep.atari.training import EPISODES, EPSILON
 from wqljax.deep.atari.video import VIDEO_SECONDS
 from wqljax.deep.envs.atari import FRAMES_PER_STEP
 from wqljax.deep.policy import MissingAgentError, OtherAgentError, Policy, StoredTraining, evaluate
-from wqljax.deep.presets import make_agents
+from wqljax.deep.preset_agents import make_agents
 from wqljax.deep.stored_runs import StoredRun
 
 _Loader = Callable[[StoredRun], Policy | None]
@@ -119,7 +119,10 @@ def _policy_loader(options: argparse.Namespace, stored: StoredTraining) -> _Load
 
     def load(run: StoredRun) -> Policy | None:
         failure = None
-        for like in [own[run.agent_label]] if run.agent_label in own else [*own.values()] or [None]:
+        candidates: list[Any] = (
+            [own[run.agent_label]] if run.agent_label in own else [*own.values()]
+        )
+        for like in candidates or [None]:
             try:
                 return stored.policy(run, like)
             except MissingAgentError:

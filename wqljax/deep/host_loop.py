@@ -60,16 +60,18 @@ class Stepper:
         else:
             began, moved = step.resetting, self._indices[~step.resetting]
             count, masks = len(moved), _rows(step.final_action_mask, moved)
-            run.replay.add(*(x[moved] for x in arrival), masks, envs=moved)
+            frames, actions, rewards, terminated = (x[moved] for x in arrival)
+            run.replay.add(frames, actions, rewards, terminated, masks, moved)
             # Those that are about to reset take no turn, so no two actions share a key.
             self._turns[~ended] = self._indices[: np.count_nonzero(~ended)]
         run.counts.steps += count
         self._scores += step.score
-        if np.count_nonzero(began):
+        # On a few numbers, `any` of a list is quicker than NumPy's.
+        if any(began.tolist()):
             self._begin_episodes(self._indices[began])
-        if not np.count_nonzero(is_over := step.terminated | ended):
+        if not any(ended.tolist() + step.terminated.tolist()):
             return self._scores[:0]
-        self._number_episodes(self._indices[is_over])
+        self._number_episodes(self._indices[step.terminated | ended])
         scores, self._scores[ended] = self._scores[ended], 0
         run.sums.games += len(scores)
         run.sums.score += float(scores.sum())
@@ -89,7 +91,7 @@ def greedy_player(
 ) -> Player:
     packed = pack(jax.device_put((agent, state, float(epsilon))))
 
-    def player(stacks: np.ndarray, masks: np.ndarray | None = None) -> np.ndarray:
+    def player(stacks: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         seeds = random.integers(2**32, size=len(stacks), dtype=np.uint32)
         return np.asarray(_act_greedily(packed, seeds, stacks, masks))
 
