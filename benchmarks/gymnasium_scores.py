@@ -15,7 +15,17 @@ import wqljax as wq
 from wqljax.schedules import Linear
 
 TAXI_STEPS, MINIGRID_STEPS = 60_000, 30_000
-TAXI = wq.deep.PDQN(q_min=0, q_max=20, discount=0.95, steps_per_update=4, batch_size=64)
+TAXI = wq.deep.PDQN(
+    torso=wq.deep.MLP((64,)),
+    q_max=20,
+    discount=0.95,
+    learning_rate=3e-3,
+    epsilon=Linear(start=1, end=0.1, steps=40_000),
+    target_period=25,
+    batch_size=64,
+    steps_per_update=4,
+    learning_starts=1_000,
+)
 MINIGRID = wq.deep.PDQN(
     discount=0.95,
     n_step=3,

@@ -4,7 +4,6 @@ import ast
 import contextlib
 import dataclasses
 import functools
-import importlib
 import inspect
 import random
 import sys
@@ -29,7 +28,7 @@ class Source:
     """An environment of which any number of independent copies can be made."""
 
     name: str
-    # JSON data that identifies it. `from_record` makes it again.
+    # JSON data that identifies it.
     record: dict[str, Any]
     # Those of one environment, also for a vector of them.
     observation_space: Any
@@ -88,23 +87,6 @@ def find(env: Any, options: Any = None) -> Source | None:
             "old gym, whose step returns four values, convert it with the package shimmy"
         )
     return None
-
-
-def from_record(record: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The `env` and the `options` that give a recorded environment. It imports the module named."""
-    if not (made_by := record.get(MADE_BY)):
-        raise ValueError(
-            f"{record['name']} was built in Python, and not from an id or a function that can be "
-            "imported, so it cannot be made again. In Python, pass the environment itself"
-        )
-    env, options = made_by["env"], ast.literal_eval(made_by["options"])
-    if not env.startswith(PREFIX):
-        module, _, name = env.partition(":")
-        env = getattr(importlib.import_module(module), name)
-    source = find(env, options)
-    if changes := differences(record, source and source.record, record["name"]):
-        raise ValueError(f"{made_by['env']} no longer gives that environment: {in_brief(changes)}")
-    return env, options
 
 
 def is_record(record: Any) -> bool:
