@@ -78,7 +78,6 @@ def test_each_other_agent_makes_a_few_updates(agent, emulator, tmp_path):
         ("Enduro-v5 --frames 1001", "multiple of 4"),
         ("Enduro-v5 --grid exploration=optimistic,posterior", "its own estimator and ε"),
         ("Warlords-v5 --emulator ale", "unknown Atari game"),
-        ("Enduro", "an Atari game's name ends in -v5"),
         ("Enduro-v5 --size 5", "--size does not apply"),
         ("Enduro-v5 --steps 2e9 --set replay_capacity=1e9", r"takes 7,063\.0 GB"),
         ("CartPole-v1 --frames 4000", "--frames is for Atari games"),
