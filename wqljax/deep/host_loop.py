@@ -15,7 +15,7 @@ from wqljax.deep import trainer
 from wqljax.deep.agents.base import AgentState, DeepAgent
 from wqljax.deep.envs.base import HostEnvs, HostTask, TimeStep
 from wqljax.deep.host_run import HostRun, Learner, as_observations
-from wqljax.deep.packing import Packed, pack, unpack
+from wqljax.deep.packing import Packed, on_calling_thread, pack, unpack
 from wqljax.deep.trainer import Stream, stream_keys
 from wqljax.environments.faults import FaultyEnvironmentError
 
@@ -44,6 +44,9 @@ class Stepper:
     def step(self) -> np.ndarray:
         """Step every environment. Returns the scores of the episodes that ended."""
         run, learner, self._steps[:] = self._run, self.learner, self._run.counts.steps
+        if run.saves_calls:
+            # A call whose inputs are not ready would go to another thread.
+            learner.wait()
         seen = (self._counters, self._stacks, self._masks)
         actions = np.asarray(_act(learner.agent, run.stored_state, learner.seed, *seen))
         self._envs.send(actions)
@@ -101,7 +104,8 @@ def greedy_player(
 def uniform_player(num_actions: int, random: np.random.Generator) -> Player:
     def player(stacks: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         if masks is None:
-            return random.integers(num_actions, size=len(stacks))
+            # With `size`, a call takes as long as several without.
+            return np.array([random.integers(num_actions) for _ in range(len(stacks))])
         return np.where(masks, random.random(masks.shape), -1).argmax(1)
 
     return player
@@ -127,26 +131,32 @@ def play(
     scores, played, cutoff = [], 0, task.evaluation_cutoff or math.inf
     # An environment whose episode is cut off stops. New ones then play what is left of its share.
     while (is_playing := episodes_left > 0).any():
-        running, lengths = np.zeros(count), np.zeros(count, int)
+        # Each episode's score so far, and the step after which it began.
+        running, began, step_number = np.zeros(count), np.zeros(count, int), 0
         try:
             with task.open(count, random) as envs:
                 stacks, masks = envs.reset()
-                while is_playing.any():
-                    played += count
+                while True:
+                    played, step_number = played + count, step_number + 1
                     envs.send(player(stacks, masks))
                     step = envs.receive()
+                    check_stop()
                     stacks, masks = step.observation, step.action_mask
                     running += step.score
-                    lengths += 1 if step.resetting is None else ~step.resetting
-                    is_cut = (lengths >= cutoff) & ~step.ended & is_playing
+                    if step.resetting is not None:
+                        began[step.resetting] = step_number
+                    if not any(step.ended.tolist()) and step_number < cutoff:
+                        continue
+                    is_cut = (step_number - began >= cutoff) & ~step.ended & is_playing
                     counted = step.ended & is_playing | is_cut
                     scores += running[counted].tolist()
-                    running[step.ended] = lengths[step.ended] = 0
+                    running[step.ended], began[step.ended] = 0, step_number
                     episodes_left -= counted
                     is_playing &= ~(counted & (episodes_left <= 0) & (played >= steps) | is_cut)
                     if is_cut.any():
                         _warn_of_cutoff(task)
-                    check_stop()
+                    if not is_playing.any():
+                        break
         except FaultyEnvironmentError as fault:
             fault.locate(f"step {played // count:,} of the evaluation")
             raise
@@ -168,6 +178,8 @@ def _rows(masks: np.ndarray | None, indices: np.ndarray) -> np.ndarray | None:
 
 @jax.jit
 def _act(agent: Any, state: Any, seed: Array, counters: Array, stacks: Array, masks: Any) -> Array:
+    if isinstance(state, Packed):
+        counters = on_calling_thread(counters)
     agent, state = unpack(agent), unpack(state)
     (steps, turns), episodes = counters[:2].astype(jnp.int32), counters[2]
     act = functools.partial(trainer.act, agent, state, stream_keys(seed), steps[0])
@@ -184,4 +196,4 @@ def _act_greedily(packed: Packed, seeds: Array, stacks: Array, masks: Any) -> Ar
         key = stream_keys(seed)[Stream.EVALUATION]
         return trainer.act_greedily(agent, state, epsilon, key, observation, mask)
 
-    return jax.vmap(act)(seeds, as_observations(stacks, state.spec), masks)
+    return jax.vmap(act)(on_calling_thread(seeds), as_observations(stacks, state.spec), masks)

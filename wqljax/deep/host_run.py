@@ -15,7 +15,7 @@ from wqljax.deep import trainer
 from wqljax.deep.agents.base import AgentState, DeepAgent
 from wqljax.deep.envs.base import HostTask
 from wqljax.deep.n_step import WINDOW_STEP_BYTES
-from wqljax.deep.packing import Packed, pack, unpack
+from wqljax.deep.packing import Packed, on_calling_thread, pack, unpack
 from wqljax.deep.priorities import SumTree, importance_weights
 from wqljax.deep.replay import FramePriorities, FrameReplay, Slots, Transitions, slot_dtype
 from wqljax.deep.spec import Batch, Bits, OneHot, Spec
@@ -25,6 +25,8 @@ from wqljax.engines.processors import on_cpu
 _MOST_BATCHES_AHEAD, _MOST_BYTES_AHEAD = 64, 2**20
 # Minibatches that are sampled ahead miss the newest steps: at most one for this many in the replay.
 _HELD_PER_MISSED_STEP = 64
+# Up to this many numbers, an update is too short to gain from running while the environments step.
+_LARGEST_SMALL_STATE = 2**17
 
 
 class HostStream(enum.IntEnum):
@@ -172,17 +174,23 @@ class Learner:
     def _sample(self) -> _Round:
         run, agent = self._run, self._run.agent
         random = generator(run.seed, HostStream.REPLAY, run.counts.updates)
-        if run.priorities is None:
-            slots, priority = run.replay.draw(random, self._shape), None
-        else:
-            slots, priority = run.priorities.draw(random, self._shape)
-        batches = run.replay.read(*slots, agent.n_step, agent.discount)._replace(priority=priority)
         held = int((run.replay.written - run.replay.oldest).sum())
         fresh = held // _HELD_PER_MISSED_STEP * agent.updates_per_step // agent.steps_per_update
-        end = max(self._most_due, min(self._shape[0], fresh))
-        # A compiled call takes small NumPy arrays sooner than `device_put` does.
-        is_used_once = run.saves_calls and end == self._most_due and on_cpu()
-        return _Round(slots, batches if is_used_once else jax.device_put(batches), 0, end)
+        rows, batch_size = self._shape
+        end = max(self._most_due, min(rows, fresh))
+        if run.priorities is None:
+            slots, priority = run.replay.draw(random, (end, batch_size)), None
+        else:
+            slots, priority = run.priorities.draw(random, (end, batch_size))
+        batches = run.replay.read(*slots, agent.n_step, agent.discount)._replace(priority=priority)
+        if end < rows:
+            # Every round has the same shape, so that one compiled function serves.
+            batches = jax.tree.map(lambda x: np.resize(x, (rows, *x.shape[1:])), batches)
+        if not (run.saves_calls and on_cpu()):
+            batches = jax.device_put(batches)
+        elif end > self._most_due:
+            batches = _kept_on_device(batches)
+        return _Round(slots, batches, 0, end)
 
 
 def _batches_ahead(run: HostRun) -> int:
@@ -211,6 +219,8 @@ def sampling_bytes(agent: DeepAgent, task: HostTask, num_envs: int, slots: int) 
 
 
 initial_state = jax.jit(trainer.initial_state, static_argnums=1)
+# A compiled call takes small NumPy arrays several times sooner than `device_put` does.
+_kept_on_device = jax.jit(lambda arrays: arrays)
 
 
 def _learn(
@@ -227,6 +237,9 @@ def _learn(
     One call makes them all, because on a CPU each call allocates its scratch memory anew.
     Prioritised replay needs the run's `step`, and gets the TD errors as well.
     """
+    is_small = sum(x.size for x in jax.tree.leaves(stored_state)) <= _LARGEST_SMALL_STATE
+    if is_small and isinstance(stored_state, Packed):
+        seed = on_calling_thread(seed)
     agent = unpack(agent)
     keys, prioritized = stream_keys(seed), agent.prioritized_replay
 

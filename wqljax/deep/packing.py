@@ -1,4 +1,4 @@
-"""A pytree as a few arrays, for a compiled function that Python calls at every step.
+"""Cheap calls of a compiled function that Python calls at every step: a pytree as a few arrays.
 
 A call costs some microseconds for each array, and more for each node that is flattened in Python.
 With a small network, that is several times the cost of the arithmetic.
@@ -12,6 +12,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
+
+from wqljax.engines.processors import on_cpu
 
 # Copying an array of this many numbers takes about as long as passing it.
 _LARGEST_JOINED = 2**13
@@ -67,6 +70,19 @@ def unpack(packed: Any) -> Any:
         starts[name] += math.prod(shape)
         leaves.append(joined[name][start : starts[name]].reshape(shape))
     return packed.layout.tree.unflatten(leaves)
+
+
+def on_calling_thread(numbers: Array) -> Array:
+    """Returns `numbers`, and makes a CPU run the compiled function on the thread that calls it.
+
+    Handing a call to XLA's thread and waiting for it takes longer than a small network does, and
+    far longer on a busy machine. JAX runs a function that has a callback without that hand-over.
+    This callback is never reached.
+    """
+    if not on_cpu():
+        return numbers
+    one, same = lax.optimization_barrier((numbers.ravel()[0],) * 2)
+    return lax.cond(one == same, lambda x: x, lambda x: jax.pure_callback(abs, x, x), numbers)
 
 
 def _can_join(leaf: Any) -> bool:
