@@ -120,6 +120,7 @@ class Learner:
         self._shape = (max(self._most_due, _batches_ahead(run)), batch_size)
         # Copied to the device once, and not at every call.
         self.agent, self.seed = run.for_calls(run.agent), jax.device_put(np.uint32(run.seed))
+        self._number = functools.cache(lambda number: jax.device_put(np.int32(number)))
         self._learn = learn if on_cpu() else learn_with_constant_count
         self._next: _Round | None = None
         # The slots of the updates under way, the sum of their losses, and their TD errors.
@@ -161,8 +162,9 @@ class Learner:
             return False
         slots, batches, first, end = self._next or self._sample()
         step = None if run.priorities is None else np.int32(run.counts.steps)
+        length = self._number(count) if self._learn is learn else count
         run.stored_state, (total, errors) = self._learn(
-            self.agent, run.stored_state, self.seed, batches, np.int32(count), step, np.int32(first)
+            self.agent, run.stored_state, self.seed, batches, length, step, self._number(first)
         )
         self._under_way = ((slots[0][:count], slots[1][:count]), total, errors)
         has_more = first + count + self._most_due <= end

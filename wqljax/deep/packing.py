@@ -81,8 +81,7 @@ def on_calling_thread(numbers: Array) -> Array:
     """
     if not on_cpu():
         return numbers
-    one, same = lax.optimization_barrier((numbers.ravel()[0],) * 2)
-    return lax.cond(one == same, lambda x: x, lambda x: jax.pure_callback(abs, x, x), numbers)
+    return lax.cond(True, lambda x: x, lambda x: jax.pure_callback(abs, x, x), numbers)
 
 
 def _can_join(leaf: Any) -> bool:

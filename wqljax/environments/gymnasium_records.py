@@ -121,6 +121,7 @@ def _arguments(wrapper: Any) -> dict[str, Any]:
     return {name: x for name, x in getattr(wrapper, "_saved_kwargs", {}).items() if name != "env"}
 
 
+@functools.lru_cache(64)
 def _episode_state(kind: type) -> frozenset[str]:
     """The attributes that `reset`, `step` and `render` assign, but for constructor arguments."""
     assigned, seen, waiting = set(), {"__init__"}, ["reset", "step", "render", "close"]
