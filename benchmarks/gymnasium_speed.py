@@ -23,7 +23,7 @@ import wqljax as wq
 
 # The environments, and the steps for each update.
 CASES = [(1, 1), (1, 4), (8, 1), (8, 4)]
-WARM_UP_STEPS, LEARNING_STARTS, TARGET_STEPS = 400, 200, 400
+WARM_UP_STEPS, LEARNING_STARTS, TARGET_STEPS = 800, 200, 400
 
 
 def our_seconds(kind: Any, steps: int, num_envs: int, period: int) -> tuple[float, float]:

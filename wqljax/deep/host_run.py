@@ -245,8 +245,9 @@ def _learn(
     agent = unpack(agent)
     keys, prioritized = stream_keys(seed), agent.prioritized_replay
 
-    def update(index: Array, carry: tuple[AgentState, Any]) -> tuple[AgentState, Any]:
-        state, (total, errors) = carry
+    def update(index: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        stored, (total, errors) = carry
+        state = unpack(stored)
         sampled = jax.tree.map(lambda x: x[first + index], batches)
         before, after = (as_observations(x, state.spec, agent.encoding) for x in sampled.stacks)
         batch = Batch(
@@ -258,13 +259,11 @@ def _learn(
             batch = batch._replace(weight=importance_weights(prioritized, sampled.priority, step))
             errors = errors.at[index].set(trainer.td_errors(agent, state, keys, batch))
         state, loss = trainer.learn(agent, state, keys, batch)
-        return state, (total + loss, errors)
+        stored = pack(state, like=stored) if isinstance(stored, Packed) else state
+        return stored, (total + loss, errors)
 
     errors = None if prioritized is None else jnp.zeros(batches.action.shape)
-    state, outputs = lax.fori_loop(
-        0, count, update, (unpack(stored_state), (jnp.float32(0), errors))
-    )
-    return pack(state) if isinstance(stored_state, Packed) else state, outputs
+    return lax.fori_loop(0, count, update, (stored_state, (jnp.float32(0), errors)))
 
 
 learn = jax.jit(_learn, donate_argnums=1)

@@ -38,11 +38,18 @@ class Packed:
     layout: Any = dataclasses.field(metadata={"static": True})
 
 
-def pack(tree: Any) -> Packed:
-    """Of JAX arrays. Outside a compiled function it uses NumPy, and so compiles nothing."""
+def pack(tree: Any, like: Packed | None = None) -> Packed:
+    """Of JAX arrays. Outside a compiled function it uses NumPy, and so compiles nothing.
+
+    With `like`, the same leaves are joined as there, even if their weak types have changed.
+    """
     leaves, structure = jax.tree.flatten(tree)
     is_traced = any(isinstance(x, jax.core.Tracer) for x in leaves)
-    kinds = tuple((x.dtype.name, x.shape) if _can_join(x) else None for x in leaves)
+    joins = map(_can_join, leaves) if like is None else map(bool, like.layout.leaves)
+    kinds = tuple(
+        (x.dtype.name, x.shape) if is_joined else None
+        for x, is_joined in zip(leaves, joins, strict=True)
+    )
     groups: dict[str, list[Any]] = {}
     for leaf, kind in zip(leaves, kinds, strict=True):
         if kind is not None:
