@@ -256,7 +256,7 @@ def test_bad_observations_stop_the_training_and_leave_its_folder_free(
     ("change", "error", "message"),
     [
         ({"env": gymnax.make("Pendulum-v1")[0]}, ValueError, "need discrete actions"),
-        ({"env": "CartPole-v1"}, TypeError, "gymnax.make"),
+        ({"env": "Breakout-MinAtar"}, ValueError, "gymnax.make"),
         ({"env": lambda key: [PROBE][int(jax.random.bits(key)) * 0]}, TypeError, "is traced"),
         ({"agent": wq.WQL()}, TypeError, "expected a deep agent"),
         ({"grid": {"replay_capacity": [10**13]}}, MemoryError, "takes 110,000.0 GB"),

@@ -7,12 +7,13 @@ import pytest
 from gymnasium import spaces, wrappers
 
 from tests.environments.ladder import Altered, Ladder, make_ladder
+from wqljax.configs.environments import build, table_of
 from wqljax.environments.faults import (
     FaultyEnvironmentError,
     InvalidValueError,
     observation_checker,
 )
-from wqljax.environments.gymnasium import find, from_record
+from wqljax.environments.gymnasium import find
 from wqljax.experiments.identity import differences
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -82,18 +83,16 @@ def test_whatever_changes_the_task_changes_the_record():
     assert all(differences(x, y) for at, x in enumerate(records) for y in records[:at])
 
 
-def test_a_record_gives_the_environment_again():
+def test_a_record_gives_a_registered_environment_again():
     big = {"map_name": "8x8", "max_episode_steps": 9}
-    for given in [
-        ("FrozenLake-v1", big),
-        (gym.make("FrozenLake-v1", **big),),
-        (make_ladder, {"pay": 3}),
-    ]:
-        assert not differences(record(*from_record(record(*given))), record(*given))
-    with pytest.raises(ValueError, match="cannot be made again"):
-        from_record(record(changed(gym.make("CartPole-v1"), gravity=1.0)))
-    with pytest.raises(ValueError, match=r"no longer gives.*pay"):
-        from_record(record(make_ladder) | {"attributes": record(Ladder(pay=2))["attributes"]})
+    for given in [("FrozenLake-v1", big), (gym.make("FrozenLake-v1", **big),)]:
+        assert build(table_of(record(*given))) == ("FrozenLake-v1", big)
+    with pytest.raises(ValueError, match="built or changed in Python"):
+        table_of(record(changed(gym.make("CartPole-v1"), gravity=1.0)))
+    with pytest.raises(ValueError, match="a file's code is never imported"):
+        table_of(record(make_ladder, {"pay": 3}))
+    with pytest.raises(ValueError, match=r"gives another one.*gravity"):
+        table_of(record("CartPole-v1") | {"attributes": {"gravity": 1.0}})
 
 
 def test_what_differs_each_time_is_reported_and_left_out():

@@ -122,7 +122,9 @@ def _make_by_id(name: str, options: dict[str, Any]) -> Any:
         # Its checker only warns, of things that are errors here.
         return gymnasium.make(name, **{"disable_env_checker": True} | options)
     except gymnasium.error.Error as error:
-        raise ValueError(f"Gymnasium cannot make {name!r}: {error}") from error
+        is_unknown = isinstance(error, gymnasium.error.UnregisteredEnv)
+        advice = " For an environment of gymnax, pass what gymnax.make returns." * is_unknown
+        raise ValueError(f"Gymnasium cannot make {name!r}: {error}{advice}") from error
 
 
 def _made_by(env: str, options: dict[str, Any]) -> dict[str, str] | None:
