@@ -1,7 +1,7 @@
 """What PDQN learns on other people's environments. `python -m benchmarks.gymnasium_scores PART...`
 
-The hyperparameters were chosen on seeds from 100 up, and the default seeds chose nothing. The part
-`minigrid` needs `pip install minigrid`.
+The hyperparameters were chosen on seeds from 100 up, in JAX copies of the three environments. The
+part `minigrid` needs `pip install minigrid`.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import numpy as np
 import wqljax as wq
 from wqljax.schedules import Linear
 
-TAXI_STEPS, MINIGRID_STEPS = 60_000, 30_000
+TAXI_STEPS, MINIGRID_STEPS = 60_000, 80_000
 TAXI = wq.deep.PDQN(
     torso=wq.deep.MLP((64,)),
     q_max=20,
@@ -27,11 +27,18 @@ TAXI = wq.deep.PDQN(
     learning_starts=1_000,
 )
 MINIGRID = wq.deep.PDQN(
-    discount=0.95,
-    n_step=3,
+    torso=wq.deep.MLP((64, 64), layer_norm=True),
+    exploration="posterior",
+    estimator="mean",
+    discount=0.9,
+    learning_rate=Linear(start=5e-4, end=0, steps=MINIGRID_STEPS),
+    epsilon=Linear(start=1, end=0.2, steps=20_000),
+    target_period=50,
+    batch_size=64,
     steps_per_update=4,
-    epsilon=Linear(start=1, end=0.05, steps=10_000),
-    learning_rate=Linear(start=1e-3, end=0, steps=MINIGRID_STEPS),
+    learning_starts=1_000,
+    n_step=3,
+    prioritized_replay=wq.deep.PrioritizedReplay(),
 )
 # Over every copy of Taxi, in training and in evaluation: whether each action was legal.
 ACTIONS = Counter[bool]()
