@@ -43,6 +43,10 @@ from wqljax.experiments.signals import Stopped, deferred_signals
 
 # Python runs a signal's handler only when the main thread wakes.
 _SECONDS_BETWEEN_WAKINGS = 0.1
+_AFTER_A_FAULT = (
+    "The work so far is saved in {}, and the same call resumes it. If you change the environment's "
+    "code or options, it is another task and needs another folder"
+)
 
 
 class MetricsBuffer:
@@ -196,11 +200,18 @@ def run(
                 for batch in _restore_and_plan(buffer, stored, runs, width, options, report)
             ]
             devices, epochs = experiment.devices(), experiment.epochs
-            if options.callback is None:
-                alone = [functools.partial(_run_to_end, start) for start in pending]
-                _run_on_devices(alone, devices, check_stop)
-            elif pending:
-                epochs = _run_together(pending, devices, check_stop, should_stop)
+            try:
+                if options.callback is None:
+                    alone = [functools.partial(_run_to_end, start) for start in pending]
+                    _run_on_devices(alone, devices, check_stop)
+                elif pending:
+                    epochs = _run_together(pending, devices, check_stop, should_stop)
+            except ResumableError as error:
+                # A signal also ends an environment's worker processes, which looks like a fault.
+                check_signals()
+                if store:
+                    error.args = (f"{error}. {_AFTER_A_FAULT.format(options.folder)}",)
+                raise
 
         _exchange_results(processes, buffers, own_runs)
         if store:
