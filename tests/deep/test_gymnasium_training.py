@@ -1,9 +1,12 @@
 import dataclasses
 import functools
+import itertools
 import shutil
+import signal
 
 import gymnasium as gym
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium import spaces, wrappers
@@ -163,10 +166,50 @@ def test_a_fault_ends_the_run_after_a_save(tmp_path, monkeypatch, method, calls,
     with pytest.raises(ValueError, match=place + ".* raised OSError: the simulator") as caught:
         call()
     assert isinstance(caught.value.__cause__, OSError)
+    assert f"saved in {tmp_path}, and the same call resumes" in str(caught.value)
     assert wq.deep.load_policy(tmp_path).step in saved
     states, results = call()
     assert states.updates.item() == 120 - 20
     assert results.greedy_return.notnull().all()
+
+
+def test_a_signal_that_ends_the_environment_too_is_no_fault(tmp_path, monkeypatch):
+    def step(self, action):
+        if next(steps) == 20:
+            signal.raise_signal(signal.SIGINT)
+            raise EOFError("the worker is gone")
+        return self.env.step(action)
+
+    steps = itertools.count()
+    monkeypatch.setattr(Flaky, "step", step)
+    with pytest.raises(KeyboardInterrupt):
+        train(Flaky(masked()), steps=120, epoch_steps=60, checkpoint=tmp_path)
+    # The trial took one step, and the seventh round of three was cut short.
+    assert wq.deep.load_policy(tmp_path).step == 18
+
+
+@wq.frozen
+class Counting(wq.deep.DoubleDQN):
+    """Its own state begins weakly typed, and an update makes it float32."""
+
+    def init(self, key, spec):
+        return dataclasses.replace(super().init(key, spec), extra={"seen": jnp.asarray(0.0)})
+
+    def update(self, key, state, batch):
+        state, loss = super().update(key, state, batch)
+        seen = state.extra["seen"] + jnp.ones_like(batch.reward).sum()
+        return dataclasses.replace(state, extra={"seen": seen}), loss
+
+    def extra_metrics(self, state):
+        return state.extra
+
+
+def test_an_agents_own_state_and_metrics_survive_a_resume(tmp_path):
+    options = {"epoch_steps": 30, "eval_episodes": 0, "checkpoint": tmp_path}
+    for steps in (30, 90):
+        _, results = wq.deep.train(Counting(**vars(AGENT)), Ladder, steps=steps, **options)
+    # A minibatch for each step after the first 20.
+    assert results["seen"].values.tolist() == [[AGENT.batch_size * n for n in (10, 40, 70)]]
 
 
 def train_as_stored(env, steps, folder):

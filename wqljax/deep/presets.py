@@ -123,7 +123,9 @@ def preset(
             options["steps"] = 150_000
         note = f"The hyperparameters were tuned on gymnax's {task.name}, with its default options."
     else:
-        agents, options, note = _untuned(", ".join(tasks) if others else label)
+        agents, options, note = _untuned("This set of environments" if others else label)
+        if not others and (label == DEEP_SEA or label.endswith("-MinAtar")):
+            note = f"For tuned settings, give the id {label!r}. As an instance, {note}"
     if others and any(isinstance(x, Game) for x in name.values()):
         raise ValueError("each Atari game has a preset of its own: call preset once for each")
     return Preset(env=name, env_params=env_params, agents=agents, options=options, note=note)

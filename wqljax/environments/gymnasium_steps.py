@@ -150,7 +150,7 @@ class Vector(Envs):
         try:
             for copy, row in enumerate(self._rows(*vector_reset(self._env, self._seeds))):  # noqa: B007
                 seen.append(self._seen(*row))
-        except Exception as error:
+        except (Exception, KeyboardInterrupt) as error:
             self._fail("reset", error, copy)
         return self._stacked(seen)
 
@@ -175,14 +175,8 @@ class Vector(Envs):
                 first = self._rows(*self._env.reset(options={"reset_mask": are_over.copy()}))
                 for copy in np.flatnonzero(are_over).tolist():
                     rows[copy] = (self._seen(*first[copy]), *rows[copy][1:])
-        except Exception as error:
+        except (Exception, KeyboardInterrupt) as error:
             self._fail(method, error, copy)
-        except KeyboardInterrupt as error:
-            # Ctrl-C also ends the workers of an AsyncVectorEnv, which drops their pipes and raises
-            # it again. As a fault, it leads to a save.
-            if None not in getattr(self._env.unwrapped, "parent_pipes", ()):
-                raise
-            self._fail(method, error, None)
         step = self._step(rows)
         if self._mode != "NextStep":
             return step
@@ -191,6 +185,14 @@ class Vector(Envs):
             problem = "an episode's end in the step that next-step autoreset keeps for the reset"
             self._fail("step", InvalidValueError(problem), None)
         return step._replace(rewards=np.where(resetting, 0, step.rewards), resetting=resetting)
+
+    def _fail(self, method: str, error: BaseException, copy: int | None) -> NoReturn:
+        # Ctrl-C also ends the workers of an AsyncVectorEnv, which drops their pipes and raises it
+        # again. As a fault, it leads to a save.
+        lost_workers = None in getattr(self._env.unwrapped, "parent_pipes", ())
+        if isinstance(error, KeyboardInterrupt) and not lost_workers:
+            raise error
+        super()._fail(method, error, copy)
 
     def _rows(self, observations: Any, infos: Any) -> list[tuple[Any, dict[str, Any]]]:
         from gymnasium.vector.utils import iterate
