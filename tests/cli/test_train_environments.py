@@ -71,16 +71,16 @@ def test_an_environments_options_reach_it_and_its_config_file(command, line, tas
 
 def test_set_turns_on_prioritised_replay_and_schedules(command):
     words = "prioritized_replay.alpha=0.5 learning_rate.end=0 learning_rate.steps=1000 n_step=3"
-    agent = planned(command, f"Taxi-v4 --set {words}")["agent"]
+    agent = planned(command, f"FrozenLake-v1 --set {words}")["agent"]
     assert agent["learning_rate"] == {"type": "Linear", "start": 1e-3, "end": 0, "steps": 1000}
     assert (agent["prioritized_replay"]["alpha"], agent["n_step"]) == (0.5, 3)
-    grid = planned(command, "Taxi-v4 --grid prioritized_replay=true,false")["grid"]
+    grid = planned(command, "FrozenLake-v1 --grid prioritized_replay=true,false")["grid"]
     assert [x == "none" or x["alpha"] for x in grid["prioritized_replay"]] == [0.6, True]
 
 
 def test_a_file_cannot_make_gymnasium_import_a_module(command):
-    planned(command, "Taxi-v4")
-    text = Path("plan.toml").read_text().replace('"Taxi-v4"', '"my_lakes:Taxi-v4"')
+    planned(command, "FrozenLake-v1")
+    text = Path("plan.toml").read_text().replace('"FrozenLake-v1"', '"my_lakes:FrozenLake-v1"')
     Path("plan.toml").write_text(text)
     assert "is not registered" in command("rerun plan.toml", status=2)
 
@@ -89,9 +89,10 @@ def test_a_file_cannot_make_gymnasium_import_a_module(command):
     ("line", "message"),
     [
         ("gymnasium:Taxi-v9", "Gymnasium cannot make 'Taxi-v9'"),
-        ("gymnasium:Taxi-v4 --param colour=red", "unexpected keyword argument 'colour'"),
-        ("gymnasium:Taxi-v4 --discount 0.9", "--discount is for a built-in task or a file"),
-        ("gymnasium:Taxi-v4 --size 3", "size is only for a gymnax id"),
+        ("gymnasium:FrozenLake-v1 --param colour=red", "unexpected keyword argument 'colour'"),
+        ("gymnasium:FrozenLake-v1 --discount 0.9", "--discount is for a built-in task or a file"),
+        ("gymnasium:FrozenLake-v1 --size 3", "size is only for a gymnax id"),
+        ("gymnasium:FrozenLake-v1 --batch-width 2", "batch_width can only be 1"),
         ("my_lakes:lakes", "did you mean 'lake'"),
         ("my_lakes:lake --param size=3", "unexpected keyword argument 'size'"),
         ("my_lakes:number", "got 3"),

@@ -15,6 +15,7 @@ from wqljax.cli.environments import find_agent, find_preset
 from wqljax.cli.parsing import given_flags, refuse_flags
 from wqljax.cli.tables import print_table, with_margin
 from wqljax.cli.tasks import MODEL_FLAGS
+from wqljax.cli.terminal import printing_warnings
 from wqljax.configs import environments
 from wqljax.deep import atari
 from wqljax.deep.atari.training import EPISODES, EPSILON
@@ -61,7 +62,8 @@ def execute(options: argparse.Namespace) -> None:
         tasks = tasks if options.env is None else {options.env: None}
         played, headers, unit = "greedy episodes", ["steps trained", "return"], 1
 
-    rows = _rows(stored, policy_of, players, unit)
+    with printing_warnings():
+        rows = _rows(stored, policy_of, players, unit)
     chance = f", ε = {how['epsilon']:g}" if how["epsilon"] else ""
     print(f"{', '.join(tasks)}: {how['episodes']:,} {played} a run{chance}\n")
     print_table(["run", *headers], rows)

@@ -1,7 +1,8 @@
-"""Cheap calls of a compiled function that Python calls at every step: a pytree as a few arrays.
+"""Cut the overhead of a compiled function that Python calls at every step.
 
 A call costs some microseconds for each array, and more for each node that is flattened in Python.
-With a small network, that is several times the cost of the arithmetic.
+With a small network, that is several times the cost of the arithmetic. So a pytree is passed as a
+few arrays.
 """
 
 import dataclasses
