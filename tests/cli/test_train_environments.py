@@ -92,7 +92,7 @@ def test_a_file_cannot_make_gymnasium_import_a_module(command):
         ("gymnasium:FrozenLake-v1 --param colour=red", "unexpected keyword argument 'colour'"),
         ("gymnasium:FrozenLake-v1 --discount 0.9", "--discount is for a built-in task or a file"),
         ("gymnasium:FrozenLake-v1 --size 3", "size is only for a gymnax id"),
-        ("gymnasium:FrozenLake-v1 --batch-width 2", "batch_width can only be 1"),
+        ("gymnasium:FrozenLake-v1 --batch-width 2", "--batch-width can only be 1"),
         ("my_lakes:lakes", "did you mean 'lake'"),
         ("my_lakes:lake --param size=3", "unexpected keyword argument 'size'"),
         ("my_lakes:number", "got 3"),

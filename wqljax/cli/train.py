@@ -23,7 +23,7 @@ from wqljax.deep.agents.base import DeepAgent
 from wqljax.deep.atari import training as atari_training
 from wqljax.deep.envs.atari import FRAMES_PER_STEP
 from wqljax.deep.experiment import Training
-from wqljax.deep.host_training import EmulatorTraining, length_text
+from wqljax.deep.host_training import EmulatorTraining, HostTraining, length_text
 from wqljax.deep.training import plan_training
 from wqljax.experiments.experiment import CHECKPOINT_SECONDS, RunOptions
 from wqljax.experiments.results import FILE_NAME
@@ -38,6 +38,8 @@ def execute(options: argparse.Namespace) -> None:
     with session.started(options.distributed, device_per_core=not on_atari) as processes:
         with checking_input() as warned:
             training, lines = _plan_atari(options) if on_atari else _plan(options)
+        if isinstance(training, HostTraining) and options.batch_width != 1:
+            refuse_flags(options, ["batch_width"], "can only be 1 on Gymnasium")
         training, (name,) = training.without_lone_agent_dim(), training.tasks
         folder = Path(options.out or session.default_folder(name, training)).expanduser()
         seconds = atari_training.CHECKPOINT_SECONDS if on_atari else CHECKPOINT_SECONDS

@@ -97,7 +97,8 @@ def _attributes(layer: Any) -> dict[str, Any]:
 
     if isinstance(layer, SyncVectorEnv | AsyncVectorEnv):
         return {}
-    kind, values = type(layer), vars(layer)
+    kind: type = type(layer)
+    values = vars(layer)
     if layer is not layer.unwrapped and _is_gymnasiums(kind):
         # Its arguments, as they are now. The rest is derived from them, or is statistics.
         names = {name for x in getattr(layer, "_saved_kwargs", ()) for name in (x, f"_{x}")}
