@@ -2,10 +2,8 @@
 
 import argparse
 import dataclasses
-import functools
 import inspect
 import re
-from collections.abc import Callable
 from typing import Any
 
 from wqljax.checks import check_choice
@@ -16,8 +14,9 @@ from wqljax.configs.environments import with_changes
 from wqljax.deep.agents.base import DeepAgent
 from wqljax.deep.agents.regularizer import PriorPull
 from wqljax.deep.preset_agents import agent_like
-from wqljax.deep.presets import Preset, gymnax_id, preset
+from wqljax.deep.presets import Preset, preset
 from wqljax.deep.priorities import PrioritizedReplay
+from wqljax.environments.gymnax import gymnax_id
 from wqljax.experiments.grid import with_settings
 from wqljax.schedules import Linear
 
@@ -51,25 +50,9 @@ def find_preset(options: argparse.Namespace) -> Preset:
     try:
         if function is None:
             return preset(word, parameters or None, **own)
-        return preset(*_made_by(function, parameters, word), **own)
+        return preset(*tasks.made_by(function, parameters, word), **own)
     except TypeError as error:
         raise ValueError(f"cannot make {word}: {error}") from error
-
-
-def _made_by(function: Callable[..., Any], parameters: dict[str, Any], word: str) -> Any:
-    """`env` and `env_params`, from the user's function and the keywords for it."""
-    signature = inspect.signature(function)
-    if next(iter(signature.parameters), None) == "key":
-        return functools.partial(function, **parameters) if parameters else function, None
-    signature.bind(**parameters)
-    made = function(**parameters)
-    if hasattr(made, "unwrapped"):
-        # Each run makes its own, since not every Gymnasium environment can be copied.
-        made.close()
-        return function, parameters
-    if isinstance(made, str | dict):
-        raise ValueError(f"{word} must return an environment, got {made!r:.80}")
-    return made if type(made) is tuple and len(made) == 2 else (made, None)
 
 
 def find_agent(name: str, available: dict[str, DeepAgent]) -> DeepAgent:

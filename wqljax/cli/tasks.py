@@ -20,10 +20,11 @@ from wqljax.checks import check_choice, check_count, check_flags, unknown_name
 from wqljax.cli.agents import import_from_here
 from wqljax.cli.parsing import parse_grid, refuse_flags
 from wqljax.cli.terminal import count, escape, parse_state
+from wqljax.environments.gymnax import explicit_gymnax_id, is_gymnax_pair
 from wqljax.mdps.io.csv import read_text
 from wqljax.mdps.io.gymnasium import NoTableError
 from wqljax.mdps.model import FiniteMDP, abbreviate, special_states, with_initial
-from wqljax.mdps.simulated_task import SimulatedTask, TabularTask, is_gymnax_id, warn_of_table
+from wqljax.mdps.simulated_task import SimulatedTask, TabularTask, warn_of_table
 from wqljax.mdps.tasks.paper import PAPER_TASKS, PaperTask
 
 _SUGGESTED = (*mdps.BUILT_IN_TASKS, "FrozenLake-v1", "CliffWalking-v1", "Taxi-v4")
@@ -114,8 +115,8 @@ def _build_task(options: argparse.Namespace, key: str) -> TabularTask:
         return _read_task(Path(word).expanduser(), parameters, options)
     if Path(word).is_file():
         raise ValueError(f"cannot read {word}: a task's file is {_FILES}. {_SPREADSHEET_HINT}")
-    if is_gymnax_id(word):
-        return _simulated_task(word, parameters or None, options)
+    if env_id := explicit_gymnax_id(word):
+        return _simulated_task(*_gymnax_env(env_id, parameters), options)
     if function := users_function(word):
         return _task_of_function(function, parameters, options)
     if ":" in word or re.search(r"-v\d+$", word, re.I):
@@ -231,6 +232,18 @@ def _gymnasium_task(env_id: str, parameters: dict[str, Any]) -> FiniteMDP:
         raise ValueError(f"{env_id} failed with this --param: {error!r}") from None
 
 
+def _gymnax_env(env_id: str, parameters: dict[str, Any]) -> tuple[Any, Any]:
+    """A parameter is a field of its `EnvParams`, as in `train`, or else an option of `make`."""
+    # It loads Flax, which other tasks do not need.
+    from wqljax.configs import environments
+
+    table = {"type": "gymnax", "id": env_id}
+    fields = vars(environments.build(table)[1])
+    params = {name: x for name, x in parameters.items() if name in fields}
+    others = {name: x for name, x in parameters.items() if name not in fields}
+    return environments.build(others | table | {"params": params})
+
+
 def users_function(word: str) -> Callable[..., Any] | None:
     """The function or class at MODULE:NAME, unless that is Gymnasium's form of an id."""
     module_name, _, name = word.partition(":")
@@ -250,24 +263,36 @@ def users_function(word: str) -> Callable[..., Any] | None:
     return function
 
 
+def made_by(function: Callable[..., Any], parameters: dict[str, Any], word: str) -> tuple[Any, Any]:
+    """`env` and `env_params`, from the user's function and the keywords for it."""
+    signature = inspect.signature(function)
+    takes_key = next(iter(signature.parameters), None) == "key"
+    try:
+        signature.bind(*[None] * takes_key, **parameters)
+    except TypeError as error:
+        raise ValueError(f"{word} does not fit this --param: {error}") from None
+    if takes_key:
+        return functools.partial(function, **parameters) if parameters else function, None
+    made = function(**parameters)
+    if hasattr(made, "unwrapped"):
+        # Each run makes its own, since not every Gymnasium environment can be copied.
+        made.close()
+        return function, parameters
+    if isinstance(made, str | dict):
+        raise ValueError(f"{word} must return an environment, got {made!r:.80}")
+    return made if is_gymnax_pair(made) else (made, None)
+
+
 def _task_of_function(
     function: Callable[..., Any], parameters: dict[str, Any], options: argparse.Namespace
 ) -> TabularTask:
-    try:
-        inspect.signature(function).bind(**parameters)
-    except TypeError as error:
-        raise ValueError(f"{options.task} does not fit this --param: {error}") from None
-    made = function(**parameters)
-    if isinstance(made, FiniteMDP):
+    env, env_params = made_by(function, parameters, options.task)
+    if isinstance(env, FiniteMDP):
         _reader_flags(options, "functions")
-        return made
-    if isinstance(made, SimulatedTask):
+        return env
+    if isinstance(env, SimulatedTask):
         refuse_flags(options, _FLAGGED, f"must be given to wq.mdps.simulated, in {options.task}")
-    elif hasattr(made, "unwrapped"):
-        # Each run makes its own, since not every Gymnasium environment can be copied.
-        made.close()
-        made = functools.partial(function, **parameters)
-    return _simulated_task(made, None, options)
+    return _simulated_task(env, env_params, options)
 
 
 def _simulated_task(env: Any, env_params: Any, options: argparse.Namespace) -> SimulatedTask:

@@ -20,8 +20,8 @@ from wqljax.deep.envs.finite import FiniteTask
 from wqljax.deep.networks import MLP, MinAtar
 from wqljax.deep.preset_agents import make_agents, pick_agents, with_stored_epochs
 from wqljax.deep.training import make_tasks, train
+from wqljax.environments.gymnax import gymnax_id, is_gymnax_pair
 from wqljax.mdps.model import FiniteMDP
-from wqljax.mdps.simulated_task import is_gymnax_pair
 from wqljax.schedules import Linear
 
 DEEP_SEA = "DeepSea-bsuite"
@@ -244,22 +244,6 @@ def _minatar() -> _AgentsAndOptions:
     }
     agents = make_agents({DeepAgent: shared, WassersteinDQN: {"q_max": 5}})
     return agents, {"steps": 500_000, "epoch_steps": 20_000, "num_envs": 8, "eval_episodes": 20}
-
-
-def gymnax_id(name: str) -> str | None:
-    """The gymnax id that `name` spells in any letter case, with or without its last part."""
-    name, is_prefixed = name.removeprefix("gymnax:"), name.startswith("gymnax:")
-    if ":" in name:
-        return None
-    import gymnax
-
-    for spelling in (str.lower, lambda full: full.lower().rpartition("-")[0]):
-        for full in gymnax.registered_envs:
-            if spelling(full) == name.lower():
-                return full
-    if is_prefixed:
-        raise ValueError(unknown_name("gymnax environment", name, gymnax.registered_envs))
-    return None
 
 
 def _check_gymnasium_id(name: str) -> None:

@@ -13,10 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from wqljax.checks import unknown_name
 from wqljax.environments.spaces import MASK_KEY, count_actions, start_of
 from wqljax.experiments.identity import describe_for_resuming
 
 _METHODS = ("reset", "step", "action_space", "observation_space")
+_PREFIX = "gymnax:"
+# gymnax's other ids, such as CartPole-v1, are Gymnasium's too.
+_OWN_ENDINGS = ("-bsuite", "-misc", "-minatar")
 
 
 class Step(NamedTuple):
@@ -158,6 +162,35 @@ def find(env: Any, params: Any = None) -> Source | None:
         mask_from=masks[0] if masks else None,
         max_episode_steps=np.asarray(params.max_steps_in_episode).item(),
     )
+
+
+def is_gymnax_pair(given: Any) -> bool:
+    """Whether it is what `gymnax.make` returns."""
+    return type(given) is tuple and len(given) == 2 and hasattr(given[1], "max_steps_in_episode")
+
+
+def gymnax_id(name: str) -> str | None:
+    """The gymnax id that `name` spells in any letter case, with or without its last part."""
+    name, is_prefixed = name.removeprefix(_PREFIX), name.startswith(_PREFIX)
+    if ":" in name:
+        return None
+    import gymnax
+
+    for spelling in (str.lower, lambda full: full.lower().rpartition("-")[0]):
+        for full in gymnax.registered_envs:
+            if spelling(full) == name.lower():
+                return full
+    if is_prefixed:
+        raise ValueError(unknown_name("gymnax environment", name, gymnax.registered_envs))
+    return None
+
+
+def explicit_gymnax_id(name: str) -> str | None:
+    """The same, but only if a prefix or an ending shows that `name` is not Gymnasium's."""
+    has_ending = ":" not in name and name.lower().endswith(_OWN_ENDINGS)
+    if has_ending or name.startswith(_PREFIX):
+        return gymnax_id(_PREFIX + name.removeprefix(_PREFIX))
+    return None
 
 
 def _is_factory(env: Any) -> bool:

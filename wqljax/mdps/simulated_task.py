@@ -21,8 +21,6 @@ from wqljax.mdps.validation import Names
 
 GUESSED_DISCOUNT, GUESSED_REWARD_RANGE = 0.99, (-1.0, 1.0)
 EVAL_EPISODES = 100
-# gymnax's other ids, such as CartPole-v1, are Gymnasium's too.
-_GYMNAX_ENDINGS = ("-bsuite", "-misc", "-MinAtar")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -232,25 +230,16 @@ def warn_of_table(task: SimulatedTask) -> None:
 def is_environment(given: Any) -> bool:
     """Whether `simulated` is the one to check it. A function of a seed is not."""
     is_instance = hasattr(given, "step") and not isinstance(given, type)
-    return is_instance or isinstance(given, str) or is_gymnax_pair(given)
-
-
-def is_gymnax_pair(given: Any) -> bool:
-    """Whether it is what `gymnax.make` returns."""
-    return type(given) is tuple and len(given) == 2 and hasattr(given[1], "max_steps_in_episode")
-
-
-def is_gymnax_id(name: str) -> bool:
-    return name.startswith("gymnax:") or name.endswith(_GYMNAX_ENDINGS)
+    return is_instance or isinstance(given, str) or gymnax.is_gymnax_pair(given)
 
 
 def _find_source(env: Any, params: Any) -> Any:
-    if isinstance(env, str) and is_gymnax_id(env):
+    if isinstance(env, str) and (env_id := gymnax.explicit_gymnax_id(env)):
         from gymnax import make
 
         options = params if isinstance(params, dict) else {}
-        env, params = make(env.removeprefix("gymnax:"), **options)[0], None if options else params
-    if is_gymnax_pair(env):
+        env, params = make(env_id, **options)[0], None if options else params
+    if gymnax.is_gymnax_pair(env):
         env, params = env[0], env[1] if params is None else params
     if isinstance(env, FiniteMDP | SimulatedTask):
         raise TypeError(f"{env.name} is a task already: pass it to wq.sweep as it is")

@@ -15,6 +15,7 @@ from wqljax.experiments.experiment import (
     experiment_fields,
     has_labels,
 )
+from wqljax.environments.gymnax import is_gymnax_pair
 from wqljax.experiments.grid import (
     MOST_RUNS,
     GridArgument,
@@ -28,7 +29,6 @@ from wqljax.mdps.simulated_task import (
     SimulatedTask,
     TabularTask,
     is_environment,
-    is_gymnax_pair,
     simulated,
     warn_of_table,
 )
