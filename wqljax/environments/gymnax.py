@@ -99,6 +99,7 @@ class Env(NamedTuple):
             mask = jnp.where(terminated | truncated, self._first_mask(state), final_mask)
         else:
             mask, final_mask = self._mask_in(observation), self._mask_in(final)
+        final_mask = filled_if_terminal(final_mask, terminated)
         return state, Step(observation, final, reward, terminated, truncated, mask, final_mask)
 
     def _mask_in(self, holder: Any) -> Any:
@@ -162,6 +163,11 @@ def find(env: Any, params: Any = None) -> Source | None:
         mask_from=masks[0] if masks else None,
         max_episode_steps=np.asarray(params.max_steps_in_episode).item(),
     )
+
+
+def filled_if_terminal(mask: Any, terminated: Array) -> Any:
+    """A terminal state may have no legal action, and a maximum over none is not finite."""
+    return None if mask is None else mask | (terminated & ~mask.any())
 
 
 def is_gymnax_pair(given: Any) -> bool:

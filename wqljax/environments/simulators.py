@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from wqljax.checks import check_count
-from wqljax.environments.gymnax import Step
+from wqljax.environments.gymnax import Step, filled_if_terminal
 from wqljax.experiments.identity import describe_with_data
 
 _RETURNS = {
@@ -47,10 +47,7 @@ class Source:
                 f"shapes {list(jnp.shape(reward))} and {list(jnp.shape(terminated))}"
             )
         reward, terminated = jnp.float32(reward).reshape(()), jnp.bool(terminated).reshape(())
-        if (mask := self._mask(state)) is not None:
-            # A terminal state may have no legal action, and a maximum over none is not finite.
-            mask |= terminated & ~mask.any()
-        never = jnp.zeros((), bool)
+        mask, never = filled_if_terminal(self._mask(state), terminated), jnp.zeros((), bool)
         return state, Step(observation, observation, reward, terminated, never, mask, mask)
 
     def _call(self, method: str, *arguments: Any) -> Any:

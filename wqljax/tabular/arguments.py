@@ -9,13 +9,13 @@ from typing import Any
 
 from wqljax.checks import check_choice, check_count, check_number
 from wqljax.engines.select import ENGINES
+from wqljax.environments.gymnax import is_gymnax_pair
 from wqljax.experiments.experiment import (
     by_label,
     check_whole_epochs,
     experiment_fields,
     has_labels,
 )
-from wqljax.environments.gymnax import is_gymnax_pair
 from wqljax.experiments.grid import (
     MOST_RUNS,
     GridArgument,

@@ -67,12 +67,15 @@ class Postprocessor:
             lowest, highest = seen[..., row, 0].min(), seen[..., row, 1].max()
             margin = _ROUNDING * max(abs(low), abs(high))
             if lowest < low - margin or highest > high + margin:
+                is_default = row and low == high == 0 and spec.discount == 1 and not spec.horizon
+                why = ", which is the default at discount 1 with no time limit" * is_default
                 self.warn_once(
                     "rewards",
                     f"{self._task.name} paid rewards from {lowest:g} to {highest:g}"
                     f"{' before termination' * row}, but agents were told "
-                    f"{name}=({low:g}, {high:g}). Priors that they derive from it may be too "
-                    "narrow, and then they explore too little. State the true range",
+                    f"{name}=({low:g}, {high:g}){why}. They derive priors and bounds on the values "
+                    "from it, so they may explore too little or learn wrong values. State the "
+                    f"true range{', or give a horizon or a discount below 1' * is_default}",
                 )
 
     def _raise_any_fault(self, epoch_steps: int, metrics: Arrays) -> None:
