@@ -23,6 +23,7 @@ CARDS = {card: (4 if card == 10 else 1) / 13 for card in range(1, 11)}
 STICK, HIT = 0, 1
 # A first step size of 1 replaces WQL's prior by one terminal reward, with no uncertainty left.
 AGENTS: dict[str, Any] = {
+    "Planning WQL": (wq.PlanningWQL(), {}),
     "WQL, step size 1 / (n + offset)": (
         wq.WQL(q_min=-1, q_max=1, step_size=wq.schedules.Polynomial(power=1)),
         {"q_max": [1, 2, 3], "step_size.offset": [1, 3, 10, 30]},
@@ -139,13 +140,15 @@ def main() -> None:
     print("| agent | chosen | mean value | worst seed | best seed | mean return while learning |")
     print("|---|---|---|---|---|---|")
     for name, (agent, grid) in AGENTS.items():
-        tuning = greedy_values(quick, run(agent, quick, grid=grid, seeds=TUNING_SEEDS))
-        means = tuning.mean("seed")
-        chosen = {str(x): means[x][at].item() for x, at in means.argmax(...).items()}
+        chosen = {}
+        if grid:
+            tuning = greedy_values(quick, run(agent, quick, grid=grid, seeds=TUNING_SEEDS))
+            means = tuning.mean("seed")
+            chosen = {str(x): means[x][at].item() for x, at in means.argmax(...).items()}
         results = run(agent, task, settings=[chosen], seeds=fresh)
         values = greedy_values(task, results)
         figures = values.mean(), values.min(), values.max(), results.online_return.mean()
-        cells = [", ".join(f"{x}={y}" for x, y in chosen.items())]
+        cells = [", ".join(f"{x}={y}" for x, y in chosen.items()) or "the defaults"]
         print("|", " | ".join([name, *cells, *(f"{x:.4f}" for x in map(float, figures))]), "|")
 
 

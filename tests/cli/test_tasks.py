@@ -278,3 +278,16 @@ def test_run_takes_an_environment_with_no_table(command, tmp_path, quick_kernels
     assert "does not fit this --param" in command("run own_tasks:Coins --param size=1", 2)
     assert "no table of transitions" in command("solve own_tasks:Coins", 2)
     assert "--start needs a table" in command("run Blackjack-v1 --start 3", 2)
+
+
+def test_run_reads_a_gymnax_id_and_a_function_of_a_key_as_train_does(command, tmp_path):
+    flags = "--agent ql --discount 1 --reward-range -1 1 --dry-run"
+    # An option of gymnax.make, and a field of EnvParams.
+    printed = command(f"run gymnax:deepsea --param size=3 max_steps_in_episode=2 {flags}")
+    assert "10 states, 2 actions, discount 1.0, horizon 2," in printed
+    assert "did you mean 'Catch-bsuite'" in command("run cach-bsuite", 2)
+    assert "did you mean 'size'" in command("run DeepSea-bsuite --param sise=3", 2)
+    made = "gymnax.make('DeepSea-bsuite', size=size, action_mapping_key=key)[0]"
+    (tmp_path / "own_seas.py").write_text(f"import gymnax\nsea = lambda key, size: {made}\n")
+    assert "5 states" in command(f"run own_seas:sea --param size=2 {flags}")
+    assert "does not fit this --param" in command("run own_seas:sea --param sise=2", 2)

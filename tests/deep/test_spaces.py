@@ -143,6 +143,21 @@ def test_a_mask_in_info_belongs_to_the_final_state_and_the_first_needs_a_method(
         assert illegal_doors(MaskInInfo()) == [[], [1], [1], [2], [2], [], [2]]
 
 
+@pytest.mark.parametrize("terminated", [True, False])
+@pytest.mark.parametrize("place", ["info", "observation"])
+def test_only_a_terminal_state_may_have_no_legal_action(place, terminated):
+    class Stuck(MaskInMethod if place == "info" else Doors):
+        def step(self, key, state, action, params):
+            seen, none = self.seen(state.time), {"action_mask": np.zeros(3, bool)}
+            info = none | {"final_observation": seen if place == "info" else seen | none}
+            return seen, state, 0.0, terminated, True, info
+
+    env = make_task(Stuck()).instance(KEY)
+    step = jax.jit(lambda: env.step(KEY, env.reset(KEY)[0], 0)[1])()
+    # A mask with no legal action is a fault, in a training and in a sweep.
+    assert step.final_action_mask.tolist() == [terminated] * 3
+
+
 def test_a_training_and_its_policy_honour_the_mask_and_the_actions_start(tmp_path):
     env = Doors(start=-1)
     seen = [env.seen(jnp.int32(time)) for time in range(3)]

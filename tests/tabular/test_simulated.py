@@ -173,10 +173,11 @@ def stored_sweep(steps, folder):
     return wq.sweep(AGENT, tasks, steps=steps, epoch_steps=50, checkpoint=folder)
 
 
-@pytest.mark.filterwarnings("ignore:the runs in .* other versions or hardware")
 def test_a_stored_checkpoint_of_both_kinds_grows(tmp_path):
     folder = shutil.copytree(STORED_V1.parent / "sweeps_v4_simulated", tmp_path / "run")
-    xr.testing.assert_equal(stored_sweep(100, folder), stored_sweep(100, None))
+    with pytest.warns(UserWarning, match="made with other versions"):
+        grown = stored_sweep(100, folder)
+    xr.testing.assert_equal(grown, stored_sweep(100, None))
 
 
 def test_bare_environments_warn_of_each_guess_and_of_a_table():
@@ -198,7 +199,8 @@ def test_at_discount_1_with_no_time_limit_rewards_are_taken_to_come_at_the_end()
     assert blackjack().spec.value_range == (-1, 1)
     assert blackjack(horizon=10).spec.value_range == (-10, 10)
     task = simulated(_Steady, **UNIT)
-    with pytest.warns(UserWarning, match=r"before termination.*continuing_reward_range=\(0, 0\)"):
+    told = r"before termination.*continuing_reward_range=\(0, 0\), which is the default.*horizon"
+    with pytest.warns(UserWarning, match=told):
         wq.sweep(AGENT, task, **SHORT)
 
 
