@@ -271,8 +271,8 @@ def test_run_takes_an_environment_with_no_table(command, tmp_path, quick_kernels
     assert "no model" not in command("run gymnasium:FrozenLake-v1 --dry-run")
 
     (tmp_path / "own_tasks.py").write_text("from tests.tabular.environments import Coins, Env\n")
-    printed = command(f"run own_tasks:Coins --param shift=1 {flags} --dry-run")
-    assert "Coins shift=1: 256 runs" in printed
+    printed = command(f"run own_tasks:Coins --param chance=0.5 {flags} --dry-run")
+    assert "Coins chance=0.5: 256 runs" in printed
     assert "6 states, 3 actions" in command(f"run own_tasks:Env {flags} --dry-run")
     assert "did you mean 'Coins'" in command("run own_tasks:Coin", 2)
     assert "does not fit this --param" in command("run own_tasks:Coins --param size=1", 2)

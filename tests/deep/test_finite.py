@@ -1,5 +1,8 @@
 """Deep agents on a `FiniteMDP`, against arithmetic on paper and a plain loop."""
 
+import shutil
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +10,7 @@ import pytest
 
 import wqljax as wq
 from tests.deep.probes import PROBE, TABLE
+from tests.support import STORED_V1
 from wqljax.configs.config import config_of_experiment
 from wqljax.configs.files import write_config
 from wqljax.deep.envs import make_task
@@ -36,9 +40,12 @@ OPTIONS = {"epoch_steps": 500, "num_envs": 2, "eval_epsilon": 0.5, "calibration"
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("trip")
-    wq.deep.train(AGENT, TRIP, steps=500, checkpoint=folder, **OPTIONS)
-    return folder, wq.deep.train(AGENT, TRIP, steps=2_000, checkpoint=folder, **OPTIONS)[1]
+    """The first 500 steps are stored, so these tests also pin the checkpoint's format."""
+    folder = tmp_path_factory.mktemp("trip") / "run"
+    shutil.copytree(STORED_V1.with_name("checkpoint_v4_finite"), folder)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the runs in .* other versions")
+        return folder, wq.deep.train(AGENT, TRIP, steps=2_000, checkpoint=folder, **OPTIONS)[1]
 
 
 def test_regret_and_rewards_are_those_of_the_steps_taken(trained):
@@ -183,6 +190,7 @@ def test_values_that_need_not_approach_q_star_get_a_warning(mdp, message):
         ({"env": TRIP.replace(criterion="average"), "calibration": 0.9}, "is 'average'"),
         ({"env": TRIP.replace(criterion="average"), "grid": {"discount": [1]}}, "below 1"),
         ({"env": {"a": TRIP, "b": PROBE}}, "separate trainings"),
+        ({"env": lambda seed: wq.mdps.deep_sea(2, seed=seed)}, "Only wq.sweep takes a function"),
     ],
 )
 def test_bad_arguments_are_refused(changes, message):

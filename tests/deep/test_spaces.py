@@ -158,10 +158,11 @@ def test_only_a_terminal_state_may_have_no_legal_action(place, terminated):
     assert step.final_action_mask.tolist() == [terminated] * 3
 
 
-def test_a_training_and_its_policy_honour_the_mask_and_the_actions_start(tmp_path):
+def test_a_training_and_its_policy_honour_the_mask_and_the_actions_start(tmp_path, compilations):
     env = Doors(start=-1)
     seen = [env.seen(jnp.int32(time)) for time in range(3)]
     _, results = train(env, steps=900, track_observations=seen, checkpoint=tmp_path)
+    assert sum("_advance" in x["fun_name"] for x in compilations) <= 1
     assert results.greedy_return[0, -1] == BEST_LEGAL >= results.online_return.max()
     policy = wq.deep.load_policy(tmp_path)
     assert [policy(x) for x in seen] == [1, 1, 0]
@@ -177,10 +178,13 @@ def test_a_training_and_its_policy_honour_the_mask_and_the_actions_start(tmp_pat
 
 def test_a_discrete_observation_is_given_by_the_environments_own_number():
     env = MaskInMethod()
-    state = AGENT.init(KEY, make_task(env).spec)
+    state = jax.jit(lambda: AGENT.init(KEY, make_task(env).spec))()
     policy = wq.deep.Policy(agent=AGENT, state=state)
-    assert policy.posteriors(8).mean.tolist() == AGENT.posteriors(state, 3).mean.tolist()
-    assert policy(5, mask=[1, 1, 1]) == AGENT.posteriors(state, 0).mean.argmax()
+    # The network is linear, so a one-hot observation picks a row.
+    layer = jax.device_get(state.params["output"])
+    means = (layer["kernel"] + layer["bias"]).reshape(4, 3)
+    assert jax.jit(lambda: policy.posteriors(8).mean)().tolist() == means[3].tolist()
+    assert policy(5, mask=[1, 1, 1]).item() == means[0].argmax()
     training = plan_training(AGENT, env, steps=30, track_observations=[8, 5])
     assert training.tracked_in(*training.tasks.values()).tolist() == [3, 0]
     for wrong in (

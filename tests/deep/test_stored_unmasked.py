@@ -18,6 +18,7 @@ STORED = STORED_V1.with_name("checkpoint_unmasked")
 DOORS = Doors()
 
 
+@pytest.mark.filterwarnings("ignore:the runs in .* other versions")
 def test_a_run_that_began_unmasked_resumes_grows_and_is_evaluated_so(tmp_path):
     folder = shutil.copytree(STORED / "from_0", tmp_path / "run")
     expected = wq.load_results(STORED / "uninterrupted.nc")

@@ -54,22 +54,16 @@ class Env(gymnasium.Env):
 
 
 class Coins:
-    """Three tosses an episode, each of which pays 1 with probability 0.25 + 0.5 * action.
-
-    At its step number `breaks_at`, it adds `shift` to the observation and `bonus` to the reward.
-    """
+    """Three tosses an episode, each of which pays 1 with probability `chance` + 0.5 * action."""
 
     num_states, num_actions = 4, 2
 
-    def __init__(self, breaks_at=-1, shift=0, bonus=0.0):
-        self.changes = jnp.array([breaks_at, shift, bonus])
+    def __init__(self, chance=0.25):
+        self.chance = chance
 
     def reset(self, key):
         return 0, 0
 
     def step(self, key, tosses, action):
-        reward = jax.random.bernoulli(key, 0.25 + 0.5 * action)
-        breaks_at, shift, bonus = self.changes
-        is_broken = tosses + 1 == breaks_at
-        observation = tosses + 1 + jnp.where(is_broken, shift, 0)
-        return tosses + 1, observation, reward + jnp.where(is_broken, bonus, 0), tosses == 2
+        reward = jax.random.bernoulli(key, self.chance + 0.5 * action)
+        return tosses + 1, tosses + 1, reward, tosses == 2

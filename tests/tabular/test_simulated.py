@@ -16,6 +16,7 @@ import wqljax as wq
 from tests.support import STORED_V1
 from tests.tabular.environments import SETTINGS, Coins, Env, Simulator, table
 from wqljax.mdps import simulated
+from wqljax.pytrees import frozen
 from wqljax.tabular.arguments import plan_sweep
 
 pytestmark = [pytest.mark.usefixtures("quick_kernels"), pytest.mark.filterwarnings("error")]
@@ -52,7 +53,7 @@ def test_every_form_of_one_task_gives_the_runs_of_its_table():
         assert float(own.uniform_return) == pytest.approx(float(expected.uniform_return), abs=0.08)
     assert list(results.action_name.sel(task="Env")) == ["-1", "0", "1"]
     assert list(results.state_name.sel(task="Env"))[:2] == ["10", "11"]
-    assert wq.summarize(results).score.notna().all()
+    assert wq.summarize(results)[["score", "final_return"]].notna().all(axis=None)
 
 
 def test_a_simulator_gets_fresh_random_numbers_and_its_results_can_be_analysed(tmp_path):
@@ -81,27 +82,73 @@ def test_a_simulator_gets_fresh_random_numbers_and_its_results_can_be_analysed(t
         wq.rerun(results)
 
 
+@frozen
+class _Always:
+    """An agent that compiles quickly. Its three tables take each other's places at every step."""
+
+    action: int = 0
+
+    def init(self, key, spec):
+        return tuple(jnp.full((spec.num_states, spec.num_actions), x) for x in (0.0, 1.0, 2.0))
+
+    def act(self, key, state, observation):
+        return self.action
+
+    def update(self, key, state, taken):
+        return state[1], state[2].at[taken.observation, taken.action].add(taken.reward), state[0]
+
+    def q_values(self, state):
+        return state[0]
+
+
+class _Faulty:
+    """At its second step, each action has another fault."""
+
+    num_states, num_actions = 4, 3
+
+    def reset(self, key):
+        return 0, 0
+
+    def step(self, key, time, action):
+        shift, reward = (time == 1) * jnp.array([[2, 0], [0.5, 0], [0, 1]])[action]
+        return time + 1, time + 1 + shift, jnp.where(reward, np.nan, 0), time == 2
+
+
 @pytest.mark.parametrize(
-    ("changes", "error"),
+    ("action", "error"),
     [
-        ({"shift": 2}, "the observation was 4; expected a whole number from 0 to 3"),
-        ({"shift": 0.5}, "the observation was 2.5; expected a whole number from 0 to 3"),
-        ({"bonus": np.nan}, "the reward is nan, which is not finite"),
+        (0, "the observation was 4; expected a whole number from 0 to 3"),
+        (1, "the observation was 2.5; expected a whole number from 0 to 3"),
+        (2, "the reward is nan, which is not finite"),
     ],
 )
-def test_a_faulty_simulator_is_named_with_its_seed_and_step(changes, error):
-    with pytest.raises(ValueError, match=f"^seed 7, step 2: on Coins, {error}$"):
-        wq.sweep(AGENT, simulated(Coins(2, **changes), **UNIT, horizon=3), seeds=[7], **SHORT)
+def test_a_faulty_simulator_is_named_with_its_seed_and_step(action, error):
+    with pytest.raises(ValueError, match=f"^seed 7, step 2: on _Faulty, {error}$"):
+        wq.sweep(_Always(action=action), simulated(_Faulty(), **UNIT), seeds=[7], **SHORT)
 
 
-def test_gymnaxs_deep_sea_is_solved_on_the_kernel_engine_and_can_be_run_again():
-    task = simulated("DeepSea-bsuite", env_params={"size": 4}, discount=0.9, reward_range=(-1, 1))
-    results = wq.sweep(wq.WQL(q_min=0, q_max=2), task, steps=1_000, epoch_steps=200, seeds=2)
+@pytest.mark.parametrize("engine", ["kernel", "vmap"])
+def test_tables_that_change_places_are_not_mixed_up_on_the_host(engine):
+    tables = [np.full((5, 2), x) for x in (0.0, 1.0, 2.0)]
+    for step in range(200):
+        # Each epoch of 50 steps begins a new episode.
+        tables[2][step % 50 % 4, 0] += 1
+        tables = [*tables[1:], tables[0]]
+    task = simulated(_Steady, discount=0.9, reward_range=(0, 1))
+    results = wq.sweep(_Always(), task, seeds=2, posteriors=True, engine=engine, **SHORT)
+    np.testing.assert_array_equal(results.q_mean, [tables[0]] * 2)
+    # The episode that an epoch's end cuts is not counted.
+    assert (results.episodes == 12).all()
+    assert (results.online_return == 4).all()
+
+
+def test_gymnaxs_deep_sea_is_solved_on_the_kernel_engine():
+    task = simulated("DeepSea-bsuite", env_params={"size": 4}, **UNIT)
+    results = wq.sweep(AGENT, task, steps=4_000, epoch_steps=2_000, seeds=2, posteriors=True)
     assert (task.num_states, results.attrs["engine"][-6:]) == (17, "kernel")
     # The treasure, less four moves at 0.01 / 4.
-    np.testing.assert_allclose(results.online_return[:, -1], 0.99, rtol=1e-6)
-    assert (results.episodes == 50).all()
-    assert wq.rerun(results).equals(results)
+    np.testing.assert_allclose(results.q_mean[:, 0].max("action"), 0.99, rtol=1e-6)
+    assert (results.episodes == 500).all()
 
 
 def test_a_gymnasium_run_depends_on_no_other_run_and_on_no_resume(tmp_path):
@@ -114,7 +161,6 @@ def test_a_gymnasium_run_depends_on_no_other_run_and_on_no_resume(tmp_path):
     )
     grown = wq.sweep(AGENT, task, steps=150, seeds=3, checkpoint=tmp_path, **options)
     xr.testing.assert_equal(grown, whole)
-    xr.testing.assert_equal(wq.rerun(whole), whole)
     assert whole.q_mean.sel(state="(14, 10, 0)").state_number == task.state_index((14, 10, 0))
 
 
@@ -162,7 +208,7 @@ def test_a_faulty_environment_is_named_after_a_save(tmp_path):
     broken = simulated(_Steady, discretize=lambda x: x, num_states=3, **UNIT)
     error = r"^seed 0, step 3: .* discretize returned 3; expected a whole number from 0 to 2"
     with pytest.raises(ValueError, match=error):
-        wq.sweep(AGENT, broken, **SHORT)
+        wq.sweep(_Always(), broken, **SHORT)
 
 
 def stored_sweep(steps, folder):
@@ -173,11 +219,11 @@ def stored_sweep(steps, folder):
     return wq.sweep(AGENT, tasks, steps=steps, epoch_steps=50, checkpoint=folder)
 
 
-def test_a_stored_checkpoint_of_both_kinds_grows(tmp_path):
+def test_a_stored_checkpoint_of_both_kinds_grows_and_is_run_again(tmp_path):
     folder = shutil.copytree(STORED_V1.parent / "sweeps_v4_simulated", tmp_path / "run")
     with pytest.warns(UserWarning, match="made with other versions"):
         grown = stored_sweep(100, folder)
-    xr.testing.assert_equal(grown, stored_sweep(100, None))
+    xr.testing.assert_equal(grown, wq.rerun(grown))
 
 
 def test_bare_environments_warn_of_each_guess_and_of_a_table():

@@ -36,6 +36,11 @@ def is_training(results: xr.Dataset) -> bool:
     return "nan_step" in results
 
 
+def lacks_model(results: xr.Dataset) -> list[bool]:
+    """For each recorded task, whether it is one of `wq.mdps.simulated`."""
+    return ["simulated" in task for task in recorded(results, "tasks").values()]
+
+
 def is_average(results: xr.Dataset | xr.DataArray) -> xr.DataArray:
     """For each task, whether its criterion is the average reward."""
     if "criterion" not in results.coords:

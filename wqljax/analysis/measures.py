@@ -11,6 +11,7 @@ from wqljax.analysis.labels import (
     is_average,
     is_run,
     is_training,
+    lacks_model,
     performance,
     recorded_option,
     task_constant,
@@ -120,8 +121,9 @@ def run_totals(results: xr.Dataset) -> dict[str, xr.DataArray]:
     if "regret" in results:
         regret = as_dim(results["regret"], "epoch").astype(float)
         totals["regret"] = regret.sum("epoch", skipna=False)
-    # A sweep that has regret is summarised by that.
-    if "greedy_return" in results and (is_training(results) or "regret" not in results):
+    # A sweep that has regret on every task is summarised by that.
+    lacks_regret = "regret" not in results or any(lacks_model(results))
+    if "greedy_return" in results and (is_training(results) or lacks_regret):
         greedy = as_dim(results["greedy_return"], "epoch").astype(float)
         totals["final_return"] = greedy.isel(epoch=-1, drop=True)
         totals["peak_return"] = greedy.max("epoch", skipna=False)

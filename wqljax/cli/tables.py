@@ -14,6 +14,7 @@ from wqljax.analysis.labels import (
     is_average,
     is_run,
     is_training,
+    lacks_model,
     recorded,
     recorded_name,
 )
@@ -33,8 +34,7 @@ def print_table(headers: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 def print_scores(results: xr.Dataset) -> None:
     """Print a row for each agent, task and configuration, and explain any missing values."""
-    tasks = recorded(results, "tasks").values()
-    has_no_model = bool(tasks) and all("simulated" in task for task in tasks)
+    has_no_model = set(lacks_model(results)) == {True}
     (_print_returns if is_training(results) or has_no_model else _print_sweep)(results)
 
 
@@ -107,8 +107,7 @@ def _print_sweep(results: xr.Dataset) -> None:
     if "seed" in results["best_return"].dims:
         print(f"Each run is scored on its own seed's task, and the {returns[1]} is their mean.")
     if "regret" in summary and summary["regret"].isna().any():
-        may_lack = not all(recorded(results, "agents").values())
-        may_lack |= any("simulated" in task for task in recorded(results, "tasks").values())
+        may_lack = not all(recorded(results, "agents").values()) or any(lacks_model(results))
         print(f"n/a regret: a run's values became NaN{', or it has none' * may_lack}.")
         summary = summary[summary["regret"].notna()]
     if summary["mean_return"].isna().any() and "average_loss" in results:

@@ -122,7 +122,14 @@ def find(env: Any, params: Any = None) -> Source | None:
     """Check a gymnax environment, or a `lambda key: env`, without running it. None for others."""
     if inspect.isclass(env):
         return None
-    sample = env(jax.random.key(0)) if _is_factory(env) else env
+    try:
+        sample = env(jax.random.key(0)) if _is_factory(env) else env
+    except Exception as error:
+        error.add_note(
+            "A function of one argument is given a JAX key, and must return a gymnax environment. "
+            "Only wq.sweep takes a function from a seed to a FiniteMDP."
+        )
+        raise
     # Gymnasium's spaces are attributes, and gymnax's are methods.
     if not all(callable(getattr(sample, name, None)) for name in _METHODS):
         return None
@@ -214,7 +221,8 @@ def _as_mask(mask: Any, source: Source) -> Array:
             f"{source.name}'s action mask has shape {list(mask.shape)}, and it needs one entry for "
             f"each of the {source.num_actions} actions"
         )
-    return mask.ravel() != 0
+    # A weakly typed mask would make a training compile again for its second epoch.
+    return jnp.asarray(mask.ravel() != 0, bool)
 
 
 def _check_traceable(factory: Callable[[Array], Any]) -> None:
