@@ -180,11 +180,11 @@ def test_a_discrete_observation_is_given_by_the_environments_own_number():
     env = MaskInMethod()
     state = jax.jit(lambda: AGENT.init(KEY, make_task(env).spec))()
     policy = wq.deep.Policy(agent=AGENT, state=state)
-    # The network is linear, so a one-hot observation picks a row.
-    layer = jax.device_get(state.params["output"])
-    means = (layer["kernel"] + layer["bias"]).reshape(4, 3)
-    assert jax.jit(lambda: policy.posteriors(8).mean)().tolist() == means[3].tolist()
-    assert policy(5, mask=[1, 1, 1]).item() == means[0].argmax()
+    at_8, last, first = jax.jit(
+        lambda: [policy.posteriors(8).mean, *(AGENT.posteriors(state, x).mean for x in (3, 0))]
+    )()
+    assert at_8.tolist() == last.tolist()
+    assert policy(5, mask=[1, 1, 1]).item() == np.argmax(first.tolist())
     training = plan_training(AGENT, env, steps=30, track_observations=[8, 5])
     assert training.tracked_in(*training.tasks.values()).tolist() == [3, 0]
     for wrong in (
