@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import json
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -20,7 +21,7 @@ from wqljax.deep.agents.base import AgentState, DeepAgent
 from wqljax.deep.spec import Spec, as_array
 from wqljax.experiments import runner
 from wqljax.experiments.archives import Arrays
-from wqljax.experiments.checkpoint import reporting_full_disk
+from wqljax.experiments.checkpoint import reporting_full_disk, stored_version
 from wqljax.experiments.dataset import as_dataset
 from wqljax.experiments.experiment import Experiment, Job, RunOptions
 from wqljax.experiments.identity import describe_for_resuming
@@ -109,6 +110,8 @@ class Training(Experiment):
     tracked: Any
     # Only a training on a `FiniteMDP` has it.
     calibration: float | None = None
+    # Whether a network has a layer such as dropout, which differs in training mode.
+    has_training_mode: bool = False
     # For the host loop: whether the checkpoint keeps the replay of a finished run.
     keep_replay: bool = False
 
@@ -201,6 +204,13 @@ class Training(Experiment):
 
     def run(self, options: RunOptions) -> tuple[Any, xr.Dataset]:
         """Train. Returns the final agent states, or None if they are gone, and the results."""
+        version = stored_version(options.folder) if self.has_training_mode else None
+        if version and version.startswith(("0.1.", "0.2.", "0.3.", "0.4.")):
+            warnings.warn(
+                f"the runs in {options.folder} are from wqljax {version}, which never put a "
+                "network in training mode. Further updates will use it, and so any dropout",
+                stacklevel=3,
+            )
         return self.resuming(options.folder)._run(options)
 
     def _run(self, options: RunOptions) -> tuple[Any, xr.Dataset]:

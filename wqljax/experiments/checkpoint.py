@@ -253,12 +253,21 @@ def stored_tasks(folder: Path, kind: str) -> list[dict[str, Any]]:
         return [task for tasks in processes.gather(own) for task in tasks]
 
 
-def _stored_descriptions(folder: Path | None, kind: str) -> list[dict[str, Any]]:
+def stored_version(folder: Path | None) -> str | None:
+    """The version of wqljax that last worked in the folder, if it holds runs."""
+    return _readable_manifest(folder).get("wqljax_version")
+
+
+def _readable_manifest(folder: Path | None) -> dict[str, Any]:
     try:
-        manifest = _manifest_of_work(folder) if folder else {}
+        return _manifest_of_work(folder) if folder else {}
     except (OSError, ValueError):
         # Opening the store says what is wrong.
-        manifest = {}
+        return {}
+
+
+def _stored_descriptions(folder: Path | None, kind: str) -> list[dict[str, Any]]:
+    manifest = _readable_manifest(folder)
     return [x["experiment"] for x in experiments_in(manifest) if manifest["kind"] == kind]
 
 

@@ -375,7 +375,7 @@ def _texts(code: Any, seen: set[int], with_data: bool = False) -> Iterator[str]:
             )
     elif inspect.isfunction(code):
         yield (with_data and _lambda_text(code.__code__)) or _text(code)
-        for name in _names(code.__code__, with_attributes=not with_data):
+        for name in names_in(code.__code__, with_attributes=not with_data):
             value = code.__globals__.get(name)
             is_data = (
                 with_data and (isinstance(value, _DATA) or _is_record(value)) and name[:2] != "__"
@@ -411,7 +411,7 @@ def _lambda_text(code: Any) -> str:
     return repr((code.co_varnames, b"".join([*before, final[:end]])[start:].split()))
 
 
-def _names(code: Any, with_attributes: bool) -> list[str]:
+def names_in(code: Any, with_attributes: bool) -> list[str]:
     read = (x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL")
-    inner = (_names(each, with_attributes) for each in code.co_consts if inspect.iscode(each))
+    inner = (names_in(x, with_attributes) for x in code.co_consts if inspect.iscode(x))
     return [*(code.co_names if with_attributes else dict.fromkeys(read)), *itertools.chain(*inner)]
