@@ -2,6 +2,7 @@
 
 import re
 
+import gymnax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +12,8 @@ from gymnax.environments import environment, spaces
 import wqljax as wq
 from wqljax.deep import device_training
 from wqljax.deep.agents import base
+from wqljax.deep.device_faults import NO_FAULTS, Fault, check_faults
+from wqljax.deep.envs.gymnax import make_task
 from wqljax.deep.trainer import Stream, stream_keys
 from wqljax.deep.training import plan_training
 
@@ -105,6 +108,22 @@ def test_the_last_epoch_before_a_fault_is_saved(steps_before, options, tmp_path)
     saved, fresh = train(seeds, steps=30, checkpoint=tmp_path), train(seeds, steps=30)
     np.testing.assert_equal(*(jax.device_get(jax.tree.leaves(x)) for x, _ in (saved, fresh)))
     assert saved[1].identical(fresh[1])
+
+
+def test_a_sound_run_on_another_device_is_saved_and_resumes(tmp_path):
+    with pytest.raises(ValueError, match="step 33"):
+        train([SOUND, SOUND + 1, NAN_REWARD], checkpoint=tmp_path)
+    assert wq.deep.load_policy(tmp_path, seed=NAN_REWARD).step == 30
+    resumed, fresh = (train([SOUND], steps=60, checkpoint=x)[1] for x in (tmp_path, None))
+    assert resumed.identical(fresh)
+
+
+def test_a_gymnax_environment_that_leaves_its_bounds_warns_only_an_agent_that_uses_them():
+    task, faults = make_task(gymnax.make("MemoryChain-bsuite")[0]), NO_FAULTS[None].copy()
+    faults[0, Fault.OUT_OF_BOUNDS] = 1
+    assert check_faults(faults, str, task, wq.deep.PDQN()) is None
+    for agent in (wq.deep.PDQN(rescale=True), wq.deep.PDQN(regularizer=wq.deep.PriorPull())):
+        assert "outside the bounds" in check_faults(faults, str, task, agent)
 
 
 def test_leaving_the_declared_bounds_only_warns_once():

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +15,7 @@ from tests.deep.probes import CELLS, PROBE, TABLE
 from tests.deep.test_agents import KEYS, ZERO, linear, with_outputs
 from tests.support import ROOT
 from wqljax.deep import trainer
-from wqljax.deep.preflight import Traces, _faults
+from wqljax.deep.preflight import IGNORED_FIELDS, Traces, _faults
 from wqljax.deep.training import plan_training
 from wqljax.registry import DEEP_AGENTS
 
@@ -78,6 +79,53 @@ def test_a_training_is_refused_only_if_it_supplies_what_the_update_ignores():
         )
 
 
+@pytest.mark.filterwarnings("error")
+def test_the_checks_accept_what_a_training_accepts():
+    @wq.frozen
+    class TwoNetworks(Base):
+        """Its `params` are not those of `network`, and it needs its numbers to be arrays."""
+
+        def init(self, key, spec):
+            state = super().init(key, spec)
+            params = {"q": state.params, "scale": self.discount[None]}
+            return dataclasses.replace(state, params=params)
+
+        def posteriors(self, state, observation):
+            return super().posteriors(self.inner(state), observation)
+
+        def update(self, key, state, batch):
+            return state, super().update(key, self.inner(state), batch)[1]
+
+        def inner(self, state):
+            return dataclasses.replace(state, params=state.params["q"])
+
+    agent = TwoNetworks(torso=nn.Sequential([nn.Dense(2), nn.Dropout(0.5)]), optimizer="sgd")
+    assert plan_training(agent, PROBE, steps=100).has_training_mode
+    assert not plan_training(
+        dataclasses.replace(agent, torso=nn.Dense(2)), PROBE, steps=100
+    ).has_training_mode
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_agents_own_version_of_an_option_is_pointed_out():
+    @wq.frozen
+    class NewDefault(Base):
+        target_update_rate: float = 0.5
+        target_period: int = 1
+
+    @wq.frozen
+    class OwnPolyak(NewDefault):
+        def update(self, key, state, batch):
+            new, loss = super().update(key, state, batch)
+            pair = (state.target_params, new.params)
+            target = jax.tree.map(lambda x, y: x + self.target_update_rate * (y - x), *pair)
+            return dataclasses.replace(new, target_params=target), loss
+
+    plan_training(linear(NewDefault), PROBE, steps=100)
+    with pytest.warns(UserWarning, match="OwnPolyak declares and reads a field `target_update_"):
+        plan_training(linear(OwnPolyak), PROBE, steps=100)
+
+
 @pytest.mark.parametrize(
     ("metrics", "options", "message"),
     [
@@ -95,9 +143,8 @@ def test_a_bad_metric_of_an_agent_is_named(metrics, options, message):
         )
 
 
-def test_rnd_keeps_its_state_and_records_its_bonus_beside_an_agent_without_one(tmp_path):
-    options = {"n_step": 2, "prioritized_replay": deep.PrioritizedReplay()}
-    agent = RND(num_particles=2, **TABLE | options)
+def test_rnd_keeps_its_state_and_records_its_error_beside_an_agent_without_one(tmp_path):
+    agent = RND(num_particles=1, **TABLE)
     states, results = deep.train(
         {"rnd": agent, "plain": Base(**TABLE)},
         PROBE,
@@ -106,14 +153,30 @@ def test_rnd_keeps_its_state_and_records_its_bonus_beside_an_agent_without_one(t
         eval_episodes=0,
         checkpoint=tmp_path,
     )
-    bonus = results.bonus.sel(agent="rnd", seed=0)
-    assert bonus[-1] < bonus[0] / 100
-    assert results.bonus.sel(agent="plain").isnull().all()
+    error = results.prediction_error.sel(agent="rnd", seed=0)
+    assert error[-1] < error[0] / 100
+    assert results.prediction_error.sel(agent="plain").isnull().all()
     policy = deep.load_policy(tmp_path, agent="rnd", like=agent)
     np.testing.assert_equal(*jax.device_get([policy.state.extra, states[0, 0].extra]))
     # Every episode passes through cell 2 or ends there, and none ever moves to cell 1, 3 or 5.
     errors = jax.jit(agent.errors)(policy.state.extra["predictor"], policy.state, CELLS)
     assert 100 * errors[2] < errors[np.array([1, 3, 5])].min()
+
+
+def test_rnds_mean_bonus_is_its_scale_and_counts_in_priorities():
+    agent = linear(RND, num_particles=1, bonus_scale=3)
+    zeros, seen = np.zeros(7, int), np.eye(7, dtype=np.float32)
+    batch = deep.Batch(0 * seen, zeros, 0.0 * zeros, seen, zeros == 0)
+
+    def td_errors(key):
+        state = agent.init(key, deep.Spec(observation_shape=(7,), num_actions=2))
+        mean = agent.errors(state.extra["predictor"], state, seen).mean()
+        state = dataclasses.replace(state, extra=state.extra | {"error": mean})
+        # The one particle starts at 0.5, and the bonus is the whole target.
+        return agent.td_errors(key, state, batch)
+
+    assert jax.jit(td_errors)(KEYS[0]).mean() == pytest.approx(3 - 0.5)
+    assert not list(Traces(agent, MASKED).ignored_fields(*IGNORED_FIELDS))
     assert len((ROOT / "examples" / "rnd.py").read_text(encoding="utf-8").splitlines()) < 60
 
 

@@ -1,6 +1,7 @@
 """A user's Flax modules: whole networks, dropout, BatchNorm and nnx."""
 
 import dataclasses
+import shutil
 
 import flax.linen as nn
 import jax
@@ -10,6 +11,7 @@ import pytest
 from flax import nnx
 
 import wqljax as wq
+from tests.deep.probes import PROBE
 from tests.deep.test_agents import KEYS, SPEC, ZERO
 from tests.support import STORED_V1
 from wqljax.deep.flax_modules import COLLECTIONS
@@ -223,6 +225,13 @@ def test_a_stored_agent_keeps_its_state_statistics_prior_and_metric():
     means = state.params["flax_collections"]["batch_stats"]["layers_0"]["torso"]["mean"]
     assert np.sum(means) == pytest.approx(1 - 0.99**8, rel=1e-4)
     assert wq.load_results(folder / "results.nc").updates.values.tolist() == [[8]]
+
+
+def test_a_folder_from_before_training_mode_warns_of_it(tmp_path):
+    folder = shutil.copytree(STORED_V1.with_name("checkpoint_unmasked") / "from_0", tmp_path / "a")
+    # The warning comes before the folder is found to hold another experiment.
+    with pytest.warns(UserWarning, match="0.4.0, which never put"), pytest.raises(FileExistsError):
+        deep.train(deep.DoubleDQN(torso=ByTrain()), PROBE, steps=150, checkpoint=folder)
 
 
 def test_an_nnx_module_is_pointed_to_the_bridge():

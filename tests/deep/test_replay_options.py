@@ -4,6 +4,7 @@ The target network is fixed, so each value is its n-step target, and not the tru
 """
 
 import dataclasses
+import re
 import shutil
 
 import gymnasium
@@ -16,7 +17,7 @@ from gymnax.environments import environment, spaces
 
 import wqljax as wq
 from tests.support import STORED_V1
-from wqljax.deep import host_run
+from wqljax.deep import device_training, host_run
 from wqljax.deep.replay import Transitions
 from wqljax.deep.training import plan_training
 from wqljax.experiments.archives import read_archive
@@ -163,6 +164,22 @@ def test_the_device_weights_the_loss_and_averages_it_over_updates():
     # Once β is 1, the weight is 1 / δ. Without weights the loss would be 585 / 15.
     assert results.loss[0, 1] == pytest.approx((1 + 4 + 16 + 64) / 15, rel=0.05)
     assert results.loss[0, 0] > 2 * results.loss[0, 1]
+
+
+def test_xla_writes_the_priorities_in_place(monkeypatch):
+    """A copy would make each update's cost grow with the capacity."""
+    advance, programs = device_training._advance, []
+
+    def watched(*arguments):
+        programs.append(advance.lower(*arguments).compile().as_text())
+        return advance(*arguments)
+
+    monkeypatch.setattr(device_training, "_advance", watched)
+    train("device", None, steps=360)
+    # Two runs, each with two nodes of 32 slots.
+    operations = re.findall(r"= f32\[2,2,32\]\S* ([\w-]+)\(", programs[0])
+    assert operations
+    assert "copy" not in operations
 
 
 def test_the_host_weights_the_loss_on_paper():

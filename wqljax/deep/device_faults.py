@@ -12,18 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from wqljax.deep.agents.base import DeepAgent
+from wqljax.deep.envs.base import DeviceTask
 from wqljax.deep.spec import ENCODING_REQUIREMENTS, Spec, as_array, encode
 from wqljax.environments.faults import FaultyEnvironmentError
 
 WRAPPER_RULE = "a wrapper that changes observations must change info['final_observation'] too"
 # How far an observation may pass a bound by rounding, relative to that bound.
 _ROUNDING = 1e-6
+# gymnax's own environments that leave their declared bounds, which their users cannot mend.
+_KNOWN_TO_LEAVE_BOUNDS = ("MemoryChain-bsuite", "MetaMaze-misc", "GaussianBandit-misc")
 
 
 class Fault(enum.IntEnum):
     """Of several at one step, the first is reported."""
 
-    REWARD, OBSERVATION, MISFIT, STALE_FINAL, NO_ACTION, EVALUATION, OUT_OF_BOUNDS = range(7)
+    REWARD, OBSERVATION, STALE_FINAL, MISFIT, NO_ACTION, EVALUATION, OUT_OF_BOUNDS = range(7)
 
 
 _MESSAGES = {
@@ -83,13 +87,13 @@ def are_equal(first: Array, second: Array) -> Array:
 
 
 def check_faults(
-    first_steps: np.ndarray, label: Callable[[int], str], env: str, encoding: str
+    first_steps: np.ndarray, label: Callable[[int], str], task: DeviceTask, agent: DeepAgent
 ) -> str | None:
     """Raise for the earliest of a batch's faults [runs, kinds]. `label` names a row's run.
 
-    Some of gymnax's own environments leave their declared bounds. That only gives a warning, whose
-    text is returned.
+    An observation outside its bounds only gives a warning, whose text is returned.
     """
+    env, encoding = task.name, "raw" if task.spec.discrete else agent.encoding
 
     def earliest(kinds: list[Fault]) -> str | None:
         steps = first_steps[:, kinds]
@@ -103,4 +107,6 @@ def check_faults(
 
     if message := earliest([x for x in Fault if x != Fault.OUT_OF_BOUNDS]):
         raise FaultyEnvironmentError(message)
-    return earliest([Fault.OUT_OF_BOUNDS])
+    uses_bounds = agent.rescale or getattr(agent, "regularizer", None) is not None
+    is_news = uses_bounds or env not in _KNOWN_TO_LEAVE_BOUNDS
+    return earliest([Fault.OUT_OF_BOUNDS]) if is_news else None

@@ -110,7 +110,7 @@ class DeviceBatch(RunBatch):
         arguments = (self._tracked, self._numbers, self._states, np.int32(self._epochs), warm_up)
         self._states, metrics = _advance(*self._code, *arguments)
         self._epochs += 1
-        self._check_faults("raw" if loop.task.spec.discrete else agent.encoding)
+        self._check_faults(agent)
         own = {name: np.asarray(x)[: len(self._runs)] for name, x in metrics.items()}
         return {name: x[:, None] for name, x in self._job.curves(own).items()}
 
@@ -128,10 +128,10 @@ class DeviceBatch(RunBatch):
     def close(self, saved_early: bool) -> None:
         self._states = None
 
-    def _check_faults(self, encoding: str) -> None:
+    def _check_faults(self, agent: DeepAgent) -> None:
         job, runs = self._job, self._runs
         faults = np.asarray(self._states.faults)[: len(runs)]
-        warning = check_faults(faults, lambda row: job.label(runs[row]), job.task.name, encoding)
+        warning = check_faults(faults, lambda row: job.label(runs[row]), job.task, agent)
         if warning and not self._has_warned:
             warnings.warn(warning, stacklevel=2)
             self._has_warned = True

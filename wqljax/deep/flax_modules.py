@@ -121,6 +121,26 @@ def is_bridged(module: nn.Module) -> bool:
     return type(module).__module__.startswith("flax.nnx.bridge")
 
 
+def has_modes(module: nn.Module) -> bool:
+    """Whether it may differ between training mode and evaluation mode."""
+    arguments = inspect.signature(type(module).__call__).parameters
+    return is_bridged(module) or not _MODE_ARGUMENTS.keys().isdisjoint(arguments)
+
+
+@contextlib.contextmanager
+def called_modules() -> Iterator[list[nn.Module]]:
+    """A list that gains each module that is called."""
+    called = list[nn.Module]()
+
+    def note(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        if context.method_name == "__call__":
+            called.append(context.module)
+        return call(*args, **kwargs)
+
+    with nn.intercept_methods(note):
+        yield called
+
+
 def _streams(key: Array) -> dict[str, Array]:
     """A stream that is not given, such as "dropout", comes from "params", or in nnx "default"."""
     return {"params": key, "default": jax.random.fold_in(key, 2**31)}

@@ -6,9 +6,10 @@ each method is traced, and its result must depend on what the training supplies.
 
 import dataclasses
 import functools
+import inspect
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import flax.linen as nn
@@ -20,7 +21,10 @@ from wqljax.deep import flax_modules, trainer
 from wqljax.deep.agents.base import AgentState, DeepAgent, is_overridden, with_fields
 from wqljax.deep.agents.pdqn import WassersteinDQN
 from wqljax.deep.experiment import Training
+from wqljax.deep.networks import MultiHead
 from wqljax.deep.spec import Batch, Spec, encode
+from wqljax.experiments.batching import group_variants
+from wqljax.experiments.identity import earlier_values, names_in
 from wqljax.experiments.metrics import agent_metrics
 from wqljax.experiments.runner import fixed_numerics
 
@@ -40,18 +44,23 @@ _NEW_BATCH_ADVICE = "To change a batch, use batch._replace(...), which keeps tha
 
 def with_checked_agents(training: AnyTraining) -> AnyTraining:
     """Raise or warn if an agent ignores something, and add the agents' own metrics."""
-    faults = [x for agent in training.variants for x in _slow_target(agent, training.steps)]
     agents = [training.variants[group.positions[0]] for group in training.groups]
-    specs, names = dict.fromkeys(task.spec for task in training.tasks.values()), []
+    # These come first, because they may explain an error below.
+    _warn(x for agent in training.variants for x in _doubtful_settings(agent, training.steps))
+    specs = dict.fromkeys(task.spec for task in training.tasks.values())
     with fixed_numerics():
-        for agent, spec in itertools.product(filter(_has_users_code, agents), specs):
-            traces = Traces(agent, spec)
-            faults += _faults(traces)
-            names += traces.metric_names()
-    for fault in dict.fromkeys(faults):
-        warnings.warn(fault, stacklevel=4)
+        traces = [Traces(*x) for x in itertools.product(filter(_has_users_code, agents), specs)]
+        faults = [fault for each in traces for fault in _faults(each)]
+        names = [name for each in traces for name in each.metric_names()]
+    _warn(faults)
     metrics = training.metrics.with_agent_names(names, [*training.dims, *training.grid.columns])
-    return dataclasses.replace(training, metrics=metrics)
+    has_modes = any(each.has_modes for each in traces)
+    return dataclasses.replace(training, metrics=metrics, has_training_mode=has_modes)
+
+
+def _warn(messages: Iterable[str]) -> None:
+    for message in dict.fromkeys(messages):
+        warnings.warn(message, stacklevel=5)
 
 
 def _faults(traces: "Traces") -> Iterator[str]:
@@ -69,8 +78,14 @@ def _faults(traces: "Traces") -> Iterator[str]:
     yield from traces.ignored_training_mode()
 
 
-def _slow_target(agent: DeepAgent, steps: int) -> Iterator[str]:
-    """A rate that was meant for every update is too slow with the default `target_period`."""
+def _doubtful_settings(agent: DeepAgent, steps: int) -> Iterator[str]:
+    for name in _options_of_its_own(type(agent)):
+        if getattr(agent, name) != earlier_values(DeepAgent)[name]:
+            yield (
+                f"{type(agent).__name__} declares and reads a field `{name}`, which is also an "
+                "option of DeepAgent. Both will act on it. If that is not meant, rename the field"
+            )
+    # A rate that was meant for every update is too slow with the default `target_period`.
     rate, period = agent.target_update_rate, agent.target_period
     updates = steps * agent.updates_per_step // agent.steps_per_update
     if rate is not None and rate < 1 < period and period / rate > updates / 10:
@@ -81,12 +96,35 @@ def _slow_target(agent: DeepAgent, steps: int) -> Iterator[str]:
         )
 
 
+@functools.cache
+def _options_of_its_own(kind: type) -> list[str]:
+    """A class from before `DeepAgent` had an option may implement one under the same name.
+
+    One that only declares the field gives the option a new default.
+    """
+    own = [x for x in kind.__mro__ if not x.__module__.startswith("wqljax.")]
+    declared = {name for x in own for name in inspect.get_annotations(x)}
+    methods = [
+        method
+        for x in own
+        for name, method in vars(x).items()
+        if inspect.isfunction(method) and not name.startswith("__")
+    ]
+    read = {name for method in methods for name in names_in(method.__code__, with_attributes=True)}
+    return sorted(declared & read & earlier_values(DeepAgent).keys())
+
+
 @dataclasses.dataclass
 class Traces:
     """Questions about one agent. Those named `ignored_*` yield a message for each fault."""
 
     agent: DeepAgent
     spec: Spec
+
+    def __post_init__(self) -> None:
+        # In a training the numbers are arrays, and a method may rely on that.
+        (group,) = group_variants([self.agent])
+        self.agent = group.skeleton.fill(jax.device_put([x[0] for x in group.numbers]))
 
     @property
     def name(self) -> str:
@@ -97,8 +135,24 @@ class Traces:
         return jax.eval_shape(trainer.stream_keys, jnp.uint32(0))[trainer.Stream.UPDATE]
 
     @functools.cached_property
+    def _initialised(self) -> tuple[AgentState, list[nn.Module]]:
+        with flax_modules.called_modules() as called:
+            return jax.eval_shape(lambda key: self.agent.init(key, self.spec), self.key), called
+
+    @property
     def state(self) -> AgentState:
-        return jax.eval_shape(lambda key: self.agent.init(key, self.spec), self.key)
+        return self._initialised[0]
+
+    @functools.cached_property
+    def has_modes(self) -> bool:
+        """Whether `DeepAgent` calls a network that has a layer with a training mode."""
+        agent = self.agent
+        has_own_network = is_overridden(agent, "network") or _is_users(agent.torso)
+        # An agent that overrides both, or has no `network`, may call its modules in any way.
+        calls_it_itself = is_overridden(agent, "init") and is_overridden(agent, "outputs")
+        if not has_own_network or calls_it_itself or type(agent).network is DeepAgent.network:
+            return False
+        return any(map(flax_modules.has_modes, self._initialised[1]))
 
     @functools.cached_property
     def observation(self) -> Any:
@@ -162,7 +216,8 @@ class Traces:
         is_soft = agent.target_update_rate is not None
         if is_soft and not self._update_reads("target_update_rate", "target_params"):
             yield f"target_update_rate has no effect in {self.name}.update"
-        needs_prior = isinstance(agent, WassersteinDQN) and is_overridden(agent, "network")
+        is_own = isinstance(agent, WassersteinDQN) and is_overridden(agent, "network")
+        needs_prior = is_own and not isinstance(agent.network(spec), MultiHead)
         if needs_prior and not _depends_on(self._first_posteriors, 0.0, self.key, self.observation):
             yield (
                 f"{self.name}'s posteriors do not start at the prior. For a network of your "
@@ -170,26 +225,20 @@ class Traces:
             )
 
     def ignored_training_mode(self) -> Iterator[str]:
-        agent, seen = self.agent, list[nn.Module]()
-        is_own = _is_users(agent.torso) or is_overridden(agent, "network")
-        # An agent that overrides both may build and call its networks in any way.
-        if not is_own or (is_overridden(agent, "init") and is_overridden(agent, "outputs")):
+        agent = self.agent
+        if not self.has_modes:
             return
-
-        def note(call: Any, args: Any, kwargs: Any, context: Any) -> Any:
-            if context.method_name == "__call__":
-                seen.append(context.module)
-            return call(*args, **kwargs)
 
         def program(is_training: bool) -> str:
             def outputs(params: Any, inputs: Any, key: Any) -> Any:
-                network = agent.network(self.spec)
                 return flax_modules.apply(network, params, inputs, key if is_training else None)
 
-            inputs = self.rows(jnp.float32, *self.spec.observation_shape)
-            return str(_live_code(outputs, self.state.params, inputs, self.key)[0])
+            return str(_live_code(outputs, params, self.rows(jnp.float32, *shape), self.key)[0])
 
-        with nn.intercept_methods(note):
+        network, shape = agent.network(self.spec), self.spec.observation_shape
+        # An override of `init` may keep more than this network's in `state.params`.
+        params = jax.eval_shape(lambda x: flax_modules.initial_params(network, x, shape), self.key)
+        with flax_modules.called_modules() as seen:
             evaluating, training = program(False), program(True)
         if any(map(flax_modules.is_bridged, seen)) and "random_bits" in evaluating:
             yield f"the nnx module's dropout stays on in evaluation: {flax_modules.MODE_ADVICE}"
@@ -197,8 +246,7 @@ class Traces:
             if any(isinstance(x, nn.Dropout) and x.rate for x in seen):
                 yield f"the network's dropout is never on: {flax_modules.MODE_ADVICE}"
             return
-        seen.clear()
-        with nn.intercept_methods(note):
+        with flax_modules.called_modules() as seen:
             jax.eval_shape(lambda *x: agent.update(*x), self.key, self.state, self.batch)
         if not any(x.scope is not None and x.has_rng("params") for x in seen):
             yield (
