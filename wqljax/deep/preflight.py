@@ -79,12 +79,13 @@ def _faults(traces: "Traces") -> Iterator[str]:
 
 
 def _doubtful_settings(agent: DeepAgent, steps: int) -> Iterator[str]:
-    for name in _options_of_its_own(type(agent)):
+    kind: type = type(agent)
+    for name in _options_of_its_own(kind):
         # Only `network` reads `dueling`, so an override of that is meant to.
         is_replaced = name == "dueling" and is_overridden(agent, "network")
         if getattr(agent, name) != earlier_values(DeepAgent)[name] and not is_replaced:
             yield (
-                f"{type(agent).__name__} declares and reads a field `{name}`, which is also an "
+                f"{kind.__name__} declares and reads a field `{name}`, which is also an "
                 "option of DeepAgent. Both will act on it. If that is not meant, rename the field"
             )
     # A rate that was meant for every update is too slow with the default `target_period`.
