@@ -143,10 +143,26 @@ def test_a_mask_in_info_belongs_to_the_final_state_and_the_first_needs_a_method(
         assert illegal_doors(MaskInInfo()) == [[], [1], [1], [2], [2], [], [2]]
 
 
-def test_a_training_and_its_policy_honour_the_mask_and_the_actions_start(tmp_path):
+@pytest.mark.parametrize("terminated", [True, False])
+@pytest.mark.parametrize("place", ["info", "observation"])
+def test_only_a_terminal_state_may_have_no_legal_action(place, terminated):
+    class Stuck(MaskInMethod if place == "info" else Doors):
+        def step(self, key, state, action, params):
+            seen, none = self.seen(state.time), {"action_mask": np.zeros(3, bool)}
+            info = none | {"final_observation": seen if place == "info" else seen | none}
+            return seen, state, 0.0, terminated, True, info
+
+    env = make_task(Stuck()).instance(KEY)
+    step = jax.jit(lambda: env.step(KEY, env.reset(KEY)[0], 0)[1])()
+    # A mask with no legal action is a fault, in a training and in a sweep.
+    assert step.final_action_mask.tolist() == [terminated] * 3
+
+
+def test_a_training_and_its_policy_honour_the_mask_and_the_actions_start(tmp_path, compilations):
     env = Doors(start=-1)
     seen = [env.seen(jnp.int32(time)) for time in range(3)]
     _, results = train(env, steps=900, track_observations=seen, checkpoint=tmp_path)
+    assert sum("_advance" in x["fun_name"] for x in compilations) <= 1
     assert results.greedy_return[0, -1] == BEST_LEGAL >= results.online_return.max()
     policy = wq.deep.load_policy(tmp_path)
     assert [policy(x) for x in seen] == [1, 1, 0]
@@ -162,10 +178,13 @@ def test_a_training_and_its_policy_honour_the_mask_and_the_actions_start(tmp_pat
 
 def test_a_discrete_observation_is_given_by_the_environments_own_number():
     env = MaskInMethod()
-    state = AGENT.init(KEY, make_task(env).spec)
+    state = jax.jit(lambda: AGENT.init(KEY, make_task(env).spec))()
     policy = wq.deep.Policy(agent=AGENT, state=state)
-    assert policy.posteriors(8).mean.tolist() == AGENT.posteriors(state, 3).mean.tolist()
-    assert policy(5, mask=[1, 1, 1]) == AGENT.posteriors(state, 0).mean.argmax()
+    at_8, last, first = jax.jit(
+        lambda: [policy.posteriors(8).mean, *(AGENT.posteriors(state, x).mean for x in (3, 0))]
+    )()
+    assert at_8.tolist() == last.tolist()
+    assert policy(5, mask=[1, 1, 1]).item() == np.argmax(first.tolist())
     training = plan_training(AGENT, env, steps=30, track_observations=[8, 5])
     assert training.tracked_in(*training.tasks.values()).tolist() == [3, 0]
     for wrong in (

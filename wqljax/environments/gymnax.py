@@ -13,10 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from wqljax.checks import unknown_name
 from wqljax.environments.spaces import MASK_KEY, count_actions, start_of
 from wqljax.experiments.identity import describe_for_resuming
 
 _METHODS = ("reset", "step", "action_space", "observation_space")
+_PREFIX = "gymnax:"
+# gymnax's other ids, such as CartPole-v1, are Gymnasium's too.
+_OWN_ENDINGS = ("-bsuite", "-misc", "-minatar")
 
 
 class Step(NamedTuple):
@@ -95,6 +99,7 @@ class Env(NamedTuple):
             mask = jnp.where(terminated | truncated, self._first_mask(state), final_mask)
         else:
             mask, final_mask = self._mask_in(observation), self._mask_in(final)
+        final_mask = filled_if_terminal(final_mask, terminated)
         return state, Step(observation, final, reward, terminated, truncated, mask, final_mask)
 
     def _mask_in(self, holder: Any) -> Any:
@@ -117,7 +122,14 @@ def find(env: Any, params: Any = None) -> Source | None:
     """Check a gymnax environment, or a `lambda key: env`, without running it. None for others."""
     if inspect.isclass(env):
         return None
-    sample = env(jax.random.key(0)) if _is_factory(env) else env
+    try:
+        sample = env(jax.random.key(0)) if _is_factory(env) else env
+    except Exception as error:
+        error.add_note(
+            "A function of one argument is given a JAX key, and must return a gymnax environment. "
+            "Only wq.sweep takes a function from a seed to a FiniteMDP."
+        )
+        raise
     # Gymnasium's spaces are attributes, and gymnax's are methods.
     if not all(callable(getattr(sample, name, None)) for name in _METHODS):
         return None
@@ -160,6 +172,40 @@ def find(env: Any, params: Any = None) -> Source | None:
     )
 
 
+def filled_if_terminal(mask: Any, terminated: Array) -> Any:
+    """A terminal state may have no legal action, and a maximum over none is not finite."""
+    return None if mask is None else mask | (terminated & ~mask.any())
+
+
+def is_gymnax_pair(given: Any) -> bool:
+    """Whether it is what `gymnax.make` returns."""
+    return type(given) is tuple and len(given) == 2 and hasattr(given[1], "max_steps_in_episode")
+
+
+def gymnax_id(name: str) -> str | None:
+    """The gymnax id that `name` spells in any letter case, with or without its last part."""
+    name, is_prefixed = name.removeprefix(_PREFIX), name.startswith(_PREFIX)
+    if ":" in name:
+        return None
+    import gymnax
+
+    for spelling in (str.lower, lambda full: full.lower().rpartition("-")[0]):
+        for full in gymnax.registered_envs:
+            if spelling(full) == name.lower():
+                return full
+    if is_prefixed:
+        raise ValueError(unknown_name("gymnax environment", name, gymnax.registered_envs))
+    return None
+
+
+def explicit_gymnax_id(name: str) -> str | None:
+    """The same, but only if a prefix or an ending shows that `name` is not Gymnasium's."""
+    has_ending = ":" not in name and name.lower().endswith(_OWN_ENDINGS)
+    if has_ending or name.startswith(_PREFIX):
+        return gymnax_id(_PREFIX + name.removeprefix(_PREFIX))
+    return None
+
+
 def _is_factory(env: Any) -> bool:
     return callable(env) and not hasattr(env, "step")
 
@@ -175,7 +221,8 @@ def _as_mask(mask: Any, source: Source) -> Array:
             f"{source.name}'s action mask has shape {list(mask.shape)}, and it needs one entry for "
             f"each of the {source.num_actions} actions"
         )
-    return mask.ravel() != 0
+    # A weakly typed mask would make a training compile again for its second epoch.
+    return jnp.asarray(mask.ravel() != 0, bool)
 
 
 def _check_traceable(factory: Callable[[Array], Any]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from wqljax.checks import check_choice, check_count, check_number
 from wqljax.engines.select import ENGINES
+from wqljax.environments.gymnax import is_gymnax_pair
 from wqljax.experiments.experiment import (
     by_label,
     check_whole_epochs,
@@ -28,7 +29,6 @@ from wqljax.mdps.simulated_task import (
     SimulatedTask,
     TabularTask,
     is_environment,
-    is_gymnax_pair,
     simulated,
     warn_of_table,
 )
