@@ -67,7 +67,7 @@ class RandomTask:
                     "To make an environment from a key, use wq.mdps.simulated(function)."
                 )
             raise
-        if isinstance(mdp, SimulatedTask) or is_environment(mdp):
+        if isinstance(mdp, SimulatedTask) or (is_environment(mdp) and not isinstance(mdp, str)):
             raise TypeError(
                 "a function of the seed must return a FiniteMDP. The sweep seeds an environment "
                 "itself, so give it a function of no arguments. For a gymnax environment that each "

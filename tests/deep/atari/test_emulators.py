@@ -61,10 +61,10 @@ def test_sampled_stacks_are_the_emulators_own_observations(emulator):
             for _ in range(50):
                 stepper.step()
             # Each slot that was drawn is read only once, since the frames are large.
-            drawn = replay.read(*np.unique(replay._draw(random, 2_500), axis=1))
+            drawn = replay.read(*np.unique(replay.draw(random, (2_500,)), axis=1))
             batch = {
                 (frames[:4].tobytes(), frames[1:].tobytes(), *rest)
-                for frames, *rest in zip(*drawn, strict=True)
+                for frames, *rest in zip(*drawn[:4], strict=True)
             }
             assert batch <= set(witness.seen[-replay.slots.size :])
             sampled |= batch
