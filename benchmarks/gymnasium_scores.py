@@ -31,14 +31,16 @@ MINIGRID = wq.deep.PDQN(
     exploration="posterior",
     estimator="mean",
     discount=0.9,
-    learning_rate=Linear(start=5e-4, end=0, steps=MINIGRID_STEPS),
-    epsilon=Linear(start=1, end=0.2, steps=20_000),
+    learning_rate=Linear(start=1e-3, end=1e-5, steps=60_000),
+    epsilon=Linear(start=1, end=0.3, steps=20_000),
     target_period=50,
     batch_size=64,
     steps_per_update=4,
     learning_starts=1_000,
-    n_step=3,
-    prioritized_replay=wq.deep.PrioritizedReplay(),
+    n_step=2,
+    prioritized_replay=wq.deep.PrioritizedReplay(
+        alpha=0.4, beta=Linear(start=0.4, end=1, steps=50_000)
+    ),
 )
 # Over every copy of Taxi, in training and in evaluation: whether each action was legal.
 ACTIONS = Counter[bool]()
