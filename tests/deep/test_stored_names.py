@@ -44,6 +44,13 @@ def test_recent_share_is_stored_only_where_it_is_set():
     assert "'recent_share': 0.5" in str(describe(wq.deep.PDQN(recent_share=0.5)))
 
 
+def test_the_nature_torsos_options_are_stored_only_where_they_are_set():
+    plain, wider = (str(describe(wq.deep.Nature(features=x))) for x in (0, 512))
+    assert "features" not in plain
+    assert "'features': 512" in wider
+    assert "layer_norm" not in wider
+
+
 def test_the_state_of_a_run_on_the_device():
     agent = wq.deep.DoubleDQN(torso=wq.deep.MLP(()), optimizer="sgd")
     (job,) = plan_training(agent, PROBE, steps=100).training_jobs

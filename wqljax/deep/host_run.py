@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from wqljax.deep import trainer
 from wqljax.deep.agents.base import AgentState, DeepAgent
+from wqljax.deep.device_frames import frame_reader
 from wqljax.deep.envs.base import HostTask
 from wqljax.deep.n_step import WINDOW_STEP_BYTES
 from wqljax.deep.packing import Packed, on_calling_thread, pack, unpack
@@ -139,6 +140,7 @@ class Learner:
             run.agent.n_step > 1
             and _target_steps.eval_shape(self.agent, run.stored_state) is not None
         )
+        self._frames_at = None if run.saves_calls else frame_reader(run.replay)
         self._next: _Round | None = None
         # The slots of the updates under way, the sum of their losses, and their TD errors.
         self._under_way: tuple[Slots, Array, Any] | None = None
@@ -204,7 +206,7 @@ class Learner:
         else:
             slots, priority = run.priorities.draw(random, (end, batch_size))
         steps = int(_target_steps(self.agent, run.stored_state)) if self._limits_targets else None
-        batches = run.replay.read(*slots, agent.n_step, agent.discount, steps)
+        batches = run.replay.read(*slots, agent.n_step, agent.discount, steps, self._frames_at)
         batches = batches._replace(priority=priority)
         if end < rows:
             # Every round has the same shape, so that one compiled function serves.

@@ -124,13 +124,33 @@ class Nature(nn.Module):
 
     As in the WQL paper, the initial weights are Glorot-uniform, and each head has its own dense
     layer of 512 units. Give the agent `head_features=512` for that layer.
+
+    Attributes:
+        features: the width of a dense layer after the convolutions, which all heads share; 0 for
+            none. With ten heads it has a tenth of the weights that `head_features` would.
+        layer_norm: normalise each layer's features before its ReLU.
     """
+
+    features: int = dataclasses.field(default=0, kw_only=True, metadata={"before": 0})
+    layer_norm: bool = dataclasses.field(default=False, kw_only=True, metadata={"before": False})
+
+    def __post_init__(self) -> None:
+        self.features = check_count("the Nature torso's features", self.features, 0)
+        check_flag("layer_norm", self.layer_norm)
+        super().__post_init__()
 
     @nn.compact
     def __call__(self, observations: Array) -> Array:
         x, glorot = observations / 255, nn.initializers.glorot_uniform()
-        for number, layer in enumerate([(32, 8, 4), (64, 4, 2), (64, 3, 1)]):
-            x = nn.relu(Conv(*layer, convolve_blocks, glorot, name=f"conv_{number}")(x))
+        layers: list[nn.Module] = [
+            Conv(*sizes, convolve_blocks, glorot, name=f"conv_{number}")
+            for number, sizes in enumerate([(32, 8, 4), (64, 4, 2), (64, 3, 1)])
+        ]
+        if self.features:
+            layers.append(_FlatDense(self.features, name="dense"))
+        for number, layer in enumerate(layers):
+            x = layer(x)
+            x = nn.relu(nn.LayerNorm(name=f"norm_{number}")(x) if self.layer_norm else x)
         return x
 
 

@@ -5,7 +5,7 @@ host loop. It holds each frame of a stack once, and is saved in chunks.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +24,8 @@ from wqljax.deep.spec import Batch
 Slots = tuple[np.ndarray, np.ndarray]
 # Under `recent_share`, a transition is drawn about in proportion to 1 / (its age + this).
 AGE_OFFSET = 16
+# The place of the frames of zeros that pad a stack.
+BLANK = -1
 
 
 def log_uniform_ages(uniforms: Any, held: Any) -> Any:
@@ -254,22 +256,45 @@ class FrameReplay:
         n_step: int = 1,
         discount: float = 1.0,
         most_steps: int | None = None,
+        frames_at: Callable[[np.ndarray], Any] | None = None,
     ) -> Transitions:
-        """The transitions whose first steps led to these slots, as in `Replay.read`."""
+        """The transitions whose first steps led to these slots, as in `Replay.read`.
+
+        `frames_at` takes the place of the method of that name, to read from a copy of the frames.
+        """
         first = (envs, numbers % self.length)
         if n_step == 1:
             last, reward, discounts = first, self.slots["reward"][first], None
-            frames = self._frames(envs, numbers, np.arange(self.depth, -1, -1))
+            places = self._stack_places(envs, numbers, np.arange(self.depth, -1, -1))
         else:
             steps = n_step if most_steps is None else min(max(most_steps, 1), n_step)
             window = self._window(envs, numbers, steps, discount)
             ends, back = numbers + window.last, np.arange(self.depth - 1, -1, -1)
             last, reward, discounts = (envs, ends % self.length), window.reward, window.discount
-            stacks = [self._frames(envs, numbers, back + 1), self._frames(envs, ends, back)]
-            frames = np.concatenate(stacks, axis=envs.ndim)
+            before = self._stack_places(envs, numbers, back + 1)
+            places = np.concatenate([before, self._stack_places(envs, ends, back)], axis=-1)
+        frames = (frames_at or self.frames_at)(places)
         action, terminated = self.slots["action"][first], self.slots["terminated"][last]
         masks = self.slots["action_mask"][last] if self._masked else None
         return Transitions(frames, action, reward, terminated, masks, discounts)
+
+    def places(self, envs: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+        """Where these slots are, with the rings laid end to end."""
+        return envs * self.length + numbers % self.length
+
+    def frames_at(self, places: np.ndarray) -> np.ndarray:
+        """The place `BLANK` gives a frame of zeros."""
+        frames = self.slots.ravel()["frame"][places]
+        if self._pads_with_zeros:
+            frames[places == BLANK] = 0
+        return frames
+
+    def added_since(self, written: np.ndarray | int, most: int = 2**62) -> Slots:
+        """The slots that were added since the rings had `written`, up to `most` of each ring."""
+        first = np.maximum(self.oldest, written)
+        counts = self.written - first
+        envs, offsets = np.nonzero(np.arange(min(counts.max(), most)) < counts[:, None])
+        return envs, first[envs] + offsets
 
     @property
     def oldest(self) -> np.ndarray:
@@ -304,14 +329,11 @@ class FrameReplay:
             self.slots[name][places] = values
         self.written[envs] += 1
 
-    def _frames(self, envs: np.ndarray, numbers: np.ndarray, back: np.ndarray) -> np.ndarray:
-        """The frames that came these many steps before each slot, padded at an episode's start."""
+    def _stack_places(self, envs: np.ndarray, numbers: np.ndarray, back: np.ndarray) -> np.ndarray:
+        """Of the frames these many steps before each slot, padded at an episode's start."""
         age = self.slots["age"][envs, numbers % self.length][..., None]
-        places = (numbers[..., None] - np.minimum(back, age)) % self.length
-        frames = self.slots["frame"][envs[..., None], places]
-        if self._pads_with_zeros:
-            frames[back > age] = 0
-        return frames
+        places = self.places(envs[..., None], numbers[..., None] - np.minimum(back, age))
+        return np.where(back > age, BLANK, places) if self._pads_with_zeros else places
 
     def _window(self, envs: np.ndarray, numbers: np.ndarray, n: int, discount: float) -> Window:
         envs, ahead = envs[..., None], numbers[..., None] + np.arange(n)
@@ -403,18 +425,18 @@ class FramePriorities:
         """With the TD errors of drawn slots, but for those that have been overwritten since."""
         self._note_new_slots()
         is_held = self._replay.holds_transition(envs, numbers)
-        places = self._places(envs, numbers)[is_held]
+        places = self._replay.places(envs, numbers)[is_held]
         self._tree = self._tree.with_errors(self._prioritized, places, errors[is_held])
 
     def saved(self) -> dict[str, np.ndarray]:
         """Oldest first in each ring, since a run that grows gets longer rings."""
         self._note_new_slots()
-        values = self._tree.at(self._places(*self._slots_since(0)))
+        values = self._tree.at(self._held_places())
         return {"values": values, "highest": self._tree.highest}
 
     def restore(self, saved: dict[str, np.ndarray]) -> None:
         """After the replay is restored."""
-        tree = self._tree.with_priorities(self._places(*self._slots_since(0)), saved["values"])
+        tree = self._tree.with_priorities(self._held_places(), saved["values"])
         self._tree = tree._replace(highest=saved["highest"])
         self._noted = self._replay.written.copy()
 
@@ -423,21 +445,14 @@ class FramePriorities:
         if np.array_equal(replay.written, self._noted):
             return
         # A stack reaches `depth` slots back, so each ring's oldest slots may have lost a frame.
-        oldest = self._slots_since(0, most=replay.depth)
-        lost = self._places(*oldest)[~replay.holds_transition(*oldest)]
-        new = self._slots_since(self._noted)
-        places = np.concatenate([self._places(*new), lost])
+        oldest = replay.added_since(0, most=replay.depth)
+        lost = replay.places(*oldest)[~replay.holds_transition(*oldest)]
+        new = replay.added_since(self._noted)
+        places = np.concatenate([replay.places(*new), lost])
         priorities = np.zeros(len(places), np.float32)
         priorities[: len(new[0])] = self._tree.highest * replay.holds_transition(*new)
         self._tree = self._tree.with_priorities(places, priorities)
         self._noted = replay.written.copy()
 
-    def _slots_since(self, written: np.ndarray | int, most: int = 2**62) -> Slots:
-        """The slots that were added since the rings had `written`, up to `most` of each ring."""
-        first = np.maximum(self._replay.oldest, written)
-        counts = self._replay.written - first
-        envs, offsets = np.nonzero(np.arange(min(counts.max(), most)) < counts[:, None])
-        return envs, first[envs] + offsets
-
-    def _places(self, envs: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-        return envs * self._replay.length + numbers % self._replay.length
+    def _held_places(self) -> np.ndarray:
+        return self._replay.places(*self._replay.added_since(0))

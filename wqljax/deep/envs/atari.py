@@ -15,6 +15,7 @@ import numpy as np
 from wqljax.checks import check_choice, check_count, check_number, unknown_name
 from wqljax.deep.envs.base import FrameStack, HostEnvs, HostTask, TimeStep
 from wqljax.deep.spec import Spec
+from wqljax.engines.processors import usable_cores
 
 FRAMES_PER_STEP = 4
 STACK = 4
@@ -169,6 +170,7 @@ class EnvPool(Emulators):
             game,
             "gymnasium",
             num_envs=len(seeds),
+            num_threads=_threads(seeds),
             # Given one seed it counts on from it, and neighbouring runs would share games.
             seed=seeds.tolist(),
             repeat_action_probability=sticky,
@@ -220,6 +222,7 @@ class ALE(Emulators):
         self._pool = library("ale_py.vector_env").AtariVectorEnv(
             ale_roms()[game],
             len(seeds),
+            num_threads=_threads(seeds),
             repeat_action_probability=sticky,
             max_num_frames_per_episode=max_steps * FRAMES_PER_STEP,
             autoreset_mode="SameStep",
@@ -293,6 +296,11 @@ def open_emulators(
     emulators = EMULATORS[game.emulator](game.name, seeds, game.sticky, game.max_steps, colour)
     with contextlib.closing(emulators):
         yield emulators
+
+
+def _threads(seeds: np.ndarray) -> int:
+    """Left to themselves, the libraries count all of a node's cores, and not the job's."""
+    return min(len(seeds), usable_cores())
 
 
 @functools.cache
