@@ -135,6 +135,25 @@ def test_evaluation_is_greedy_and_shares_ties(agent, outputs, share):
     assert share_of_action_1(greedy) == pytest.approx(share, abs=0.03)
 
 
+@pytest.mark.parametrize(
+    ("kind", "outputs", "share"),
+    [
+        # Action 1 wins in 3 of the 4 pairs of particles, so the actions draw independently.
+        (functools.partial(deep.PDQN, num_particles=2), [[5, 0], [4, 6]], 0.75),
+        # The difference is N(5, 3² + 4²), and Φ(1) = 0.841.
+        (deep.GaussianDQN, [[0, 3], [5, 4]], 0.841),
+    ],
+)
+def test_thompson_sampling_can_keep_its_draw_for_an_episode(kind, outputs, share):
+    agent = linear(kind, exploration="posterior", sample_per_episode=True)
+    act = functools.partial(agent.act, state=with_outputs(agent, outputs), observation=ZERO)
+    assert share_of_action_1(lambda key: act(key, episode_key=KEYS[0])) in (0, 1)
+    by_episode = share_of_action_1(lambda key: act(KEYS[0], episode_key=key))
+    assert by_episode == pytest.approx(share, abs=0.03)
+    with pytest.raises(ValueError, match="act needs episode_key"):
+        act(KEYS[0])
+
+
 def test_bootstrapped_dqn_follows_one_head_an_episode():
     agent = linear(deep.BootstrappedDQN, num_heads=3)
     act = functools.partial(
@@ -188,6 +207,7 @@ def test_a_prior_network_is_added_and_never_trained():
     [
         ({"q_min": 2}, "above q_max"),
         ({"exploration": "mean"}, "unknown exploration"),
+        ({"sample_per_episode": True}, "is for exploration='posterior'"),
         ({"num_particles": 0}, "num_particles must be at least 1"),
         ({"epsilon": wq.schedules.Linear(start=2)}, "epsilon must lie in"),
         ({"optimizer": optax.adam(1e-3)}, "function of the learning rate"),

@@ -31,31 +31,39 @@ def test_the_nature_torso_is_three_convolutions():
     np.testing.assert_allclose(jax.jit(deep.Nature().apply)(variables, x), expected, atol=1e-4)
 
 
-def test_the_nature_torso_can_normalise_each_layer_and_end_in_a_dense_one():
+def test_the_nature_torso_takes_other_convolutions_layer_norm_and_a_dense_layer():
     def normalised(x, layer):
         scores = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-6)
         return np.maximum(scores * layer["scale"] + layer["bias"], 0)
 
-    x = np.random.default_rng(0).integers(256, size=(2, 44, 36, 4)).astype(np.float32)
-    torso = deep.Nature(features=16, layer_norm=True)
-    variables, expected = filled(torso, x), x / 255
+    x = np.random.default_rng(0).integers(256, size=(2, 84, 38, 4)).astype(np.float32)
+    sizes = {"filters": [5, 6], "kernel_sizes": [4, 3], "strides": [4, 3]}
+    torso = deep.Nature(**sizes, features=16, layer_norm=True)
+    variables = filled(torso, x)
     layers = variables["params"]
-    for number, stride in enumerate([4, 2, 1]):
-        conv = layers[f"conv_{number}"]
-        # A convolution is the difference of two that end in a ReLU.
-        plus, minus = (
-            convolved(expected, y, stride) for y in (conv, jax.tree.map(np.negative, conv))
-        )
-        expected = normalised(plus - minus, layers[f"norm_{number}"])
-    dense = expected.reshape(2, -1) @ layers["dense"]["kernel"] + layers["dense"]["bias"]
-    expected = normalised(dense, layers["norm_3"])
+    first, second = convolved(x / 255, layers["conv_0"], 4), layers["conv_1"]
+    # A convolution is the difference of two that end in a ReLU.
+    plus, minus = (convolved(first, y, 3) for y in (second, jax.tree.map(np.negative, second)))
+    hidden = normalised(plus - minus, layers["norm_1"])
+    assert hidden.shape == (2, 7, 3, 6)
+    dense = hidden.reshape(2, -1) @ layers["dense"]["kernel"] + layers["dense"]["bias"]
+    expected = normalised(dense, layers["norm_2"])
     np.testing.assert_allclose(jax.jit(torso.apply)(variables, x), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("wrong", [{"features": -1}, {"features": (512,)}, {"layer_norm": "no"}])
-def test_the_nature_torso_names_a_wrong_option(wrong):
-    with pytest.raises((ValueError, TypeError), match=next(iter(wrong))):
-        deep.Nature(**wrong)
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"features": -1}, "features must be at least 0"),
+        ({"layer_norm": "no"}, "layer_norm"),
+        ({"filters": (32, 0, 64)}, "each of filters must be at least 1"),
+        ({"filters": (32, 64)}, "one number for each convolution"),
+        ({"strides": (3, 2, 1)}, "multiple of its stride"),
+    ],
+)
+def test_the_nature_torso_names_a_wrong_option(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        deep.Nature(**options)
 
 
 def test_the_minatar_torso_is_a_convolution_and_a_dense_layer():

@@ -22,6 +22,11 @@ from wqljax.deep.spec import OneHot, decode
 _FEW_HEADS = 32
 
 
+def _added_field(default: Any) -> Any:
+    """A field that checkpoints store only where it is set, so that older ones still match."""
+    return dataclasses.field(default=default, kw_only=True, metadata={"before": default})
+
+
 class MultiHead(nn.Module):
     """Maps a batch of observations to values [batch, actions, heads].
 
@@ -41,7 +46,7 @@ class MultiHead(nn.Module):
     head_features: int = 0
     shared_torso: bool = True
     torso_gradient: float = 1.0
-    dueling: bool = dataclasses.field(default=False, kw_only=True, metadata={"before": False})
+    dueling: bool = _added_field(False)
 
     @nn.compact
     def __call__(self, observations: Any) -> Array:
@@ -87,9 +92,7 @@ class MLP(nn.Module):
     layer_norm: bool = False
 
     def __post_init__(self) -> None:
-        listed = self.features if isinstance(self.features, Sequence) else [self.features]
-        # JAX caches compiled code by the torso's hash, and a list has none.
-        self.features = tuple(check_count("a layer's features", units) for units in listed)
+        self.features = _counts("a layer's features", self.features)
         check_flag("layer_norm", self.layer_norm)
         super().__post_init__()
 
@@ -120,21 +123,39 @@ class MinAtar(nn.Module):
 
 
 class Nature(nn.Module):
-    """The three convolutions of Mnih et al. (2015). Takes [batch, H, W, C], from 0 to 255.
+    """By default, the convolutions of Mnih et al. (2015). Takes [batch, H, W, C], from 0 to 255.
 
     As in the WQL paper, the initial weights are Glorot-uniform, and each head has its own dense
     layer of 512 units. Give the agent `head_features=512` for that layer.
 
     Attributes:
+        filters, kernel_sizes, strides: a number for each convolution, which has no padding.
         features: the width of a dense layer after the convolutions, which all heads share; 0 for
             none. With ten heads it has a tenth of the weights that `head_features` would.
-        layer_norm: normalise each layer's features before its ReLU.
+        layer_norm: normalise each layer's features before its ReLU. The first layer is left out,
+            since its many outputs would slow an update by a third.
     """
 
-    features: int = dataclasses.field(default=0, kw_only=True, metadata={"before": 0})
-    layer_norm: bool = dataclasses.field(default=False, kw_only=True, metadata={"before": False})
+    filters: Sequence[int] = _added_field((32, 64, 64))
+    kernel_sizes: Sequence[int] = _added_field((8, 4, 3))
+    strides: Sequence[int] = _added_field((4, 2, 1))
+    features: int = _added_field(0)
+    layer_norm: bool = _added_field(False)
 
     def __post_init__(self) -> None:
+        names = ("filters", "kernel_sizes", "strides")
+        for name in names:
+            setattr(self, name, _counts(f"each of {name}", getattr(self, name)))
+        if len({len(getattr(self, name)) for name in names}) > 1:
+            raise ValueError(
+                "filters, kernel_sizes and strides need one number for each convolution, got "
+                f"{self.filters}, {self.kernel_sizes} and {self.strides}"
+            )
+        if any(size % stride for size, stride in zip(self.kernel_sizes, self.strides, strict=True)):
+            raise ValueError(
+                f"each kernel size must be a multiple of its stride, got kernel_sizes "
+                f"{self.kernel_sizes} and strides {self.strides}"
+            )
         self.features = check_count("the Nature torso's features", self.features, 0)
         check_flag("layer_norm", self.layer_norm)
         super().__post_init__()
@@ -142,15 +163,16 @@ class Nature(nn.Module):
     @nn.compact
     def __call__(self, observations: Array) -> Array:
         x, glorot = observations / 255, nn.initializers.glorot_uniform()
+        shapes = zip(self.filters, self.kernel_sizes, self.strides, strict=True)
         layers: list[nn.Module] = [
-            Conv(*sizes, convolve_blocks, glorot, name=f"conv_{number}")
-            for number, sizes in enumerate([(32, 8, 4), (64, 4, 2), (64, 3, 1)])
+            Conv(*shape, convolve_blocks, glorot, name=f"conv_{number}")
+            for number, shape in enumerate(shapes)
         ]
         if self.features:
             layers.append(_FlatDense(self.features, name="dense"))
         for number, layer in enumerate(layers):
             x = layer(x)
-            x = nn.relu(nn.LayerNorm(name=f"norm_{number}")(x) if self.layer_norm else x)
+            x = nn.relu(nn.LayerNorm(name=f"norm_{number}")(x) if self.layer_norm and number else x)
         return x
 
 
@@ -175,6 +197,12 @@ def sort_heads(heads: Array) -> Particles:
     own, other, places = heads[..., :, None], heads[..., None, :], jnp.arange(count)
     ranks = jnp.where(places < places[:, None], other <= own, other < own).sum(-1)
     return Particles(jnp.where(ranks[..., None, :] == places[:, None], other, 0).sum(-1))
+
+
+def _counts(name: str, values: Any) -> tuple[int, ...]:
+    """JAX caches compiled code by the torso's hash, and a list has none."""
+    listed = values if isinstance(values, Sequence) else [values]
+    return tuple(check_count(name, value) for value in listed)
 
 
 def _mean_of_draws(initializer: Any, count: int, **axes: int) -> Any:

@@ -35,7 +35,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from wqljax.checks import check_choice, check_delta, check_number, check_value_range, store_count
+from wqljax.checks import (
+    check_choice,
+    check_delta,
+    check_flag,
+    check_number,
+    check_value_range,
+    store_count,
+)
 from wqljax.core.gaussian import Gaussian
 from wqljax.core.particles import MAX_PARTICLES, Particles
 from wqljax.core.policies import mean_policy, optimistic_policy, posterior_policy
@@ -68,6 +75,7 @@ class WassersteinDQN(DeepAgent):
     estimator: str = static(default="optimistic")
     delta: float = 0.1
     regularizer: PriorPull | None = None
+    sample_per_episode: bool = static(default=False, metadata={"before": False})
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -77,6 +85,12 @@ class WassersteinDQN(DeepAgent):
         check_choice("exploration", self.exploration, _EXPLORATIONS)
         check_choice("estimator", self.estimator, _ESTIMATORS)
         check_delta(self.delta)
+        check_flag("sample_per_episode", self.sample_per_episode)
+        if self.sample_per_episode and self.exploration != "posterior":
+            raise ValueError(
+                f"sample_per_episode is for exploration='posterior', and {self.exploration!r} "
+                "draws no sample; set sample_per_episode=False"
+            )
         if not isinstance(self.regularizer, PriorPull | None):
             raise TypeError(
                 f"regularizer must be None or a PriorPull(weight=...), got {self.regularizer!r}"
@@ -114,7 +128,13 @@ class WassersteinDQN(DeepAgent):
     def action_scores(self, key: Array, outputs: Array, episode_key: Array | None) -> Array:
         """An upper quantile of each action's posterior, or a draw from it. The highest wins."""
         q = self.posteriors_of(outputs)
-        return q.upper_bound(self.delta) if self.exploration == "optimistic" else q.sample(key)
+        if self.exploration == "optimistic":
+            return q.upper_bound(self.delta)
+        if not self.sample_per_episode:
+            return q.sample(key)
+        if episode_key is None:
+            raise ValueError("with sample_per_episode, act needs episode_key")
+        return q.sample(episode_key)
 
     def losses(self, key: Array, params: Any, state: AgentState, batch: Batch) -> Array:
         """Each transition's W2² to its target, plus the prior regularisation if there is any."""
@@ -167,6 +187,8 @@ class PDQN(WassersteinDQN):
         delta: optimism uses the (1 - delta)-quantile.
         regularizer: a `PriorPull` adds prior regularisation, which keeps the posteriors of
             unvisited states wide. None gives the paper's algorithm.
+        sample_per_episode: with Thompson sampling, each action keeps the quantile that it drew for
+            a whole episode, so that the agent explores consistently. False draws at every step.
         num_particles: the number of heads, M.
     """
 
