@@ -66,6 +66,19 @@ def test_each_other_agent_makes_a_few_updates(agent, emulator, tmp_path):
     assert (first != now).any()
 
 
+def test_a_smaller_torso_and_draws_per_episode_are_rebuilt_from_the_folder(tmp_path, capsys):
+    torso = "torso.filters=4x8 torso.kernel_sizes=7x3 torso.strides=7x3 torso.features=16"
+    sampling = "exploration=posterior sample_per_episode=true epsilon=0.01"
+    line = f"train Pong-v5 --steps 104 --eval-episodes 0 {SMALL} {torso} {sampling}"
+    assert main([*line.split(), "--out", str(tmp_path)]) == 0
+    assert "exploration with a draw for each episode, ε = 0.01" in capsys.readouterr().out
+    policy = wq.deep.load_policy(tmp_path)
+    assert (policy.state.updates, policy.agent.sample_per_episode) == (3, True)
+    assert (policy.agent.torso.filters, policy.agent.torso.strides) == ((4, 8), (7, 3))
+    # 84 pixels are 12 patches of 7, and those are 4 of 3.
+    assert policy.state.params["torso"]["dense"]["kernel"].shape == (4 * 4 * 8, 16)
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -198,4 +198,6 @@ def _exploration_text(agent: DeepAgent, grid: dict[str, Any]) -> str:
         chance = f"ε from {epsilon.start:g} to {epsilon.end:g} over {epsilon.steps:,.0f} steps"
     else:
         chance = f"ε = {epsilon:g}"
-    return f"{kind} exploration, {chance}" if kind else chance
+    is_held = getattr(agent, "sample_per_episode", False) and "sample_per_episode" not in swept
+    draws = " with a draw for each episode" if is_held else ""
+    return f"{kind} exploration{draws}, {chance}" if kind else chance

@@ -133,7 +133,7 @@ class Nature(nn.Module):
         features: the width of a dense layer after the convolutions, which all heads share; 0 for
             none. With ten heads it has a tenth of the weights that `head_features` would.
         layer_norm: normalise each layer's features before its ReLU. The first layer is left out,
-            since its many outputs would slow an update by a third.
+            since its many outputs would slow an update by a quarter.
     """
 
     filters: Sequence[int] = _added_field((32, 64, 64))

@@ -1,5 +1,7 @@
 """The copy of the frames that an accelerator keeps. On a CPU, the tests turn it on."""
 
+import weakref
+
 import jax
 import numpy as np
 import pytest
@@ -50,3 +52,18 @@ def test_a_training_and_its_resume_are_the_same_wherever_the_frames_are(toy, tmp
     assert not reads
     assert losses("enough", enough) == on_host
     assert reads
+
+
+def test_a_run_frees_its_frames_before_the_next_one_needs_the_memory(toy, monkeypatch):
+    copies, others_alive, construct = weakref.WeakSet(), [], DeviceFrames.__init__
+
+    def watched(self, replay):
+        others_alive.append(len(copies))
+        copies.add(self)
+        construct(self, replay)
+
+    monkeypatch.setattr(DeviceFrames, "__init__", watched)
+    monkeypatch.setattr(device_frames, "on_cpu", lambda: False)
+    options = {"steps": 48, "num_envs": 4, "eval_episodes": 0}
+    wq.deep.atari.train(table_agent(n_step=3), toy, seeds=3, **options)
+    assert others_alive == [0, 0, 0]
