@@ -27,7 +27,6 @@ DEEP_SEA_ARMS: dict[str, tuple[str, str, dict[str, Any], int]] = {
     "Bootstrapped DQN with priors": ("bdqn", "bdqn", {}, 30),
 }
 CONTROL = ("CartPole-v1", "Acrobot-v1", "MountainCar-v0")
-OTHER_GAMES = ("Asterix", "Freeway", "Seaquest", "SpaceInvaders")
 AGENTS = ("pdqn", "gdqn", "ddqn", "bdqn")
 
 
@@ -66,14 +65,6 @@ class Benchmark:
         runs = {agent: self.train(f"{name}/{agent}", preset, agent, 3) for agent in AGENTS}
         wq.plot_curves(runs, self.folder / "breakout.png", variable="greedy_return")
         return greedy_table({(name, agent): results for agent, results in runs.items()})
-
-    def minatar(self) -> list[str]:
-        """A check, on one seed, that the presets learn."""
-        runs = {}
-        for game in OTHER_GAMES:
-            name = f"{game}-MinAtar"
-            runs[name, "pdqn"] = self.train(f"{name}/pdqn", wq.deep.preset(game), "pdqn", 1)
-        return greedy_table(runs)
 
 
 def deep_sea_outcomes(results: xr.Dataset) -> tuple[np.ndarray, np.ndarray]:
@@ -144,7 +135,7 @@ def greedy_table(runs: dict[tuple[str, str], xr.Dataset]) -> list[str]:
 
 
 def main() -> int:
-    names = ("deep_sea", "control", "breakout", "minatar")
+    names = ("deep_sea", "control", "breakout")
     parser = argparse.ArgumentParser(description="Train the deep presets, and report.")
     parser.add_argument("parts", nargs="+", choices=names)
     parser.add_argument("--out", type=Path, default=Path("results", "deep"))

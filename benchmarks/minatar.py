@@ -10,6 +10,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import xarray as xr
 
 import wqljax as wq
@@ -28,7 +29,8 @@ def pair(preset: wq.deep.Preset, name: str) -> dict[str, DeepAgent]:
     agent = preset.adaptive_pdqn if name == "adaptive_pdqn" else preset.agents[name]
     agent = dataclasses.replace(agent, steps_per_update=STEPS_PER_UPDATE[name])
     shared = {x.name: getattr(agent, x.name) for x in dataclasses.fields(DoubleDQN)}
-    return {name: agent, "ddqn": DoubleDQN(**shared | {"epsilon": preset.agents["ddqn"].epsilon})}
+    shared["epsilon"] = preset.agents["ddqn"].epsilon
+    return {name: agent, "ddqn": DoubleDQN(**shared)}
 
 
 def train(name: str, games: Sequence[str], folder: Path) -> dict[str, xr.Dataset]:
@@ -62,7 +64,11 @@ def report(runs: dict[str, xr.Dataset]) -> Iterator[str]:
             for agent in (name, baseline)
         )
         yield f"| {game} | {uniform:.1f} | {' | '.join(cells)} |"
-    ours, theirs = ({game: x.sel(agent=y) for game, x in scores.items()} for y in (name, baseline))
+    # As matrices [runs, games], whose games are resampled separately. Resampling whole seeds
+    # would give only ten different resamples.
+    ours, theirs = (
+        np.column_stack([x.sel(agent=agent) for x in scores.values()]) for agent in (name, baseline)
+    )
     cells = (_interval(wq.aggregate(x)) for x in (ours, theirs))
     yield f"| IQM of the normalised scores | | {' | '.join(cells)} |"
     chance = _interval(wq.probability_of_improvement(ours, theirs))
