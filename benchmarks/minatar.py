@@ -26,8 +26,7 @@ STEPS_PER_UPDATE = {"pdqn": 16, "adaptive_pdqn": 8}
 
 def pair(preset: wq.deep.Preset, name: str) -> dict[str, DeepAgent]:
     """The agent, and a Double DQN with every hyperparameter that they share except ε."""
-    agent = preset.adaptive_pdqn if name == "adaptive_pdqn" else preset.agents[name]
-    agent = dataclasses.replace(agent, steps_per_update=STEPS_PER_UPDATE[name])
+    agent = dataclasses.replace(preset._named_agents[name], steps_per_update=STEPS_PER_UPDATE[name])
     shared = {x.name: getattr(agent, x.name) for x in dataclasses.fields(DoubleDQN)}
     shared["epsilon"] = preset.agents["ddqn"].epsilon
     return {name: agent, "ddqn": DoubleDQN(**shared)}
